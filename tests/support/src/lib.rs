@@ -4,6 +4,7 @@ pub mod ca;
 pub mod content;
 pub mod launch;
 pub mod poll;
+pub mod real;
 
 pub use ca::{Identity, TestCa};
 pub use content::{Blob, Image, Index, KIB, MIB, media_type, seeded_bytes, sha256};
