@@ -1,0 +1,134 @@
+//! Cached content. Each server is started once and warmed, and the upstream must then send nothing.
+//!
+//! In a round, 64 keep-alive connections ask for one manifest by digest, or 8 for one 64 MiB blob, each as fast
+//! as it is answered. The server's CPU time is divided by the replies or bytes delivered. Peak memory is read at
+//! the end, so it covers the warming too.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+use testkit::{Image, KIB, MIB, TestCa};
+
+use super::GIB;
+use crate::client::{Get, TAG, block_on};
+use crate::contender::Contender::{self, Nginx, Pullgate};
+use crate::contender::{Field, PROXIES, Server, Setup};
+use crate::report::Row;
+use crate::rounds::{Figures, medians};
+use crate::upstream::{Link, Upstream};
+
+const ROUND: Duration = Duration::from_millis(300);
+const ROUNDS: usize = 15;
+const BLOB_SIZE: usize = 64 * MIB;
+
+pub fn plain(field: &Field) -> Vec<Row> {
+    let caches = WarmCaches::start(field, PROXIES, Setup::default());
+    let [manifest_cpu, manifest_rate] = caches.manifests();
+    let [blob_cpu, blob_rate] = caches.blobs();
+    vec![
+        Row::new("Cached manifest, 64 connections: CPU per request", "µs", manifest_cpu)
+            .against(Nginx)
+            .at_most(0.8),
+        Row::new("Cached manifest, 64 connections: requests", "k/s", manifest_rate).against(Nginx),
+        Row::new("Cached 64 MiB blob, 8 connections: CPU per GiB", "s", blob_cpu).against(Nginx).at_most(1.1),
+        Row::new("Cached 64 MiB blob, 8 connections: throughput", "GiB/s", blob_rate).against(Nginx),
+        Row::new("Cached manifest and blob: peak memory", "MiB", caches.peak_memory()).at_most(25.0),
+    ]
+}
+
+pub fn over_tls(field: &Field) -> Vec<Row> {
+    let ca = TestCa::generate();
+    let caches = WarmCaches::start(field, &[Pullgate, Nginx], Setup { tls: Some(&ca), ..Setup::default() });
+    let [manifest_cpu, _] = caches.manifests();
+    let [blob_cpu, _] = caches.blobs();
+    vec![
+        Row::new("Cached manifest over TLS: CPU per request", "µs", manifest_cpu).against(Nginx),
+        Row::new("Cached blob over TLS: CPU per GiB", "s", blob_cpu).against(Nginx),
+        Row::new("Cached manifest and blob over TLS: peak memory", "MiB", caches.peak_memory()),
+    ]
+}
+
+/// nginx goes without `sendfile` too.
+pub fn without_sendfile(field: &Field) -> Vec<Row> {
+    let caches = WarmCaches::start(field, &[Pullgate, Nginx], Setup { sendfile: false, ..Setup::default() });
+    let [blob_cpu, _] = caches.blobs();
+    vec![Row::new("Cached blob without sendfile: CPU per GiB", "s", blob_cpu).against(Nginx)]
+}
+
+struct WarmCaches {
+    image: Image,
+    servers: BTreeMap<Contender, Server>,
+    upstream: Upstream,
+}
+
+impl WarmCaches {
+    fn start(field: &Field, contenders: &[Contender], setup: Setup) -> Self {
+        // The small layers only give the manifest a usual size.
+        let image = Image::seeded("hits", &[KIB, KIB, KIB, KIB, BLOB_SIZE]);
+        let upstream = Upstream::start(Link::default(), [(TAG, &image)]);
+        let start = |contender| {
+            let server = field.start(contender, &upstream, setup);
+            server.warm(&upstream, &image);
+            (contender, server)
+        };
+        let servers = field.among(contenders).into_iter().map(start).collect();
+        Self { image, servers, upstream }
+    }
+
+    /// Microseconds of CPU per request, and thousands of requests per second.
+    fn manifests(&self) -> [Figures; 2] {
+        self.rounds(|server| {
+            let load = Load::apply(server, 64, &server.client.get_manifest(&self.image.manifest));
+            [load.cpu * 1e6 / load.replies, load.replies / 1e3 / load.seconds]
+        })
+    }
+
+    /// Seconds of CPU per GiB, and GiB per second.
+    fn blobs(&self) -> [Figures; 2] {
+        self.rounds(|server| {
+            let load = Load::apply(server, 8, &server.client.get_blob(self.image.layers.last().unwrap()));
+            let gibibytes = load.replies * BLOB_SIZE as f64 / GIB as f64;
+            [load.cpu / gibibytes, gibibytes / load.seconds]
+        })
+    }
+
+    fn rounds(&self, measure: impl Fn(&Server) -> [f64; 2]) -> [Figures; 2] {
+        let contenders: Vec<_> = self.servers.keys().copied().collect();
+        medians(&contenders, ROUNDS, |contender| {
+            self.upstream.unused_by(|| measure(&self.servers[&contender]))
+        })
+    }
+
+    fn peak_memory(&self) -> Figures {
+        self.servers.iter().map(|(&contender, server)| (contender, server.usage().peak_memory())).collect()
+    }
+}
+
+struct Load {
+    replies: f64,
+    seconds: f64,
+    cpu: f64,
+}
+
+impl Load {
+    /// Connections are opened before the clocks start, and replies under way are finished before they stop.
+    fn apply(server: &Server, connections: usize, get: &Get) -> Self {
+        block_on(async {
+            let mut connections = join_all((0..connections).map(|_| server.client.connect())).await;
+            let cpu_before = server.usage().cpu();
+            let started = Instant::now();
+            let replies = join_all(connections.iter_mut().map(async |connection| {
+                let mut replies = 0.0;
+                while started.elapsed() < ROUND {
+                    connection.fetch(get).await;
+                    replies += 1.0;
+                }
+                replies
+            }))
+            .await;
+            let seconds = started.elapsed().as_secs_f64();
+            Self { replies: replies.iter().sum(), seconds, cpu: server.usage().cpu() - cpu_before }
+        })
+    }
+}
