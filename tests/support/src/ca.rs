@@ -1,12 +1,17 @@
 //! A certificate authority that lives for one test.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,
     KeyUsagePurpose,
 };
+use rustls::RootCertStore;
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use tempfile::TempDir;
 
 /// A private CA. Its files, and those of what it issues, are removed when it is dropped.
@@ -75,4 +80,14 @@ fn params_for(names: &[&str]) -> CertificateParams {
     let subject = format!("testkit {}", SERIAL.fetch_add(1, Ordering::Relaxed));
     params.distinguished_name.push(DnType::CommonName, subject);
     params
+}
+
+pub(crate) fn roots(ca_pem: &[u8]) -> RootCertStore {
+    let mut roots = RootCertStore::empty();
+    roots.add(CertificateDer::from_pem_slice(ca_pem).unwrap()).unwrap();
+    roots
+}
+
+pub(crate) fn provider() -> Arc<CryptoProvider> {
+    rustls::crypto::aws_lc_rs::default_provider().into()
 }
