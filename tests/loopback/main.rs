@@ -1,0 +1,66 @@
+//! The pullgate binary, driven from outside against fake registries on loopback. Needs no root, network
+//! or other registry software.
+
+mod site;
+mod yaml;
+
+/// Names, tags, manifests and blobs on their way to a client.
+mod pull {
+    mod fills;
+    mod listings;
+    mod manifests;
+    mod naming;
+    mod offline;
+    mod outages;
+    mod parallel_ranges;
+    mod prefetch;
+    mod ranges;
+    mod tags;
+}
+
+/// What pushes do beyond the specification.
+mod push {
+    mod aliases;
+    mod beside_the_cache;
+    mod collection;
+    mod refusals;
+}
+
+/// The process: its start, sockets, logs, limits and end.
+mod serve {
+    mod drop_in;
+    mod lifecycle;
+    mod limits;
+    mod listeners;
+    mod logs;
+    mod registries_file;
+}
+
+/// The requirements of the OCI distribution specification 1.1.1, by its four categories.
+mod spec {
+    mod discovery;
+    mod management;
+    mod pull;
+    mod push;
+}
+
+/// The data directory.
+mod store {
+    mod crash;
+    mod eviction;
+    mod healing;
+}
+
+/// Talking to registries, including sloppy and broken ones.
+mod upstream {
+    mod endpoints;
+    mod guard;
+    mod logins;
+    mod proxies;
+    mod redirects;
+    mod resuming;
+    mod rewrites;
+    mod tls;
+    mod tokens;
+    mod wrong_bytes;
+}

@@ -1,0 +1,153 @@
+//! Tag lists and referrers that come from an upstream.
+
+use serde_json::{Value, json};
+use testkit::media_type::OCI_INDEX;
+use testkit::{FakeRegistry, Image, Index, Reply};
+
+use crate::site::{APP, Site, hub};
+use crate::yaml;
+
+const SIGNATURE: &str = "application/vnd.test.signature";
+
+fn digests(listing: &Value) -> Vec<&str> {
+    listing["manifests"].as_array().unwrap().iter().map(|entry| entry["digest"].as_str().unwrap()).collect()
+}
+
+#[test]
+fn every_page_of_tags_arrives_under_the_name_that_the_client_used() {
+    const INNER: &str = "docker-internal/rancher/x";
+    let all: Vec<_> = (0..120).map(|number| format!("t{number:03}")).collect();
+    for absolute_links in [true, false] {
+        let site = Site::with_yaml(|upstream| {
+            yaml::mirror("a.test", &[upstream.url("")]) + &yaml::rancher_rewrite()
+        });
+        let (tags, base) = (all.clone(), if absolute_links { site.upstream.url("") } else { String::new() });
+        site.upstream.on(format!("/v2/{INNER}/tags/list"), move |request, _| {
+            let cursor = request.parameter("next_page");
+            let page = [None, Some("gA=="), Some("gQ==")]
+                .iter()
+                .position(|known| *known == cursor.as_deref())
+                .unwrap();
+            let reply = Reply::json(200, &json!({ "name": INNER, "tags": tags.chunks(50).nth(page) }));
+            match ["gA%3D%3D", "gQ%3D%3D"].get(page) {
+                Some(next) => reply.header(
+                    "link",
+                    format!(r#"<{base}{}?next_page={next}&n=50>; rel="next""#, request.path()),
+                ),
+                None => reply,
+            }
+        });
+
+        for first_page in ["", "&n=50", "&n=7"] {
+            let mut next = Some(format!("/v2/rancher/x/tags/list?ns=a.test{first_page}"));
+            let mut seen = Vec::new();
+            while let Some(path) = next {
+                assert!(
+                    path.starts_with("/v2/rancher/x/tags/list?") && !path.contains("docker-internal"),
+                    "{path}"
+                );
+                let page = site.gate.get(&path).has_status(200);
+                assert_eq!(page.json()["name"], "rancher/x");
+                seen.extend(page.json()["tags"].as_array().unwrap().clone());
+                assert!(seen.len() <= all.len());
+                next = page.next_page();
+            }
+            assert_eq!(seen, all);
+        }
+    }
+}
+
+#[test]
+fn n_and_last_apply_to_an_upstream_s_tags() {
+    let site = Site::start();
+    for tag in ["a", "b", "c", "d"] {
+        site.upstream.add_manifest(APP, tag, &site.image.manifest);
+    }
+    assert_eq!(site.app().get("tags/list?n=2&last=a").json(), json!({ "name": APP, "tags": ["b", "c"] }));
+    let none = site.app().get("tags/list?n=0");
+    assert_eq!((&none.json()["tags"], none.next_page()), (&json!([]), None));
+    hub(&site.gate, "team/unknown").get("tags/list").has_error(404, "NAME_UNKNOWN");
+}
+
+#[test]
+fn a_null_tag_list_becomes_an_empty_one() {
+    let site = Site::start();
+    site.upstream.answer("/tags/list", Reply::json(200, &json!({ "name": APP, "tags": null })));
+    assert_eq!(site.app().get("tags/list").json()["tags"], json!([]));
+}
+
+#[test]
+fn pages_that_link_in_a_circle_are_not_followed_for_ever() {
+    let site = Site::start();
+    site.upstream.on("/tags/list", |request, reply| {
+        reply.header("link", format!(r#"<{}?again>; rel="next""#, request.path()))
+    });
+    let listing = site.app().get("tags/list");
+    assert!(listing.whole && [200, 502].contains(&listing.status), "{listing:?}");
+}
+
+#[test]
+fn a_link_to_another_host_is_not_given_the_login() {
+    let site = Site::with_login("robot", "hunter2");
+    site.upstream.require_login("robot", "hunter2");
+    let elsewhere = crate::site::registry_with(&site.image);
+    let link = format!(r#"<{}>; rel="next""#, elsewhere.url("/v2/team/app/tags/list?last=v0"));
+    site.upstream.once("/tags/list", move |_, reply| reply.header("link", &link));
+    if let Some(next) = site.app().get("tags/list").next_page() {
+        site.gate.get(&next);
+    }
+    assert!(elsewhere.requests("").iter().all(|request| request.header("authorization").is_none()));
+}
+
+#[test]
+fn held_tags_are_listed_while_the_upstream_is_gone() {
+    let site = Site::start().warmed();
+    site.upstream.stop();
+    assert_eq!(site.app().get("tags/list").has_status(200).json(), json!({ "name": APP, "tags": ["v1"] }));
+    hub(&site.gate, "team/never-pulled").get("tags/list").is_error(503);
+}
+
+#[test]
+fn referrers_are_passed_through_with_their_filter_and_stay_fresh() {
+    let site = Site::start();
+    let subject = &site.image.manifest;
+    assert_eq!(site.app().referrers(subject).has_status(200).json()["manifests"], json!([]));
+    let [signature, sbom] =
+        [SIGNATURE, "application/vnd.test.sbom"].map(|kind| Image::referring_to(subject, kind));
+    for artifact in [&signature, &sbom] {
+        site.upstream.add_image(APP, &artifact.manifest.digest, artifact);
+    }
+
+    assert_eq!(digests(&site.app().referrers(subject).has_header("content-type", OCI_INDEX).json()).len(), 2);
+    let filtered = site.app().get(&format!("referrers/{}?artifactType={SIGNATURE}", subject.digest));
+    let filtered = filtered.has_header("oci-filters-applied", "artifactType");
+    assert_eq!(digests(&filtered.json()), [&signature.manifest.digest]);
+    site.app().pull(&signature.manifest.digest, &signature);
+}
+
+#[test]
+fn a_signature_is_found_when_the_upstream_lacks_the_referrers_api() {
+    let web_site = FakeRegistry::start();
+    for no_api in
+        [Reply::redirect(303, &web_site.url("/docs")), Reply::with_content(404, "text/plain", "no such page")]
+    {
+        let site = Site::start();
+        let subject = &site.image.manifest;
+        let signature = Image::referring_to(subject, SIGNATURE).manifest;
+        let fallback_tag = subject.digest.replace(':', "-");
+        site.upstream.add_manifest(APP, &fallback_tag, &Index::listing(vec![signature.descriptor()]));
+        site.upstream.answer("/referrers/", no_api);
+
+        // A client turns to the tag only after a 404.
+        let answer = site.app().referrers(subject);
+        let listing = if answer.status == 404 { site.app().manifest(&fallback_tag) } else { answer };
+        assert_eq!(digests(&listing.has_status(200).json()), [&signature.digest]);
+    }
+}
+
+#[test]
+fn an_outage_is_not_reported_as_having_no_referrers() {
+    let site = Site::start().warmed();
+    site.upstream.stop();
+    site.app().referrers(&site.image.manifest).is_error(503);
+}

@@ -1,0 +1,100 @@
+//! Large blobs are fetched as several ranges at once.
+
+use std::sync::LazyLock;
+
+use testkit::{Image, MIB, Ranges, Reply, Request, wait_until};
+
+use crate::site::{NEVER_GIVE_UP, Site};
+
+/// The smallest size that is fetched in parallel.
+const LARGE: usize = 64 * MIB;
+
+fn large_layer(flags: &[&str]) -> Site {
+    static IMAGE: LazyLock<Image> = LazyLock::new(|| Image::seeded("large", &[LARGE]));
+    Site::serving(IMAGE.clone(), flags)
+}
+
+fn starts_later(request: &Request) -> bool {
+    request.range().is_some_and(|(first, _)| first > 0)
+}
+
+#[test]
+fn a_large_blob_is_fetched_as_concurrent_ranges_that_do_not_overlap() {
+    let site = large_layer(NEVER_GIVE_UP);
+    let rest = site.upstream.hold(site.layer(), 2 * MIB);
+    let download = site.app().blob_call("GET", site.layer()).open().read_to(MIB);
+    wait_until("three downloads at once", || site.upstream.count(site.layer()) >= 3);
+    rest.open();
+    download.finish().delivers(site.layer());
+
+    let mut ranges: Vec<_> = site.upstream.requests(site.layer()).iter().filter_map(Request::range).collect();
+    ranges.sort();
+    assert!(ranges.is_sorted_by(|(_, last), (next, _)| last.is_some_and(|last| last < *next)), "{ranges:?}");
+    site.gate.wait_until_cached(site.layer());
+    site.pull_layer().has_cache_status("hit");
+}
+
+#[test]
+fn a_smaller_blob_is_fetched_in_one_piece() {
+    let site = Site::with_layer(LARGE - 1, &[]);
+    site.pull_layer();
+    assert_eq!(site.upstream.count(site.layer()), 1);
+}
+
+#[test]
+fn parallel_ranges_can_be_switched_off() {
+    let site = large_layer(&["--no-parallel-ranges"]);
+    site.pull_layer();
+    assert_eq!(site.upstream.count(site.layer()), 1);
+}
+
+#[test]
+fn an_upstream_without_ranges_gets_one_stream_after_a_few_tries() {
+    for ranges in [Ranges::Ignored, Ranges::Refused(400)] {
+        let site = large_layer(&[]);
+        site.upstream.set_ranges(ranges);
+        site.pull_layer();
+        assert!(site.upstream.count(site.layer()) <= 10, "{ranges:?}");
+    }
+}
+
+#[test]
+fn ranges_that_are_cut_throttled_or_misplaced_are_made_up_for() {
+    let faults: [fn(Reply) -> Reply; 3] = [
+        |reply| reply.cut_at(MIB),
+        |_| Reply::status(503),
+        |reply| reply.corrupt().header("content-range", format!("bytes 1-{}/{LARGE}", 8 * MIB)),
+    ];
+    for fault in faults {
+        let site = large_layer(&[]);
+        site.upstream.times(
+            3,
+            site.layer(),
+            move |request, reply| if starts_later(request) { fault(reply) } else { reply },
+        );
+        site.pull_layer();
+    }
+}
+
+#[test]
+fn a_wrong_byte_in_one_range_never_completes() {
+    let site = large_layer(&[]);
+    site.upstream
+        .on(site.layer(), |request, reply| if starts_later(request) { reply.corrupt() } else { reply });
+    let response = site.app().blob(site.layer());
+    assert!(!response.is_clean_success() || response.body == site.layer().bytes);
+    site.upstream.behave();
+    site.pull_layer();
+}
+
+#[test]
+fn a_parallel_download_with_holes_survives_a_kill() {
+    let mut site = large_layer(NEVER_GIVE_UP);
+    let rest = site.upstream.hold(site.layer(), 2 * MIB);
+    let _download = site.app().blob_call("GET", site.layer()).open().read_to(MIB);
+    wait_until("three downloads at once", || site.upstream.count(site.layer()) >= 3);
+    crate::site::let_background_work_run();
+    site.gate.restart();
+    rest.open();
+    site.pull_layer();
+}
