@@ -1,0 +1,183 @@
+//! A disk that is really full, or read-only.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Write};
+use std::path::PathBuf;
+use std::process::Command;
+
+use tempfile::TempDir;
+use testkit::{Blob, FakeRegistry, Image, KIB, MIB, Pullgate, Repo, wait_until};
+
+use crate::{pullgate, run};
+
+const APP: &str = "team/app";
+const MINE: &str = "dev/mine";
+
+/// A tmpfs of 16 MiB.
+struct Disk(TempDir);
+
+impl Disk {
+    fn mount() -> Self {
+        let disk = Self(TempDir::new().unwrap());
+        run(Command::new("mount")
+            .args(["-t", "tmpfs", "-o", "size=16m,nr_inodes=1000", "tmpfs"])
+            .arg(disk.0.path()));
+        disk
+    }
+
+    fn ballast(&self) -> PathBuf {
+        self.0.path().join("ballast")
+    }
+
+    /// Takes all the free space, as another program would.
+    fn fill(&self) {
+        fs::create_dir_all(self.ballast()).unwrap();
+        let mut file = File::create(self.ballast().join("bytes")).unwrap();
+        let failure = std::iter::repeat_with(|| file.write_all(&[1; 4 * KIB])).find_map(Result::err).unwrap();
+        assert_eq!(failure.kind(), ErrorKind::StorageFull);
+    }
+
+    fn use_up_inodes(&self) {
+        fs::create_dir_all(self.ballast()).unwrap();
+        let failure =
+            (0..).find_map(|number| File::create(self.ballast().join(number.to_string())).err()).unwrap();
+        assert_eq!(failure.kind(), ErrorKind::StorageFull);
+    }
+
+    fn make_room(&self) {
+        fs::remove_dir_all(self.ballast()).unwrap();
+    }
+
+    fn free(&self) -> usize {
+        let statistics = rustix::fs::statvfs(self.0.path()).unwrap();
+        (statistics.f_bavail * statistics.f_frsize) as usize
+    }
+}
+
+impl Drop for Disk {
+    fn drop(&mut self) {
+        let _ = Command::new("umount").arg("--lazy").arg(self.0.path()).status();
+    }
+}
+
+/// A mirror of one upstream, on a disk far smaller than its cap.
+struct Site {
+    gate: Pullgate,
+    upstream: FakeRegistry,
+    disk: Disk,
+}
+
+impl Site {
+    fn start(min_free: &str) -> Self {
+        let (upstream, disk) = (FakeRegistry::start(), Disk::mount());
+        let launch = pullgate()
+            .registries(format!("mirrors: {{ docker.io: {{ endpoint: [{:?}] }} }}", upstream.url("")));
+        let gate = launch.data_dir(disk.0.path().join("data")).args(["--min-free", min_free]).start();
+        Self { gate, upstream, disk }
+    }
+
+    fn app(&self) -> Repo {
+        self.gate.repo(APP)
+    }
+
+    fn offer(&self, tag: &str, layer_size: usize) -> Image {
+        let image = Image::seeded(tag, &[layer_size]);
+        self.upstream.add_image(APP, tag, &image);
+        image
+    }
+}
+
+#[test]
+fn images_stream_from_a_full_disk_and_caching_comes_back_unaided() {
+    for exhaust in [Disk::fill, Disk::use_up_inodes] {
+        let site = Site::start("0");
+        let image = site.offer("v1", 4 * MIB);
+        exhaust(&site.disk);
+        site.app().pull("v1", &image);
+        assert!(!site.gate.has_cached(&image.layers[0]));
+
+        site.disk.make_room();
+        wait_until("caching to come back", || {
+            site.app().pull("v1", &image);
+            image.blobs().chain([&image.manifest]).all(|blob| site.gate.has_cached(blob))
+        });
+        site.upstream.stop();
+        site.app().pull("v1", &image);
+    }
+}
+
+#[test]
+fn a_disk_that_fills_during_a_download_fails_no_reader() {
+    let site = Site::start("0");
+    let layer = &site.offer("v1", 8 * MIB).layers[0];
+    let rest = site.upstream.hold(layer, 2 * MIB);
+    let readers = [(); 3].map(|()| site.app().blob_call("GET", layer).open().read_to(MIB));
+    site.disk.fill();
+    rest.open();
+    for reader in readers {
+        reader.finish().delivers(layer);
+    }
+}
+
+#[test]
+fn a_layer_larger_than_the_disk_streams() {
+    let site = Site::start("0");
+    site.app().pull("v1", &site.offer("v1", 24 * MIB));
+}
+
+#[test]
+fn old_content_makes_way_so_that_the_free_space_floor_holds() {
+    let site = Site::start("6MiB");
+    for number in 0..24 {
+        let layer = &site.offer(&number.to_string(), MIB).layers[0];
+        site.app().pull_blob(layer);
+        site.gate.wait_until_cached(layer);
+        assert!(site.disk.free() >= 6 * MIB, "{} bytes are free", site.disk.free());
+    }
+}
+
+#[test]
+fn a_push_to_a_full_disk_gets_507_and_earlier_pushes_stay_intact() {
+    let mut site = Site::start("0");
+    let (earlier, later) = (Image::small("earlier"), Image::seeded("later", &[2 * MIB]));
+    let mine = site.gate.repo(MINE);
+    mine.push("v1", &earlier);
+    let session = mine.start_upload();
+    site.disk.fill();
+
+    let layer = &later.layers[0];
+    mine.closing_call(&session, layer).body(layer.bytes.clone()).send().is_error(507).mentions(&["space"]);
+    mine.post_call(layer).send().is_error(507);
+    let successor = earlier.manifest.edited(|json| json["annotations"] = serde_json::json!({ "new": "yes" }));
+    mine.put_manifest("v1", &successor).is_error(507);
+    mine.pull("v1", &earlier);
+
+    site.gate.restart();
+    site.gate.repo(MINE).pull("v1", &earlier);
+    site.disk.make_room();
+    site.gate.repo(MINE).push("v2", &later);
+}
+
+#[test]
+fn a_push_larger_than_the_disk_gives_its_space_back() {
+    let site = Site::start("0");
+    site.gate.repo(MINE).upload(&Blob::seeded("too large", 24 * MIB)).is_error(507);
+    site.gate.repo(MINE).push("v1", &Image::seeded("fits", &[10 * MIB]));
+}
+
+#[test]
+fn a_push_takes_its_room_from_the_cache() {
+    let site = Site::start("0");
+    let cached = &site.offer("v1", 12 * MIB).layers[0];
+    site.app().pull_blob(cached);
+    site.gate.wait_until_cached(cached);
+    site.gate.repo(MINE).push("v1", &Image::seeded("mine", &[8 * MIB]));
+}
+
+#[test]
+fn a_read_only_data_directory_stops_the_start_and_is_named() {
+    let disk = Disk::mount();
+    run(Command::new("mount").args(["-o", "remount,ro"]).arg(disk.0.path()));
+    let message = pullgate().data_dir(disk.0.path()).refusal();
+    testkit::assert_mentions(&message, &[disk.0.path().to_str().unwrap(), "read-only", "--data-dir"]);
+}

@@ -1,0 +1,18 @@
+//! Tests that need root: small file systems, and network namespaces without a network.
+
+mod full_disk;
+mod no_network;
+
+use std::process::Command;
+
+use testkit::Launch;
+
+fn pullgate() -> Launch {
+    Launch::new(env!("CARGO_BIN_EXE_pullgate"))
+}
+
+#[track_caller]
+fn run(command: &mut Command) {
+    let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+    assert!(output.status.success(), "{command:?} failed (these tests need root): {output:?}");
+}
