@@ -1,0 +1,98 @@
+//! The bodies of requests and replies.
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{Stream, StreamExt};
+use http_body::{Body as _, Frame};
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use tokio::time::timeout;
+
+/// How long an unwanted body is read and thrown away.
+const DISCARD_TIME: Duration = Duration::from_secs(5);
+
+pub enum Body {
+    Empty,
+    Full(Bytes),
+    /// An error aborts the reply, so that the client cannot take it for complete.
+    Stream(BoxStream<'static, io::Result<Bytes>>),
+}
+
+impl http_body::Body for Body {
+    type Data = Bytes;
+    type Error = io::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+        match &mut *self {
+            Self::Empty => Poll::Ready(None),
+            Self::Full(bytes) => {
+                let frame = Frame::data(std::mem::take(bytes));
+                *self = Self::Empty;
+                Poll::Ready(Some(Ok(frame)))
+            }
+            Self::Stream(chunks) => chunks.poll_next_unpin(context).map_ok(Frame::data),
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        matches!(self, Self::Empty)
+    }
+}
+
+pub struct RequestBody {
+    incoming: Incoming,
+    stall_timeout: Duration,
+    ended: bool,
+}
+
+impl RequestBody {
+    pub fn new(incoming: Incoming, stall_timeout: Duration) -> Self {
+        Self { ended: incoming.is_end_stream(), incoming, stall_timeout }
+    }
+
+    pub async fn next(&mut self) -> io::Result<Option<Bytes>> {
+        while !self.ended {
+            let frame = timeout(self.stall_timeout, self.incoming.frame()).await;
+            self.ended = !matches!(frame, Ok(Some(Ok(_))));
+            let frame = frame.map_err(|_| io::Error::new(io::ErrorKind::TimedOut, "the client stalled"))?;
+            if let Some(Ok(chunk)) = frame.transpose().map_err(io::Error::other)?.map(Frame::into_data) {
+                return Ok(Some(chunk));
+            }
+        }
+        Ok(None)
+    }
+
+    pub fn chunks(&mut self) -> impl Stream<Item = io::Result<Bytes>> {
+        stream::try_unfold(self, |body| async { Ok(body.next().await?.map(|chunk| (chunk, body))) })
+    }
+
+    /// The whole body, or `None` if it is longer than `limit`.
+    pub async fn collect(&mut self, limit: usize) -> io::Result<Option<Bytes>> {
+        if self.incoming.size_hint().lower() > limit as u64 {
+            return Ok(None);
+        }
+        let mut all = Vec::new();
+        while let Some(chunk) = self.next().await? {
+            if all.len() + chunk.len() > limit {
+                return Ok(None);
+            }
+            all.extend_from_slice(&chunk);
+        }
+        Ok(Some(all.into()))
+    }
+
+    /// Closing on a client that is still sending resets the connection, and it would never see our error.
+    pub fn discard(mut self) {
+        if !self.ended {
+            tokio::spawn(timeout(DISCARD_TIME, async move { while let Ok(Some(_)) = self.next().await {} }));
+        }
+    }
+}

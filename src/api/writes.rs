@@ -1,0 +1,183 @@
+//! Replies to pushes and deletes.
+
+use http::header::{CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, LOCATION, RANGE};
+use http::{HeaderValue, Method, StatusCode};
+use uuid::Uuid;
+
+use super::body::{Body, RequestBody};
+use super::error::{ApiError, received};
+use super::range::parse_chunk_range;
+use super::reads::CONTENT_DIGEST;
+use super::route::Resource;
+use super::{Api, Context, Response, header_value};
+use crate::oci::{Algorithm, Code, Digest, MAX_MANIFEST_BYTES, Reference, Repository};
+use crate::push::{Chunk, PushError};
+use crate::store::Upload;
+
+impl Api {
+    pub(super) async fn write(
+        &self,
+        context: &mut Context<'_>,
+        resource: &Resource,
+        body: &mut RequestBody,
+    ) -> Result<Response, ApiError> {
+        let method = &context.head.method;
+        match (resource, method) {
+            (Resource::Manifest(reference), &Method::PUT) => {
+                self.put_manifest(context, reference, body).await
+            }
+            (Resource::Manifest(reference), &Method::DELETE) => {
+                self.pusher.delete_manifest(&mut context.call, reference).await?;
+                Ok(empty(StatusCode::ACCEPTED))
+            }
+            (Resource::Blob(digest), &Method::DELETE) => {
+                self.pusher.delete_blob(&mut context.call, digest).await?;
+                Ok(empty(StatusCode::ACCEPTED))
+            }
+            (Resource::NewUpload, &Method::POST) => self.start_upload(context, body).await,
+            (
+                Resource::Upload(id),
+                &Method::GET | &Method::HEAD | &Method::PATCH | &Method::PUT | &Method::DELETE,
+            ) => self.continue_upload(context, *id, body).await.map_err(|error| match error.status() {
+                StatusCode::RANGE_NOT_SATISFIABLE => {
+                    error.with(LOCATION, header_value(context.location(resource, "")))
+                }
+                _ => error,
+            }),
+            (Resource::Manifest(_), _) => Err(ApiError::wrong_method(method, "GET, HEAD, PUT, DELETE")),
+            (Resource::Blob(_), _) => Err(ApiError::wrong_method(method, "GET, HEAD, DELETE")),
+            (Resource::Tags | Resource::Referrers(_), _) => Err(ApiError::wrong_method(method, "GET, HEAD")),
+            (Resource::NewUpload, _) => Err(ApiError::wrong_method(method, "POST")),
+            (Resource::Upload(_), _) => Err(ApiError::wrong_method(method, "GET, HEAD, PATCH, PUT, DELETE")),
+        }
+    }
+
+    async fn put_manifest(
+        &self,
+        context: &mut Context<'_>,
+        reference: &Reference,
+        body: &mut RequestBody,
+    ) -> Result<Response, ApiError> {
+        let repository = self.pusher.repository(&mut context.call).await?;
+        let bytes = body.collect(MAX_MANIFEST_BYTES).await.map_err(PushError::Body)?.ok_or_else(|| {
+            let message = format!("the manifest is larger than the limit of {MAX_MANIFEST_BYTES} bytes");
+            ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, Code::ManifestInvalid, message)
+        })?;
+        let content_type = context.head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
+        let manifest =
+            self.pusher.put_manifest(&mut context.call, &repository, reference, bytes, content_type).await?;
+        let mut response = context
+            .created(&Resource::Manifest(Reference::Digest(manifest.digest.clone())), &manifest.digest);
+        if let Some(subject) = &manifest.subject {
+            response.headers_mut().insert("oci-subject", header_value(subject));
+        }
+        Ok(response)
+    }
+
+    async fn start_upload(
+        &self,
+        context: &mut Context<'_>,
+        body: &mut RequestBody,
+    ) -> Result<Response, ApiError> {
+        let repository = self.pusher.repository(&mut context.call).await?;
+        if let Some(digest) = context.query.digest("digest")? {
+            self.pusher.put_blob(&repository, &digest, body.chunks()).await?;
+            return Ok(context.blob_created(digest));
+        }
+        // Without `from`, a mount would hand a blob to anyone who knows its digest.
+        if let Some(digest) = context.query.digest("mount")?
+            && let Some(Ok(from)) = context.query.get("from").map(|from| from.parse())
+            && self.pusher.mount(&context.call, &repository, &digest, from).await?
+        {
+            return Ok(context.blob_created(digest));
+        }
+        let hinted = context.query.get("digest-algorithm");
+        let algorithm = Algorithm::ALL.into_iter().find(|it| Some(it.as_str()) == hinted.as_deref());
+        let upload = self.pusher.start_upload(&repository, algorithm.unwrap_or(Algorithm::Sha256)).await?;
+        Ok(context.upload_status(StatusCode::ACCEPTED, &upload))
+    }
+
+    async fn continue_upload(
+        &self,
+        context: &mut Context<'_>,
+        id: Option<Uuid>,
+        body: &mut RequestBody,
+    ) -> Result<Response, ApiError> {
+        let repository = self.pusher.repository(&mut context.call).await?;
+        let upload = self.pusher.upload(&repository, id).await?;
+        match context.head.method {
+            Method::PATCH => {
+                Ok(context.upload_status(StatusCode::ACCEPTED, &self.append(context, upload, body).await?))
+            }
+            Method::PUT => self.finish_upload(context, &repository, upload, body).await,
+            Method::DELETE => {
+                self.pusher.cancel(upload).await;
+                Ok(empty(StatusCode::NO_CONTENT))
+            }
+            _ => Ok(context.upload_status(StatusCode::NO_CONTENT, &upload)),
+        }
+    }
+
+    async fn append(
+        &self,
+        context: &Context<'_>,
+        upload: Upload,
+        body: &mut RequestBody,
+    ) -> Result<Upload, PushError> {
+        let parse = |header: &HeaderValue| header.to_str().ok().and_then(parse_chunk_range);
+        let range = context
+            .head
+            .headers
+            .get(CONTENT_RANGE)
+            .map(|header| parse(header).ok_or(PushError::OutOfOrder { length: upload.length() }));
+        self.pusher.append(upload, Chunk { bytes: body.chunks(), range: range.transpose()? }).await
+    }
+
+    async fn finish_upload(
+        &self,
+        context: &Context<'_>,
+        repository: &Repository,
+        upload: Upload,
+        body: &mut RequestBody,
+    ) -> Result<Response, ApiError> {
+        let no_digest = || {
+            ApiError::new(StatusCode::BAD_REQUEST, Code::DigestInvalid, "closing an upload needs ?digest=")
+        };
+        let digest = context.query.digest("digest")?.ok_or_else(no_digest)?;
+        self.pusher.finish(self.append(context, upload, body).await?, repository, &digest).await?;
+        Ok(context.blob_created(digest))
+    }
+}
+
+impl Context<'_> {
+    fn created(&self, resource: &Resource, digest: &Digest) -> Response {
+        let mut response = empty(StatusCode::CREATED);
+        response.headers_mut().extend([
+            (LOCATION, header_value(self.location(resource, ""))),
+            (CONTENT_DIGEST, header_value(digest)),
+        ]);
+        response
+    }
+
+    fn blob_created(&self, digest: Digest) -> Response {
+        self.created(&Resource::Blob(digest.clone()), &digest)
+    }
+
+    fn upload_status(&self, status: StatusCode, upload: &Upload) -> Response {
+        let mut response = empty(status);
+        let headers = response.headers_mut();
+        headers.insert(LOCATION, header_value(self.location(&Resource::Upload(Some(upload.id)), "")));
+        headers.insert(RANGE, received(upload.length()));
+        headers.insert("docker-upload-uuid", header_value(upload.id));
+        response
+    }
+}
+
+fn empty(status: StatusCode) -> Response {
+    let mut response = Response::new(Body::Empty);
+    *response.status_mut() = status;
+    if status != StatusCode::NO_CONTENT {
+        response.headers_mut().insert(CONTENT_LENGTH, 0.into());
+    }
+    response
+}

@@ -1,0 +1,79 @@
+//! Where each registry is pulled from, and how each host is spoken to.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::{Endpoint, Rewrites, Secret, TlsSettings};
+use crate::oci::Host;
+
+#[derive(Debug, Default)]
+pub struct Registries {
+    /// By registry, with Docker Hub under `docker.io`.
+    pub mirrors: HashMap<Host, Mirror>,
+    /// The `"*"` entry.
+    pub wildcard: Option<Mirror>,
+    /// By the `host[:port]` of an endpoint.
+    pub configs: HashMap<Host, Arc<HostConfig>>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Mirror {
+    pub endpoints: Vec<Endpoint>,
+    pub rewrites: Rewrites,
+    /// Stands in for `registry:2` as a proxy, which asks one upstream for each name as it was typed.
+    pub verbatim: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct HostConfig {
+    pub credentials: Option<Credentials>,
+    pub tls: Option<Arc<TlsSettings>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Credentials {
+    Password {
+        username: String,
+        password: Secret,
+    },
+    /// An OAuth refresh token, good only at the token endpoint.
+    IdentityToken(Secret),
+}
+
+impl Registries {
+    /// The settings for an endpoint on `host`. Keys match literally, except among Docker Hub's names.
+    pub fn config_for(&self, host: &Host) -> Option<&Arc<HostConfig>> {
+        self.configs.get(host).or_else(|| {
+            let hub = self.configs.iter().filter(|(key, _)| host.is_docker_hub() && key.is_docker_hub());
+            hub.min_by_key(|(key, _)| *key).map(|(_, config)| config)
+        })
+    }
+
+    pub fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
+        self.mirrors.values().chain(&self.wildcard).flat_map(|mirror| &mirror.endpoints)
+    }
+
+    /// Whether the operator has named this registry, and so allows it to be anywhere.
+    pub fn lists(&self, registry: &Host) -> bool {
+        self.mirrors.contains_key(registry)
+            || self.config_for(registry).is_some()
+            || self.endpoints().any(|endpoint| endpoint.is_on(registry))
+    }
+
+    /// Applies `REGISTRY_PROXY_REMOTEURL` and its login, wherever the file does not say otherwise.
+    pub fn add_proxy_remote(&mut self, remote: Endpoint, credentials: Option<Credentials>) {
+        let host = remote.host().clone();
+        let mut config = self.config_for(&host).map(|config| HostConfig::clone(config)).unwrap_or_default();
+        config.credentials = config.credentials.or(credentials);
+        self.configs.insert(host.clone(), Arc::new(config));
+
+        let verbatim = !host.is_docker_hub();
+        for registry in [Host::docker_hub(), host.canonical()] {
+            let mirror = self.mirrors.entry(registry).or_default();
+            if mirror.endpoints.is_empty() {
+                mirror.endpoints.push(remote.clone());
+                mirror.verbatim = verbatim;
+            }
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! The flags of `serve`, and the settings that they, the environment and the files add up to.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::{Credentials, Identity, ListenAddress, Pattern, Registries, Secret, Size};
+use crate::oci::Host;
+
+const DEFAULT_REGISTRIES: &str = "/etc/pullgate/registries.yaml";
+const DEFAULT_PORTS: [u16; 2] = [5000, 5001];
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct StoreFlags {
+    /// Where to store content [default: the user's data directory; /var/lib/registry in the image]
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// Use the image's defaults: all interfaces, and /var/lib/registry
+    #[arg(long)]
+    container: bool,
+}
+
+impl StoreFlags {
+    pub fn data_dir(&self) -> Result<PathBuf> {
+        if let Some(directory) = &self.data_dir {
+            return Ok(directory.clone());
+        }
+        if self.container {
+            return Ok("/var/lib/registry".into());
+        }
+        let under_home =
+            if cfg!(target_os = "macos") { "Library/Application Support" } else { ".local/share" };
+        let base = variable("XDG_DATA_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+        let base = base.or_else(|| Some(std::env::home_dir()?.join(under_home)));
+        Ok(base.context("there is no home directory to store in; pass --data-dir")?.join("pullgate"))
+    }
+}
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct ListenFlags {
+    /// Address to serve on, such as 127.0.0.1:5000, or :5000 for all interfaces; repeats [default: loopback, ports 5000 and 5001]
+    #[arg(long, value_name = "ADDR", value_delimiter = ',')]
+    listen: Vec<ListenAddress>,
+    #[command(flatten)]
+    pub store: StoreFlags,
+}
+
+impl ListenFlags {
+    /// Never empty.
+    pub fn addresses(&self) -> Result<Vec<ListenAddress>> {
+        let mut addresses = match (self.listen.is_empty(), self.store.container) {
+            (true, true) => DEFAULT_PORTS.map(ListenAddress::Everywhere).to_vec(),
+            (true, false) => DEFAULT_PORTS.map(ListenAddress::Loopback).to_vec(),
+            (false, _) => self.listen.clone(),
+        };
+        if let Some(text) = variable("REGISTRY_HTTP_ADDR") {
+            let extra: ListenAddress = text.parse().map_err(|why| anyhow!("REGISTRY_HTTP_ADDR: {why}"))?;
+            if extra.port() == 0 || addresses.iter().all(|address| address.port() != extra.port()) {
+                addresses.push(extra);
+            }
+        }
+        Ok(addresses)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum TlsMode {
+    Auto,
+    Off,
+}
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct ServeFlags {
+    #[command(flatten)]
+    listen: ListenFlags,
+    /// A k3s or RKE2 registries.yaml [default: /etc/pullgate/registries.yaml, if present]
+    #[arg(long, value_name = "FILE")]
+    registries: Option<PathBuf>,
+    /// Dial only listed endpoints, and hosts that they redirect to or take tokens from
+    #[arg(long)]
+    pub no_default_endpoint: bool,
+    /// Another name for this registry, on any port; repeats
+    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = |text: &str| text.trim().parse::<Host>())]
+    pub alias: Vec<Host>,
+    /// Repositories that are never looked for upstream, such as 'team/*'; repeats
+    #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
+    pub local: Vec<Pattern>,
+    /// Hard cap on cached bytes, unfinished downloads included
+    #[arg(long, value_name = "SIZE", default_value = "20GiB")]
+    pub cache_size: Size,
+    /// Disk space that the cache leaves free [default: 5% of the file system, at most 2GiB]
+    #[arg(long, value_name = "SIZE")]
+    pub min_free: Option<Size>,
+    /// How long a tag is trusted without asking the upstream
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = duration)]
+    pub tag_ttl: Duration,
+    /// Do not serve a held tag that the upstream now denies or has deleted
+    #[arg(long)]
+    pub strict_tags: bool,
+    /// Never dial an upstream
+    #[arg(long)]
+    pub offline: bool,
+    /// Take pushes while --offline
+    #[arg(long)]
+    pub allow_push: bool,
+    /// Refuse pushes and deletes
+    #[arg(long)]
+    pub read_only: bool,
+    /// With auto, every port speaks both TLS and plain HTTP
+    #[arg(long, value_name = "MODE", default_value = "auto")]
+    pub tls: TlsMode,
+    /// PEM certificate chain to serve, instead of one from pullgate's own CA
+    #[arg(long, value_name = "FILE")]
+    tls_cert: Option<PathBuf>,
+    /// PEM private key of --tls-cert
+    #[arg(long, value_name = "FILE")]
+    tls_key: Option<PathBuf>,
+    /// How long an upstream may make no progress
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = positive_duration)]
+    pub upstream_timeout: Duration,
+    /// How long a client may be idle or stalled
+    #[arg(long, value_name = "TIME", default_value = "60s", value_parser = positive_duration)]
+    pub client_timeout: Duration,
+    /// How long requests in progress get to finish after SIGTERM
+    #[arg(long, value_name = "TIME", default_value = "25s", value_parser = duration)]
+    pub drain_timeout: Duration,
+    /// Client connections beyond this many are refused
+    #[arg(long, value_name = "COUNT", default_value = "16384", value_parser = clap::value_parser!(u32).range(1..))]
+    pub max_connections: u32,
+    /// How long unreferenced pushed blobs and idle uploads are left before collection
+    #[arg(long, value_name = "TIME", default_value = "24h", value_parser = positive_duration)]
+    pub gc_grace: Duration,
+    /// Time between background checks of all stored bytes; 0s for none
+    #[arg(long, value_name = "TIME", default_value = "24h", value_parser = duration)]
+    pub scrub_interval: Duration,
+    /// Bytes per second that all blob downloads may take together
+    #[arg(long, value_name = "SIZE", value_parser = rate)]
+    pub bandwidth_limit: Option<Size>,
+    /// Download no blob before a client asks for it
+    #[arg(long)]
+    pub no_prefetch: bool,
+    /// Download even large blobs over one connection
+    #[arg(long)]
+    pub no_parallel_ranges: bool,
+    /// Copy blobs through memory instead of using sendfile
+    #[arg(long)]
+    pub no_sendfile: bool,
+}
+
+#[derive(Debug)]
+pub struct Settings {
+    pub flags: ServeFlags,
+    pub listen: Vec<ListenAddress>,
+    pub data_dir: PathBuf,
+    pub registries: std::sync::Arc<Registries>,
+    /// The certificate to serve, if the operator gave one.
+    pub identity: Option<Identity>,
+    pub allow_delete: bool,
+    pub warnings: Vec<String>,
+}
+
+impl Settings {
+    pub fn load(flags: ServeFlags) -> Result<Self> {
+        let default_file = Some(Path::new(DEFAULT_REGISTRIES)).filter(|path| path.exists());
+        let file = flags.registries.as_deref().or(default_file);
+        let (mut registries, warnings) = file.map(Registries::load).transpose()?.unwrap_or_default();
+        if let Some(remote) = variable("REGISTRY_PROXY_REMOTEURL") {
+            let remote = remote.parse().map_err(|why| anyhow!("REGISTRY_PROXY_REMOTEURL: {why}"))?;
+            let password = Secret::new(variable("REGISTRY_PROXY_PASSWORD").unwrap_or_default());
+            let login = variable("REGISTRY_PROXY_USERNAME")
+                .map(|username| Credentials::Password { username, password });
+            registries.add_proxy_remote(remote, login);
+        }
+
+        ensure!(flags.tls_cert.is_some() == flags.tls_key.is_some(), "--tls-cert and --tls-key go together");
+        ensure!(
+            flags.tls_cert.is_none() || flags.tls != TlsMode::Off,
+            "--tls-cert has no use with --tls off"
+        );
+        let files = flags.tls_cert.as_ref().zip(flags.tls_key.as_ref());
+        let allow_delete =
+            match variable("REGISTRY_STORAGE_DELETE_ENABLED").map(|word| word.to_lowercase()).as_deref() {
+                None | Some("true" | "yes" | "on" | "1") => true,
+                Some("false" | "no" | "off" | "0") => false,
+                Some(_) => anyhow::bail!("REGISTRY_STORAGE_DELETE_ENABLED must be true or false"),
+            };
+        Ok(Self {
+            listen: flags.listen.addresses()?,
+            data_dir: flags.listen.store.data_dir()?,
+            registries: registries.into(),
+            identity: files.map(|(certificate, key)| Identity::read(certificate, key)).transpose()?,
+            allow_delete,
+            warnings,
+            flags,
+        })
+    }
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    // Any longer could overflow a clock.
+    const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+    let parsed = humantime::parse_duration(text.trim()).ok().filter(|parsed| *parsed <= CENTURY);
+    parsed.ok_or_else(|| "write a time with its unit, like 30s, 5m or 2h".into())
+}
+
+fn positive_duration(text: &str) -> Result<Duration, String> {
+    Some(duration(text)?).filter(|time| !time.is_zero()).ok_or_else(|| "it must be more than zero".into())
+}
+
+fn rate(text: &str) -> Result<Size, String> {
+    let size: Size = text.trim().trim_end_matches("/s").parse()?;
+    Some(size)
+        .filter(|size| size.0 >= 1000)
+        .ok_or_else(|| "it must be at least 1kB; write it like 10MiB".into())
+}

@@ -1,0 +1,138 @@
+//! One download per blob, in a task that no client owns. Every client reads behind it.
+
+mod bandwidth;
+mod download;
+mod job;
+mod parallel;
+mod progress;
+mod reader;
+mod writer;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use dashmap::DashMap;
+use tokio::sync::{Semaphore, watch};
+use tokio_util::sync::CancellationToken;
+
+use self::bandwidth::Bandwidth;
+pub use self::progress::Origin;
+use self::progress::{End, Progress};
+pub use self::reader::Reader;
+use crate::oci::{Digest, RemoteName};
+use crate::store::Store;
+use crate::upstream::{Plan, Upstreams};
+
+/// Running or waiting for a connection.
+pub const MAX_FILLS: usize = 1024;
+
+/// What to fetch, and where.
+#[derive(Debug)]
+pub struct Order {
+    pub name: RemoteName,
+    pub digest: Digest,
+    pub plan: Plan,
+    /// What a manifest said the size is.
+    pub described_size: Option<u64>,
+    /// False for a prefetch that no client has caught up with.
+    pub asked_for: AtomicBool,
+}
+
+pub struct Fill {
+    order: Arc<Order>,
+    progress: watch::Sender<Progress>,
+    retired: CancellationToken,
+}
+
+impl Fill {
+    /// Waits until the blob has been filed, or the fill has ended some other way.
+    pub async fn retired(&self) {
+        self.retired.cancelled().await;
+    }
+}
+
+pub struct Fills {
+    store: Arc<Store>,
+    upstreams: Arc<Upstreams>,
+    /// For each digest, a fill per repository, oldest first. A later one follows an earlier one if
+    /// it can show that its repository has the same bytes.
+    running: DashMap<Digest, Vec<Arc<Fill>>>,
+    slots: Arc<Semaphore>,
+    doubts: download::Doubts,
+    bandwidth: Option<Bandwidth>,
+    parallel_ranges: bool,
+}
+
+/// [`MAX_FILLS`] has been reached.
+#[derive(Debug)]
+pub struct Busy;
+
+impl Fills {
+    pub fn new(
+        store: Arc<Store>,
+        upstreams: Arc<Upstreams>,
+        bytes_per_second: Option<u64>,
+        parallel_ranges: bool,
+    ) -> Self {
+        Self {
+            store,
+            upstreams,
+            running: DashMap::new(),
+            slots: Arc::new(Semaphore::new(MAX_FILLS)),
+            doubts: download::Doubts::default(),
+            bandwidth: bytes_per_second.map(Bandwidth::new),
+            parallel_ranges: parallel_ranges && bytes_per_second.is_none(),
+        }
+    }
+
+    /// Follows the blob's fill, starting it if there is none.
+    pub fn read(self: &Arc<Self>, order: Order) -> Result<Reader, Busy> {
+        let (fill, joined) = self.join(order)?;
+        fill.order.asked_for.store(true, Relaxed);
+        Ok(Reader::new(self.clone(), fill, joined))
+    }
+
+    pub fn prefetch(self: &Arc<Self>, order: Order) -> Result<Arc<Fill>, Busy> {
+        self.join(order).map(|(fill, _)| fill)
+    }
+
+    /// The size of a blob that is being downloaded for this repository.
+    pub fn size(&self, name: &RemoteName, digest: &Digest) -> Option<u64> {
+        let fill = self.running.get(digest)?.iter().find(|fill| fill.order.name == *name)?.clone();
+        let progress = fill.progress.borrow();
+        progress.attempt.as_ref().filter(|_| progress.is_ready())?.size
+    }
+
+    fn join(self: &Arc<Self>, order: Order) -> Result<(Arc<Fill>, bool), Busy> {
+        let entry = self.running.entry(order.digest.clone());
+        if let dashmap::Entry::Occupied(fills) = &entry
+            && let Some(fill) = fills.get().iter().find(|fill| fill.order.name == order.name)
+        {
+            return Ok((fill.clone(), true));
+        }
+        let slot = self.slots.clone().try_acquire_owned().map_err(|_| Busy)?;
+        let fill = Arc::new(Fill {
+            order: Arc::new(order),
+            progress: watch::Sender::default(),
+            retired: CancellationToken::new(),
+        });
+        let earlier = {
+            let mut fills = entry.or_default();
+            let earlier = fills.clone();
+            fills.push(fill.clone());
+            earlier
+        };
+        tokio::spawn(job::Job::new(self.clone(), fill.clone(), slot).run(earlier));
+        Ok((fill, false))
+    }
+
+    /// Ends a fill. It is forgotten first, so that a client which sees it fail can start another.
+    fn finish(&self, fill: &Arc<Fill>, end: End) {
+        self.running.remove_if_mut(&fill.order.digest, |_, fills| {
+            fills.retain(|other| !Arc::ptr_eq(other, fill));
+            fills.is_empty()
+        });
+        fill.progress.send_modify(|progress| progress.end = Some(end));
+        fill.retired.cancel();
+    }
+}

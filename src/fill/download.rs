@@ -1,0 +1,303 @@
+//! A blob's bytes in order, over as many connections and endpoints as it takes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+use futures_util::{Stream, stream};
+use quick_cache::sync::Cache;
+use tokio::time::{Instant, sleep};
+
+use super::{Fills, Order};
+use crate::config::Endpoint;
+use crate::oci::Digest;
+use crate::resolve::Route;
+use crate::upstream::{BlobBody, Cause, Failure, Failures, Need, Plan, Visit};
+
+/// Before each new connection, while none has brought a new byte. When they run out, so has hope.
+const PAUSES_IN_MILLIS: [u64; 6] = [0, 100, 400, 1000, 2000, 4000];
+/// However the pauses go, this many time-outs without a new byte are the end.
+const MAX_IDLE_TIMEOUTS: u32 = 6;
+
+/// What wrong bytes have taught about an endpoint's copy of a blob.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Doubt {
+    /// Its `Content-Encoding` was read the wrong way. Next time, decode or do not.
+    Decode(bool),
+    Corrupt,
+}
+
+pub struct Doubts(Cache<(Digest, Endpoint), Doubt>);
+
+impl Default for Doubts {
+    fn default() -> Self {
+        Self(Cache::new(1024))
+    }
+}
+
+pub struct Download {
+    fills: Arc<Fills>,
+    order: Arc<Order>,
+    plan: Plan,
+    /// The offset of the next byte to hand out.
+    position: u64,
+    /// Set when only a range is wanted, from a server that must honour it.
+    range_end: Option<u64>,
+    pub size: Option<u64>,
+    connection: Option<Connection>,
+    /// The last endpoint connected to.
+    pub route: Option<Route>,
+    /// Set if that endpoint labelled the bytes gzip: whether they are being decoded.
+    decoding: Option<bool>,
+    /// Something about the reply suggests that it is not the blob.
+    pub looks_wrong: bool,
+    /// The bytes come from more than one reply, so wrong ones cannot be pinned on the last.
+    pub is_spliced: bool,
+    fruitless_tries: usize,
+    last_progress: Instant,
+}
+
+struct Connection {
+    body: BlobBody,
+    /// The offset of the first byte of `pending`.
+    offset: u64,
+    pending: Bytes,
+}
+
+impl Download {
+    pub fn new(fills: Arc<Fills>, order: Arc<Order>, mut plan: Plan, position: u64) -> Self {
+        let is_corrupt = |route: &Route| {
+            fills.doubts.0.get(&(order.digest.clone(), route.endpoint.clone())) == Some(Doubt::Corrupt)
+        };
+        plan.routes.sort_by_key(is_corrupt);
+        Self {
+            fills,
+            order,
+            plan,
+            position,
+            range_end: None,
+            size: None,
+            connection: None,
+            route: None,
+            decoding: None,
+            looks_wrong: false,
+            is_spliced: position > 0,
+            fruitless_tries: 0,
+            last_progress: Instant::now(),
+        }
+    }
+
+    /// Another download, of one range from the same endpoint.
+    pub fn of_range(&self, range: std::ops::Range<u64>) -> Self {
+        let plan = Plan { routes: self.route.iter().cloned().collect(), via: self.plan.via.clone() };
+        Self {
+            range_end: Some(range.end),
+            size: self.size,
+            ..Self::new(self.fills.clone(), self.order.clone(), plan, range.start)
+        }
+    }
+
+    /// Whether more connections to the endpoint are likely to help and unlikely to harm.
+    pub fn can_split(&self) -> bool {
+        let has_spare = |route| self.fills.upstreams.visit(route, &self.plan.via).has_spare_connections();
+        self.fills.parallel_ranges
+            && self.decoding.is_none()
+            && !self.looks_wrong
+            && self.route.as_ref().is_some_and(has_spare)
+    }
+
+    /// Hangs up, to go on from `position`.
+    pub fn seek(&mut self, position: u64) {
+        self.connection = None;
+        (self.position, self.last_progress, self.is_spliced) = (position, Instant::now(), true);
+    }
+
+    pub async fn connect(&mut self) -> Result<(), Failures> {
+        let open = |visit| self.request().send(visit);
+        let ((body, decoding), route) =
+            self.fills.upstreams.first_success(&self.plan, Need::Miss, open).await?;
+        let described = self.order.described_size;
+        self.size = self.size.or(body.size).or(described);
+        self.looks_wrong = body.is_web_page
+            || described.is_some_and(|size| Some(size) != self.size)
+            || (decoding.is_some() && described.is_none());
+        self.is_spliced |= self.position > 0;
+        self.connection = Some(Connection { offset: body.start, pending: Bytes::new(), body });
+        (self.route, self.decoding) = (Some(route), decoding);
+        Ok(())
+    }
+
+    fn request(&self) -> Request {
+        let (fills, order) = (self.fills.clone(), self.order.clone());
+        Request {
+            fills,
+            order,
+            position: self.position,
+            range_end: self.range_end,
+            size: self.size,
+            decoding: self.decoding,
+        }
+    }
+
+    /// The bytes up to `limit`, or to the end.
+    pub fn until(&mut self, limit: u64) -> impl Stream<Item = Result<Bytes, Failures>> {
+        stream::try_unfold(self, move |download| async move {
+            Ok(download.next(limit).await?.map(|chunk| (chunk, download)))
+        })
+    }
+
+    pub async fn next(&mut self, limit: u64) -> Result<Option<Bytes>, Failures> {
+        let end = self.range_end.or(self.size).unwrap_or(u64::MAX);
+        while self.position < end.min(limit) {
+            let trouble = match self.connection.is_some() {
+                true => match self.read(end.min(limit)).await {
+                    Ok(Some(chunk)) => return Ok(Some(chunk)),
+                    Ok(None) => return Ok(None),
+                    Err(failure) => failure.into(),
+                },
+                false => match self.connect().await {
+                    // The size may have become known.
+                    Ok(()) => return Box::pin(self.next(limit)).await,
+                    Err(failures) => failures,
+                },
+            };
+            self.prepare_to_resume(trouble).await?;
+        }
+        // Reading to the end of the reply frees the connection for reuse.
+        if let Some(mut connection) = self.connection.take_if(|_| self.position >= end) {
+            let _ = tokio::time::timeout(Duration::from_millis(20), connection.body.chunk()).await;
+        }
+        Ok(None)
+    }
+
+    async fn read(&mut self, end: u64) -> Result<Option<Bytes>, Failure> {
+        let Some(connection) = &mut self.connection else { return Ok(None) };
+        loop {
+            if connection.pending.is_empty() {
+                match connection.body.chunk().await? {
+                    Some(chunk) => connection.pending = chunk,
+                    None if self.size.is_none() => return Ok(None),
+                    None => return Err(connection.body.failure(Cause::Broken, "the download ended early")),
+                }
+            }
+            // A server that ignored our range sends again what we have.
+            let is_repeat = connection.offset < self.position;
+            let wanted = if is_repeat { self.position } else { end } - connection.offset;
+            let mut length = connection.pending.len().min(usize::try_from(wanted).unwrap_or(usize::MAX));
+            if let Some(bandwidth) = &self.fills.bandwidth {
+                length = length.min(bandwidth.step());
+                bandwidth.spend(length, &self.order.asked_for).await;
+            }
+            connection.offset += length as u64;
+            if is_repeat || length == 0 {
+                connection.pending.advance(length);
+                continue;
+            }
+            (self.position, self.fruitless_tries, self.last_progress) =
+                (connection.offset, 0, Instant::now());
+            return Ok(Some(connection.pending.split_to(length)));
+        }
+    }
+
+    /// Waits until the next try is due, or gives up with `trouble`.
+    async fn prepare_to_resume(&mut self, trouble: Failures) -> Result<(), Failures> {
+        let patience = self.fills.upstreams.timeout * MAX_IDLE_TIMEOUTS;
+        let was_connected = self.connection.take().is_some();
+        // A range has the main download to fall back on.
+        let is_hopeless =
+            !trouble.is_outage() || trouble.any(Cause::Loop) || (self.range_end.is_some() && !was_connected);
+        let pause = PAUSES_IN_MILLIS.get(self.fruitless_tries).map(|&millis| Duration::from_millis(millis));
+        let pause = pause.map(|pause| {
+            pause.max(trouble.retry_after().filter(|_| self.plan.routes.len() == 1).unwrap_or_default())
+        });
+        let Some(pause) =
+            pause.filter(|&pause| !is_hopeless && self.last_progress.elapsed() + pause < patience)
+        else {
+            // The trouble may have been that the bytes are not gzip at all.
+            if self.decoding == Some(true) {
+                self.blame_wrong_bytes();
+            }
+            return Err(trouble);
+        };
+        tracing::info!(digest = %self.order.digest, offset = self.position, error = %trouble, "resuming a download");
+        if self.fruitless_tries > 0 || self.position == 0 {
+            // This endpoint brought nothing, so the others go first.
+            self.plan.routes.sort_by_key(|route| Some(route) == self.route.as_ref());
+        }
+        self.fruitless_tries += 1;
+        sleep(pause).await;
+        Ok(())
+    }
+
+    /// Describes bytes that hashed to `found`.
+    pub fn wrong_bytes(&self, found: &Digest) -> Failure {
+        let digest = &self.order.digest;
+        let source =
+            self.route.as_ref().map(|route| format!("{}/{}/blobs/", route.endpoint, route.repository));
+        let result = format!("wrong bytes: their digest is {found}");
+        Failure::new(Cause::Nonsense, format!("{}{digest}", source.unwrap_or_default()), result)
+    }
+
+    /// Notes that the bytes had the wrong digest. True if the same endpoint may yet give the right ones.
+    pub fn blame_wrong_bytes(&self) -> bool {
+        let Some(route) = &self.route else { return true };
+        let (doubts, key) = (&self.fills.doubts.0, (self.order.digest.clone(), route.endpoint.clone()));
+        let doubt = match (self.decoding, doubts.get(&key)) {
+            (Some(decoded), None | Some(Doubt::Corrupt)) => Doubt::Decode(!decoded),
+            _ if self.is_spliced => return true,
+            _ => Doubt::Corrupt,
+        };
+        doubts.insert(key, doubt);
+        doubt != Doubt::Corrupt
+    }
+}
+
+/// One try at connecting.
+struct Request {
+    fills: Arc<Fills>,
+    order: Arc<Order>,
+    position: u64,
+    range_end: Option<u64>,
+    size: Option<u64>,
+    decoding: Option<bool>,
+}
+
+impl Request {
+    /// The body, and whether it is being decoded if it is labelled gzip.
+    async fn send(self, visit: Visit) -> Result<(BlobBody, Option<bool>), Failure> {
+        let order = &self.order;
+        let mut decode = match self.fills.doubts.0.get(&(order.digest.clone(), visit.route.endpoint.clone()))
+        {
+            Some(Doubt::Decode(decode)) => Some(decode),
+            _ => self.decoding,
+        };
+        // Offsets into compressed bytes are no use.
+        let offset = if decode == Some(true) { 0 } else { self.position };
+        let mut body = match self.range_end {
+            None => visit.blob(&order.digest, offset, self.size.or(order.described_size)).await?,
+            Some(end) => {
+                let body = visit
+                    .blob_range(&order.digest, offset, Some(end))
+                    .await?
+                    .filter(|body| body.start == offset);
+                body.ok_or_else(|| {
+                    Failure::new(Cause::Rejected, &visit.route.endpoint, "it does not serve ranges")
+                })?
+            }
+        };
+        // A server that compresses on the fly cannot know the length, or gives another than the manifest's.
+        let seems_compressed =
+            body.size.is_none_or(|size| order.described_size.is_some_and(|described| described != size));
+        decode = body.claims_gzip.then(|| decode.unwrap_or(seems_compressed && body.start == 0));
+        if decode == Some(true) {
+            body = body.gunzipped();
+        }
+        match (self.size, body.size) {
+            (Some(before), Some(now)) if before != now => {
+                Err(body
+                    .failure(Cause::Nonsense, &format!("a blob of {now} bytes, where it had been {before}")))
+            }
+            _ => Ok((body, decode)),
+        }
+    }
+}

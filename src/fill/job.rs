@@ -1,0 +1,324 @@
+//! The task behind a fill: share bytes that are here already, or else download, verify and store.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::{Instant, timeout};
+
+use super::download::Download;
+use super::progress::{Attempt, Backing, End, Overflow, Progress};
+use super::writer::Writer;
+use super::{Fill, Fills, Order, parallel};
+use crate::config::Endpoint;
+use crate::oci::Hasher;
+use crate::resolve::Route;
+use crate::store::{Partial, Provenance};
+use crate::task::{PumpError, blocking, pump};
+use crate::upstream::{Cause, Failure, Failures, Need, Plan, Visit};
+
+/// A blob this small is worth a moment's wait, to verify it before promising anything.
+const SMALL_BLOB_BYTES: u64 = 256 << 10;
+const SMALL_BLOB_WAIT: Duration = Duration::from_millis(250);
+/// How long the last bytes wait for the blob to be filed. A slow disk does not hold up a pull.
+const COMMIT_WAIT: Duration = Duration::from_millis(100);
+/// How long to wait for another repository's fill to say where its bytes come from.
+const LEADER_WAIT: Duration = Duration::from_secs(2);
+/// Tries at an endpoint whose wrong bytes may not have been its fault.
+const SECOND_CHANCES: usize = 2;
+
+pub struct Job {
+    fills: Arc<Fills>,
+    fill: Arc<Fill>,
+    end: Option<End>,
+    _slot: OwnedSemaphorePermit,
+}
+
+/// The bytes did not have the digest.
+struct WrongBytes {
+    download: Box<Download>,
+    failure: Failure,
+}
+
+impl Drop for Job {
+    /// Also after a panic, so that no reader waits for ever.
+    fn drop(&mut self) {
+        let abandoned = || {
+            End::Failed(
+                Failure::new(Cause::Broken, &self.fill.order.digest, "the download was abandoned").into(),
+            )
+        };
+        self.fills.finish(&self.fill, self.end.take().unwrap_or_else(abandoned));
+    }
+}
+
+impl Job {
+    pub fn new(fills: Arc<Fills>, fill: Arc<Fill>, slot: OwnedSemaphorePermit) -> Self {
+        Self { fills, fill, end: None, _slot: slot }
+    }
+
+    /// `earlier` are fills of the same digest for other repositories.
+    pub async fn run(mut self, earlier: Vec<Arc<Fill>>) {
+        let end = match self.share(earlier).await {
+            Ok(Some(end)) => end,
+            Ok(None) => Box::pin(self.download()).await,
+            Err(failures) => End::Failed(failures),
+        };
+        self.end = Some(end);
+    }
+
+    fn order(&self) -> &Order {
+        &self.fill.order
+    }
+
+    fn provenance(&self, supplier: Option<&Route>) -> Provenance {
+        Provenance {
+            name: self.order().name.clone(),
+            endpoint: supplier.map(|route| route.endpoint.clone()),
+            media_type: None,
+        }
+    }
+
+    fn publish(&self, attempt: Attempt, readable: u64) {
+        self.fill.progress.send_replace(Progress { attempt: Some(Arc::new(attempt)), readable, end: None });
+    }
+
+    /// Uses bytes that another repository brought, or is bringing.
+    async fn share(&self, earlier: Vec<Arc<Fill>>) -> Result<Option<End>, Failures> {
+        let digest = self.order().digest.clone();
+        if let Ok(Some(blob)) = self.fills.store.run(move |store| store.find(&digest)).await {
+            let mut route = None;
+            if !blob.is_linked_to(&self.order().name) {
+                route = self.confirm(|endpoint| blob.came_from(endpoint), Some(blob.size)).await?;
+                if route.is_none() {
+                    return Ok(None);
+                }
+                self.link().await;
+            }
+            let size = blob.size;
+            self.publish(
+                Attempt { backing: Backing::Stored(blob), size: Some(size), route, headers_at: None },
+                size,
+            );
+            return Ok(Some(End::Verified));
+        }
+        let endpoints = |fill: &Fill| {
+            fill.order.plan.routes.iter().map(|route| route.endpoint.clone()).collect::<Vec<_>>()
+        };
+        let ours = endpoints(&self.fill);
+        match earlier.iter().find(|other| endpoints(other).iter().any(|endpoint| ours.contains(endpoint))) {
+            Some(leader) => self.follow(leader).await,
+            None => Ok(None),
+        }
+    }
+
+    /// Asks whether our repository has the blob too. Only an endpoint that supplied the bytes is
+    /// believed: any other could claim a digest just to get at them.
+    async fn confirm(
+        &self,
+        supplied: impl Fn(&Endpoint) -> bool,
+        size: Option<u64>,
+    ) -> Result<Option<Route>, Failures> {
+        let all = &self.order().plan;
+        let plan = Plan {
+            routes: all.routes.iter().filter(|route| supplied(&route.endpoint)).cloned().collect(),
+            via: all.via.clone(),
+        };
+        let ask = |visit: Visit| async move { visit.blob_size(&self.order().digest).await };
+        match self.fills.upstreams.first_success(&plan, Need::Miss, ask).await {
+            Ok((confirmed, route)) => Ok((confirmed.is_some() && confirmed == size).then_some(route)),
+            Err(failures) if plan.routes.len() == all.routes.len() => Err(failures),
+            Err(_) => Ok(None),
+        }
+    }
+
+    async fn link(&self) {
+        let (digest, provenance) = (self.order().digest.clone(), self.provenance(None));
+        if let Err(error) = self.fills.store.run(move |store| store.link(&digest, &provenance)).await {
+            self.warn_not_cached(&error);
+        }
+    }
+
+    /// Passes another fill's progress on to our readers. `None` if we must download after all.
+    async fn follow(&self, leader: &Arc<Fill>) -> Result<Option<End>, Failures> {
+        let mut news = leader.progress.subscribe();
+        let begun = async {
+            news.wait_for(|it| it.attempt.is_some() || it.end.is_some()).await.ok()?.attempt.clone()
+        };
+        let Ok(Some(attempt)) = timeout(LEADER_WAIT, begun).await else { return Ok(None) };
+        let supplied =
+            |endpoint: &Endpoint| attempt.route.as_ref().is_some_and(|route| route.endpoint == *endpoint);
+        if self.confirm(supplied, attempt.size).await?.is_none() {
+            return Ok(None);
+        }
+        leader.order.asked_for.store(true, std::sync::atomic::Ordering::Relaxed);
+        loop {
+            let Progress { attempt: current, readable, end } = news.borrow_and_update().clone();
+            if !current.as_ref().is_some_and(|current| Arc::ptr_eq(current, &attempt))
+                || matches!(end, Some(End::Failed(_)))
+            {
+                self.fill.progress.send_replace(Progress::default());
+                return Ok(None);
+            }
+            self.fill.progress.send_replace(Progress { attempt: current, readable, end: end.clone() });
+            match end {
+                Some(End::Verified) => {
+                    leader.retired().await;
+                    self.link().await;
+                    return Ok(end);
+                }
+                Some(_) => return Ok(end),
+                None => drop(news.changed().await),
+            }
+        }
+    }
+
+    async fn download(&self) -> End {
+        let (name, digest) = (self.order().name.clone(), self.order().digest.clone());
+        let mut resumed =
+            self.fills.store.run(move |store| store.resume(&name, &digest)).await.ok().flatten();
+        let mut plan = self.order().plan.clone();
+        let (mut wrong, mut second_chances) = (Vec::new(), SECOND_CHANCES);
+        loop {
+            let WrongBytes { download, failure } =
+                match self.attempt(&plan, resumed.take(), wrong.is_empty()).await {
+                    Ok(End::Failed(failures)) => return End::Failed(Failures([wrong, failures.0].concat())),
+                    Ok(end) => return end,
+                    Err(wrong_bytes) => wrong_bytes,
+                };
+            self.fill.progress.send_replace(Progress::default());
+            tracing::warn!(name = %self.order().name, error = %failure, "discarded a download");
+            wrong.push(failure);
+            if download.blame_wrong_bytes() && second_chances > 0 {
+                second_chances -= 1;
+            } else {
+                plan.routes.retain(|route| Some(route) != download.route.as_ref());
+            }
+            if plan.routes.is_empty() {
+                return End::Failed(Failures(wrong));
+            }
+        }
+    }
+
+    async fn attempt(
+        &self,
+        plan: &Plan,
+        resumed: Option<(Partial, u64, Hasher)>,
+        may_split: bool,
+    ) -> Result<End, WrongBytes> {
+        let digest = &self.order().digest;
+        let (partial, length, hasher) = match resumed {
+            Some((partial, length, hasher)) => (Some(Arc::new(partial)), length, hasher),
+            None => (None, 0, Hasher::new(digest.algorithm())),
+        };
+        // A crash came between the last byte and the rename.
+        if let Some(partial) = partial.as_ref().filter(|_| hasher.digest() == *digest) {
+            let backing = Backing::Spool(partial.spool.clone());
+            self.publish(Attempt { backing, size: Some(length), route: None, headers_at: None }, length);
+            return Ok(self.commit(partial.clone(), None).await);
+        }
+        let mut download = Download::new(self.fills.clone(), self.fill.order.clone(), plan.clone(), length);
+        if let Err(failures) = download.connect().await {
+            if let Some(partial) = partial {
+                blocking(move || partial.suspend(length)).await;
+            }
+            return Ok(End::Failed(failures));
+        }
+
+        let (name, key, size, earlier) =
+            (self.order().name.clone(), digest.clone(), download.size, partial.clone());
+        let room = self.fills.store.run(move |store| match earlier {
+            Some(partial) => partial.reserve(size.unwrap_or(0)).map(|()| partial),
+            None => store.begin(&name, &key, size).map(Arc::new),
+        });
+        let room = room.await;
+        let partial = room.as_ref().ok().cloned().or(partial);
+        let backing =
+            partial.as_ref().map_or(Backing::Nothing, |partial| Backing::Spool(partial.spool.clone()));
+        self.publish(
+            Attempt { backing, size, route: download.route.clone(), headers_at: self.headers_at(&download) },
+            length,
+        );
+        let mut writer = match room {
+            Ok(partial) => Writer { partial, fill: self.fill.clone(), hasher, length },
+            Err(error) => return Ok(self.overflow(partial, hasher, download, &error).await),
+        };
+
+        let mut result = Ok(());
+        if may_split {
+            (writer, result) = parallel::fetch(&mut download, writer).await;
+        }
+        if result.is_ok() {
+            (writer, result) = pump(download.until(u64::MAX), writer).await;
+        }
+        writer.publish();
+        let Writer { partial, hasher, length, .. } = writer;
+        match result {
+            Ok(()) if hasher.digest() == *digest => Ok(self.commit(partial, download.route.as_ref()).await),
+            Ok(()) => {
+                blocking(move || partial.discard()).await;
+                Err(WrongBytes {
+                    failure: download.wrong_bytes(&hasher.digest()),
+                    download: Box::new(download),
+                })
+            }
+            Err(PumpError::Source(failures)) => {
+                tracing::warn!(name = %self.order().name, %digest, offset = length, error = %failures, "a download failed");
+                blocking(move || partial.suspend(length)).await;
+                Ok(End::Failed(failures))
+            }
+            Err(PumpError::Sink(error)) => {
+                download.seek(length);
+                Ok(self.overflow(Some(partial), hasher, download, &error).await)
+            }
+        }
+    }
+
+    fn headers_at(&self, download: &Download) -> Option<Instant> {
+        let wait = match download.size {
+            // With no byte to hold back, the headers are the whole reply.
+            Some(0) => return None,
+            _ if download.looks_wrong => self.fills.upstreams.timeout,
+            Some(size) if size > SMALL_BLOB_BYTES => Duration::ZERO,
+            _ => SMALL_BLOB_WAIT,
+        };
+        Some(Instant::now() + wait)
+    }
+
+    async fn commit(&self, partial: Arc<Partial>, supplier: Option<&Route>) -> End {
+        let (digest, provenance) = (self.order().digest.clone(), self.provenance(supplier));
+        let mut filing =
+            pin!(blocking(move || partial.commit(&digest, &provenance).inspect_err(|_| partial.discard())));
+        let filed = match timeout(COMMIT_WAIT, &mut filing).await {
+            Ok(filed) => filed,
+            Err(_) => {
+                self.fill.progress.send_modify(|progress| progress.end = Some(End::Verified));
+                filing.await
+            }
+        };
+        if let Err(error) = filed {
+            self.warn_not_cached(&error);
+        }
+        End::Verified
+    }
+
+    async fn overflow(
+        &self,
+        partial: Option<Arc<Partial>>,
+        hasher: Hasher,
+        download: Download,
+        cause: &std::io::Error,
+    ) -> End {
+        self.warn_not_cached(cause);
+        if let Some(partial) = partial {
+            blocking(move || partial.discard()).await;
+        }
+        End::Overflowed(Arc::new(Overflow { hasher, download: Mutex::new(Some(download)) }))
+    }
+
+    fn warn_not_cached(&self, error: &std::io::Error) {
+        tracing::warn!(name = %self.order().name, digest = %self.order().digest, %error, "serving a blob without caching it");
+    }
+}

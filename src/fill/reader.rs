@@ -1,0 +1,202 @@
+//! Follows a fill. However it ends, a reader's last byte leaves only once the digest has matched.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::{Stream, stream};
+use tokio::sync::watch;
+use tokio::time::sleep_until;
+
+use super::download::Download;
+use super::progress::{Attempt, Backing, End, Origin, Overflow, Progress};
+use super::{Fill, Fills};
+use crate::oci::Hasher;
+use crate::resolve::Route;
+use crate::store::read_chunk;
+use crate::task::blocking;
+use crate::upstream::Failures;
+
+pub struct Reader {
+    fills: Arc<Fills>,
+    fill: Arc<Fill>,
+    news: watch::Receiver<Progress>,
+    /// The attempt that this reader is bound to, once it is open.
+    attempt: Option<Arc<Attempt>>,
+    pub origin: Origin,
+    pub size: Option<u64>,
+}
+
+impl Reader {
+    pub(super) fn new(fills: Arc<Fills>, fill: Arc<Fill>, joined: bool) -> Self {
+        let news = fill.progress.subscribe();
+        let origin = match (joined, &news.borrow().end) {
+            (false, _) => Origin::Downloaded,
+            (true, Some(End::Verified)) => Origin::Held,
+            (true, _) => Origin::Joined,
+        };
+        Self { fills, fill, news, attempt: None, origin, size: None }
+    }
+
+    /// Waits until there is something to promise a client. With `needs_size`, a blob of unknown
+    /// size is waited for whole, if there is room for it.
+    pub async fn open(&mut self, needs_size: bool) -> Result<(), Failures> {
+        loop {
+            let progress = self.news.borrow_and_update().clone();
+            let size = progress.attempt.as_ref().and_then(|attempt| attempt.size);
+            let may_go_early = size.is_some() || !needs_size;
+            match &progress.end {
+                Some(End::Failed(failures)) => return Err(failures.clone()),
+                Some(End::Verified) => self.size = Some(progress.readable),
+                Some(End::Overflowed(_)) if size == Some(0) && !self.fill.order.digest.matches(b"") => {
+                    return Err(self
+                        .own_download(0)
+                        .wrong_bytes(&crate::oci::Digest::of(self.fill.order.digest.algorithm(), b""))
+                        .into());
+                }
+                Some(End::Overflowed(_)) => self.size = size,
+                None if progress.is_ready() && may_go_early => self.size = size,
+                None => {
+                    let due =
+                        progress.attempt.and_then(|attempt| attempt.headers_at).filter(|_| may_go_early);
+                    tokio::select! {
+                        _ = self.news.changed() => {}
+                        () = sleep_until(due.unwrap_or_else(tokio::time::Instant::now)), if due.is_some() => {}
+                    }
+                    continue;
+                }
+            }
+            if let Some(Attempt { backing: Backing::Stored(_), route, .. }) = progress.attempt.as_deref() {
+                self.origin = if route.is_some() { Origin::Confirmed } else { Origin::Held };
+            }
+            self.attempt = progress.attempt;
+            return Ok(());
+        }
+    }
+
+    pub fn route(&self) -> Option<&Route> {
+        self.attempt.as_ref()?.route.as_ref()
+    }
+
+    /// The bytes of `range`, which may reach past the end of a blob of unknown size.
+    pub fn read(self, range: Range<u64>) -> impl Stream<Item = io::Result<Bytes>> {
+        let cursor = Cursor { reader: self, range, last_byte: None, own: None };
+        stream::try_unfold(cursor, |mut cursor| async {
+            Ok(cursor.next().await?.map(|chunk| (chunk, cursor)))
+        })
+    }
+
+    fn own_download(&self, position: u64) -> Download {
+        let mut download = Download::new(
+            self.fills.clone(),
+            self.fill.order.clone(),
+            self.fill.order.plan.clone(),
+            position,
+        );
+        download.size = self.size;
+        download
+    }
+
+    /// Waits until there are bytes beyond `offset`, or there will be no more.
+    async fn wait_beyond(&mut self, offset: u64) -> io::Result<(u64, Option<End>)> {
+        let is_ours = |progress: &Progress| {
+            progress.attempt.as_ref().map(Arc::as_ptr) == self.attempt.as_ref().map(Arc::as_ptr)
+        };
+        let ready = self
+            .news
+            .wait_for(|progress| progress.readable > offset || progress.end.is_some() || !is_ours(progress));
+        let progress = ready.await.map_err(io::Error::other)?;
+        match &progress.end {
+            Some(End::Failed(failures)) => Err(io::Error::other(failures.clone())),
+            _ if !is_ours(&progress) => {
+                Err(io::Error::other("the upstream's bytes were not the blob's, and were discarded"))
+            }
+            end => Ok((progress.readable, end.clone())),
+        }
+    }
+}
+
+struct Cursor {
+    reader: Reader,
+    /// What is still to be read.
+    range: Range<u64>,
+    last_byte: Option<Bytes>,
+    own: Option<PassThrough>,
+}
+
+impl Cursor {
+    async fn next(&mut self) -> io::Result<Option<Bytes>> {
+        while let Some(mut chunk) = self.next_unverified().await? {
+            self.range.start += chunk.len() as u64;
+            if self.range.is_empty() && !matches!(self.reader.news.borrow().end, Some(End::Verified)) {
+                self.last_byte = Some(chunk.split_off(chunk.len() - 1));
+            } else if self.range.is_empty() {
+                // The verdict must be on the attempt that these bytes came from.
+                self.reader.wait_beyond(u64::MAX).await?;
+            }
+            if !chunk.is_empty() {
+                return Ok(Some(chunk));
+            }
+        }
+        Ok(self.last_byte.take())
+    }
+
+    /// `None` only once the whole blob has been verified.
+    async fn next_unverified(&mut self) -> io::Result<Option<Bytes>> {
+        loop {
+            if let Some(own) = &mut self.own {
+                return own.next_within(&self.range).await;
+            }
+            let offset = if self.range.is_empty() { u64::MAX } else { self.range.start };
+            let (readable, end) = self.reader.wait_beyond(offset).await?;
+            match (self.reader.attempt.as_ref().and_then(|attempt| attempt.backing.file()), end) {
+                (Some(file), _) if offset < readable => {
+                    return read_chunk(file, offset, readable.min(self.range.end)).await.map(Some);
+                }
+                (_, Some(End::Overflowed(overflow))) => {
+                    self.own = Some(PassThrough::new(&self.reader, &overflow, readable))
+                }
+                _ => return Ok(None),
+            }
+        }
+    }
+}
+
+/// The part of a blob that did not fit on disk. All of it is hashed, whatever range is wanted.
+struct PassThrough {
+    download: Download,
+    hasher: Hasher,
+    position: u64,
+    digest: crate::oci::Digest,
+}
+
+impl PassThrough {
+    fn new(reader: &Reader, overflow: &Overflow, position: u64) -> Self {
+        let download = overflow.download.lock().take().unwrap_or_else(|| reader.own_download(position));
+        Self { download, hasher: overflow.hasher.clone(), position, digest: reader.fill.order.digest.clone() }
+    }
+
+    async fn next_within(&mut self, range: &Range<u64>) -> io::Result<Option<Bytes>> {
+        while let Some(chunk) = self.download.next(u64::MAX).await.map_err(io::Error::other)? {
+            let (mut hasher, hashed) = (self.hasher.clone(), chunk.clone());
+            self.hasher = blocking(move || {
+                hasher.update(&hashed);
+                hasher
+            })
+            .await;
+            let start = self.position;
+            self.position += chunk.len() as u64;
+            let [from, to] =
+                [range.start, range.end].map(|offset| (offset.clamp(start, self.position) - start) as usize);
+            if from < to {
+                return Ok(Some(chunk.slice(from..to)));
+            }
+        }
+        if self.hasher.digest() != self.digest {
+            self.download.blame_wrong_bytes();
+            return Err(io::Error::other(self.download.wrong_bytes(&self.hasher.digest()).to_string()));
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,26 @@
+//! A pull-through OCI registry proxy.
+//!
+//! The interface is the command line and HTTP; `docs/architecture.md` maps the modules.
+
+mod admin;
+mod api;
+mod cli;
+mod config;
+mod fill;
+#[cfg(any(test, fuzzing))]
+#[doc(hidden)]
+pub mod invariants;
+mod listen;
+mod log;
+mod maintenance;
+mod oci;
+mod pull;
+mod push;
+mod resolve;
+mod server;
+mod store;
+mod task;
+mod upstream;
+mod zero_copy;
+
+pub use cli::run;

@@ -1,0 +1,114 @@
+//! Sockets and TLS. Every port speaks both TLS and plain HTTP, told apart by the first byte.
+
+mod activity;
+mod authority;
+mod bind;
+mod connection;
+mod socket;
+mod tls;
+
+use std::convert::Infallible;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use hyper::body::Incoming;
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub use self::authority::Authority;
+pub use self::bind::{Listener, bind};
+pub use self::tls::Tls;
+use crate::zero_copy::Mappings;
+
+const ACCEPT_RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+/// Makes the service that answers one connection's requests.
+pub trait Application: Send + Sync + 'static {
+    type Body: http_body::Body<Data = Bytes, Error = io::Error> + Send + Unpin + 'static;
+
+    fn service(
+        self: Arc<Self>,
+        client: SocketAddr,
+        mappings: Option<Mappings>,
+    ) -> impl tower::Service<
+        http::Request<Incoming>,
+        Response = http::Response<Self::Body>,
+        Error = Infallible,
+        Future: Send + 'static,
+    > + Clone
+    + Send
+    + 'static;
+}
+
+pub struct Options {
+    pub tls: Option<Tls>,
+    pub client_timeout: Duration,
+    pub max_connections: usize,
+    pub sendfile: bool,
+}
+
+pub struct Server<A> {
+    application: Arc<A>,
+    options: Options,
+    /// Beyond these, a connection is refused.
+    places: Arc<Semaphore>,
+    /// Beyond these, a connection waits in the kernel's queue.
+    descriptors: Arc<Semaphore>,
+    stopping: CancellationToken,
+    connections: TaskTracker,
+}
+
+impl<A: Application> Server<A> {
+    pub fn start(application: Arc<A>, listeners: Vec<Listener>, options: Options) -> io::Result<Arc<Self>> {
+        // The other half is for the files and upstream connections that serving them takes.
+        let descriptors = (bind::raise_descriptor_limit() / 2).clamp(1, 1 << 24) as usize;
+        let server = Arc::new(Self {
+            application,
+            places: Arc::new(Semaphore::new(options.max_connections)),
+            descriptors: Arc::new(Semaphore::new(descriptors.max(listeners.len() + 1))),
+            options,
+            stopping: CancellationToken::new(),
+            connections: TaskTracker::new(),
+        });
+        for listener in listeners {
+            let accepting = server.clone().accept(TcpListener::from_std(listener.socket)?);
+            server.connections.spawn(server.stopping.clone().run_until_cancelled_owned(accepting));
+        }
+        Ok(server)
+    }
+
+    async fn accept(self: Arc<Self>, listener: TcpListener) {
+        let mut is_failing = false;
+        while let Ok(descriptor) = self.descriptors.clone().acquire_owned().await {
+            match listener.accept().await {
+                Ok((stream, client)) => {
+                    is_failing = false;
+                    let (server, place) = (self.clone(), self.places.clone().try_acquire_owned());
+                    self.connections.spawn(async move {
+                        server.serve(stream, client, place.is_ok()).await;
+                        drop((place, descriptor));
+                    });
+                }
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    if !std::mem::replace(&mut is_failing, true) {
+                        tracing::warn!(%error, "cannot accept connections for now");
+                    }
+                    tokio::time::sleep(ACCEPT_RETRY_PAUSE).await;
+                }
+            }
+        }
+    }
+
+    /// Stops accepting, and waits for requests in progress.
+    pub async fn drain(&self) {
+        self.stopping.cancel();
+        self.connections.close();
+        self.connections.wait().await;
+    }
+}

@@ -1,0 +1,191 @@
+//! One connection, from its first byte to its close.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::TryFutureExt;
+use hyper::body::Incoming;
+use hyper::server::conn::{http1, http2};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tower::ServiceExt;
+
+use super::activity::{Activity, Watched};
+use super::socket::Socket;
+use super::{Application, Server, Tls};
+use crate::zero_copy::Mappings;
+
+const TLS_HANDSHAKE_RECORD: u8 = 0x16;
+const MAX_HEADER_BYTES: usize = 64 << 10;
+const MAX_STREAMS: u32 = 128;
+/// How long a refused client gets to read why.
+const LINGER_TIME: Duration = Duration::from_secs(2);
+/// A client that connected just before a shutdown is about to send its request.
+const FIRST_REQUEST_GRACE: Duration = Duration::from_millis(500);
+
+impl<A: Application> Server<A> {
+    pub(super) async fn serve(&self, mut stream: TcpStream, client: SocketAddr, has_place: bool) {
+        let _ = stream.set_nodelay(true);
+        let patience = if has_place { self.options.client_timeout } else { LINGER_TIME };
+        let mut first = [0];
+        let Some(Ok(Ok(1))) = self.unless_stopped(timeout(patience, stream.peek(&mut first))).await else {
+            return;
+        };
+        let activity = Arc::new(Activity::default());
+        let mut socket = Socket { stream: &mut stream, activity: Some(activity.clone()), mappings: None };
+        let ended_cleanly = match (first[0] == TLS_HANDSHAKE_RECORD, &self.options.tls) {
+            (true, Some(tls)) => Box::pin(self.serve_tls(tls, socket, client, activity, has_place)).await,
+            // Clients fall back to plain HTTP only if the reply to their hello starts with `HTTP/`.
+            (true, None) => {
+                refuse(
+                    socket,
+                    "400 Bad Request",
+                    "UNSUPPORTED",
+                    "this port speaks plain HTTP only (--tls off)",
+                )
+                .await
+            }
+            (false, _) if !has_place => refuse_as_full(socket).await,
+            (false, _) => {
+                socket.mappings = Mappings::new().filter(|_| self.options.sendfile);
+                let mappings = socket.mappings.clone();
+                self.serve_http1(socket, client, activity, mappings).await
+            }
+        };
+        if !ended_cleanly {
+            // Closing with bytes unread would reset the connection, and lose our last reply.
+            let _ = stream.shutdown().await;
+            let _ =
+                timeout(LINGER_TIME, Box::pin(tokio::io::copy(&mut stream, &mut tokio::io::sink()))).await;
+        }
+    }
+
+    async fn unless_stopped<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            value = work => Some(value),
+            () = async { self.stopping.cancelled().await; tokio::time::sleep(FIRST_REQUEST_GRACE).await } => None,
+        }
+    }
+
+    /// Like the two below, false if the client may have sent more than was read.
+    async fn serve_tls(
+        &self,
+        tls: &Tls,
+        socket: Socket<'_>,
+        client: SocketAddr,
+        activity: Arc<Activity>,
+        has_place: bool,
+    ) -> bool {
+        let Ok(local) = socket.stream.local_addr() else { return true };
+        let patience = if has_place { self.options.client_timeout } else { LINGER_TIME };
+        let mut stream =
+            match self.unless_stopped(timeout(patience, tls.accept(socket, local.ip(), has_place))).await {
+                Some(Ok(Ok(stream))) => stream,
+                Some(Ok(Err(error))) => {
+                    tracing::debug!(%client, %error, "TLS handshake failed");
+                    return false;
+                }
+                _ => return true,
+            };
+        if !has_place {
+            return refuse_as_full(stream).await;
+        }
+        if stream.get_ref().1.alpn_protocol() != Some(b"h2") {
+            return self.serve_http1(stream, client, activity, None).await;
+        }
+        stream.get_mut().0.activity = None;
+        let connection = http2::Builder::new(TokioExecutor::new())
+            .max_header_list_size(MAX_HEADER_BYTES as u32)
+            .max_concurrent_streams(MAX_STREAMS)
+            .max_frame_size(256 << 10)
+            .serve_connection(TokioIo::new(stream), self.service(client, activity.clone(), None));
+        self.drive(pin!(connection), &activity, |connection| connection.graceful_shutdown()).await
+    }
+
+    async fn serve_http1(
+        &self,
+        io: impl AsyncRead + AsyncWrite + Unpin,
+        client: SocketAddr,
+        activity: Arc<Activity>,
+        mappings: Option<Mappings>,
+    ) -> bool {
+        let connection = http1::Builder::new()
+            .max_buf_size(MAX_HEADER_BYTES)
+            // Body slices must reach the socket uncopied.
+            .writev(true)
+            .header_read_timeout(None)
+            .serve_connection(TokioIo::new(io), self.service(client, activity.clone(), mappings));
+        self.drive(pin!(connection), &activity, |connection| connection.graceful_shutdown()).await
+    }
+
+    fn service(
+        &self,
+        client: SocketAddr,
+        activity: Arc<Activity>,
+        mappings: Option<Mappings>,
+    ) -> impl hyper::service::Service<
+        http::Request<Incoming>,
+        Response = http::Response<Watched<A::Body>>,
+        Error = Infallible,
+        Future: Send + 'static,
+    > + use<A> {
+        let service = self.application.clone().service(client, mappings);
+        hyper::service::service_fn(move |request| {
+            let turn = activity.our_turn();
+            // Boxed, so that an idle connection does not hold the room for it.
+            Box::pin(
+                service
+                    .clone()
+                    .oneshot(request)
+                    .map_ok(move |response| response.map(|body| Watched::new(body, &turn))),
+            )
+        })
+    }
+
+    async fn drive<C: Future<Output = hyper::Result<()>>>(
+        &self,
+        mut connection: Pin<&mut C>,
+        activity: &Activity,
+        stop: impl Fn(Pin<&mut C>),
+    ) -> bool {
+        // A token of its own, because waiting on one takes its lock at every wake-up.
+        let mut stopping = pin!(self.stopping.child_token().cancelled_owned());
+        let mut lapsed = pin!(activity.lapsed(self.options.client_timeout));
+        let mut is_stopping = false;
+        loop {
+            tokio::select! {
+                biased;
+                result = &mut connection => return !result.is_err_and(|error| error.is_parse()),
+                () = &mut lapsed => return true,
+                () = &mut stopping, if !is_stopping => {
+                    is_stopping = true;
+                    stop(connection.as_mut());
+                }
+            }
+        }
+    }
+}
+
+async fn refuse_as_full(io: impl AsyncWrite + Unpin) -> bool {
+    refuse(
+        io,
+        "503 Service Unavailable",
+        "UNAVAILABLE",
+        "too many connections (--max-connections); try again shortly",
+    )
+    .await
+}
+
+async fn refuse(mut io: impl AsyncWrite + Unpin, status: &str, code: &str, message: &str) -> bool {
+    let body = serde_json::json!({"errors": [{"code": code, "message": message}]}).to_string();
+    let headers =
+        format!("content-type: application/json\r\ncontent-length: {}\r\nconnection: close", body.len());
+    let _ = io.write_all(format!("HTTP/1.1 {status}\r\n{headers}\r\n\r\n{body}").as_bytes()).await;
+    let _ = io.flush().await;
+    false
+}

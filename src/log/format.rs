@@ -1,0 +1,110 @@
+//! One log line. Whatever a value holds, it stays one value on one line.
+
+use std::fmt::{self, Write};
+use std::time::SystemTime;
+
+use tracing::Level;
+use tracing::field::{Field, Visit};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+pub struct Line {
+    format: Format,
+    text: String,
+}
+
+impl Line {
+    pub fn new(format: Format, level: Level) -> Self {
+        let mut text = String::with_capacity(512);
+        let time = humantime::format_rfc3339_millis(SystemTime::now().max(SystemTime::UNIX_EPOCH));
+        let _ = match format {
+            Format::Text => write!(text, "{time} {}", level.as_str()),
+            Format::Json => {
+                write!(text, r#"{{"time":"{time}","level":"{}""#, level.as_str().to_ascii_lowercase())
+            }
+        };
+        Self { format, text }
+    }
+
+    pub fn finish(mut self) -> String {
+        self.text.push_str(if self.format == Format::Json { "}\n" } else { "\n" });
+        self.text
+    }
+
+    fn key(&mut self, name: &str) {
+        match self.format {
+            Format::Text if name == "message" => self.text.push(' '),
+            Format::Text => self.text.extend([" ", name, "="]),
+            Format::Json => self.text.extend([",\"", name, "\":"]),
+        }
+    }
+
+    pub fn text_field(&mut self, name: &str, value: &str) {
+        self.key(name);
+        let is_bare = |b: u8| b.is_ascii_graphic() & !matches!(b, b'"' | b'\\' | b'=');
+        // Without an early exit this runs many bytes at a time.
+        let is_plain = !value.is_empty() && value.bytes().fold(true, |all, b| all & is_bare(b));
+        let quote = if self.format == Format::Text && (is_plain || name == "message") { "" } else { "\"" };
+        self.text.push_str(quote);
+        if is_plain {
+            self.text.push_str(value);
+        } else {
+            for c in value.chars() {
+                let _ = match c {
+                    '"' | '\\' if !quote.is_empty() => write!(self.text, "\\{c}"),
+                    _ if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}') => {
+                        write!(self.text, "\\u{:04x}", u32::from(c))
+                    }
+                    _ => self.text.write_char(c),
+                };
+            }
+        }
+        self.text.push_str(quote);
+    }
+}
+
+impl Visit for Line {
+    fn record_str(&mut self, field: &Field, value: &str) {
+        self.text_field(field.name(), value);
+    }
+
+    fn record_u64(&mut self, field: &Field, value: u64) {
+        self.key(field.name());
+        self.text.push_str(itoa::Buffer::new().format(value));
+    }
+
+    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
+        self.text_field(field.name(), &format!("{value:?}"));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::invariants::seeded())]
+
+        #[test]
+        fn no_value_can_forge_a_line_or_a_field(value in "[\0-\u{a0}\u{2028}]{0,20}") {
+            let write = |format| {
+                let mut line = Line::new(format, Level::INFO);
+                line.text_field("path", &value);
+                line.finish()
+            };
+            let json: serde_json::Value = serde_json::from_str(&write(Format::Json)).unwrap();
+            prop_assert_eq!(json["path"].as_str(), Some(value.as_str()));
+            let text = write(Format::Text);
+            let written = text.strip_suffix('\n').unwrap().split_once(" path=").unwrap().1;
+            prop_assert!(!written.contains(char::is_control));
+            let read = serde_json::from_str::<String>(written).ok();
+            prop_assert!(read == Some(value.clone()) || (written == value && !value.contains(' ')));
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! A registry's `host[:port]`.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv6Addr};
+use std::str::FromStr;
+use std::sync::{Arc, LazyLock};
+
+use super::Invalid;
+
+/// Lower case, with IPv6 in brackets. The port stays as written, because `m` and `m:443` are
+/// different keys in `registries.yaml`.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Host {
+    text: Arc<str>,
+    port: Option<u16>,
+}
+
+static DOCKER_HUB: LazyLock<Host> = LazyLock::new(|| Host { text: "docker.io".into(), port: None });
+
+impl Host {
+    pub fn docker_hub() -> Self {
+        DOCKER_HUB.clone()
+    }
+
+    /// Where Docker Hub's API answers.
+    pub fn docker_hub_api() -> Self {
+        Self { text: "registry-1.docker.io".into(), port: None }
+    }
+
+    pub fn is_docker_hub(&self) -> bool {
+        matches!(self.port, None | Some(443))
+            && matches!(
+                self.name(),
+                "docker.io" | "index.docker.io" | "registry-1.docker.io" | "registry.hub.docker.com"
+            )
+    }
+
+    /// Folds Docker Hub's spellings into `docker.io`.
+    pub fn canonical(self) -> Self {
+        if self.is_docker_hub() { Self::docker_hub() } else { self }
+    }
+
+    pub fn as_str(&self) -> &str {
+        &self.text
+    }
+
+    /// The host without its port.
+    pub fn name(&self) -> &str {
+        match (self.port, self.text.rsplit_once(':')) {
+            (Some(_), Some((name, _))) => name,
+            _ => &self.text,
+        }
+    }
+
+    pub fn port(&self) -> Option<u16> {
+        self.port
+    }
+
+    pub fn ip(&self) -> Option<IpAddr> {
+        self.name().trim_matches(['[', ']']).parse().ok()
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        self.name() == "localhost" || self.ip().is_some_and(|ip| ip.is_loopback())
+    }
+
+    pub fn is_unspecified(&self) -> bool {
+        self.ip().is_some_and(|ip| ip.is_unspecified())
+    }
+
+    /// `localhost` or a name under it.
+    pub fn is_localhost_name(&self) -> bool {
+        self.name() == "localhost" || self.name().ends_with(".localhost")
+    }
+}
+
+impl FromStr for Host {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let invalid = |why| Invalid::new("host", text, why);
+        if text.len() > 255 {
+            return Err(invalid("longer than 255 characters"));
+        }
+        let (name, port) = match text.rsplit_once(':') {
+            Some((name, port)) if !text.ends_with(']') => {
+                let number = port.parse::<u16>().ok().filter(|&n| n > 0 && !port.starts_with('+'));
+                (name, Some(number.ok_or_else(|| invalid("the port must be from 1 to 65535"))?))
+            }
+            _ => (text, None),
+        };
+        let mut text = match name.strip_prefix('[').and_then(|name| name.strip_suffix(']')) {
+            Some(ip) => format!("[{}]", ip.parse::<Ipv6Addr>().map_err(|_| invalid("not an IPv6 address"))?),
+            None if name.split('.').all(is_label) => name.to_ascii_lowercase(),
+            None => {
+                return Err(invalid("expected a name or address with an optional port, IPv6 in brackets"));
+            }
+        };
+        if let Some(port) = port {
+            text.push(':');
+            text.push_str(itoa::Buffer::new().format(port));
+        }
+        Ok(Self { text: text.into(), port })
+    }
+}
+
+/// Underscores are not legal in DNS host names, but Docker gives them to containers.
+fn is_label(label: &str) -> bool {
+    !label.is_empty() && label.bytes().all(|b| b.is_ascii_alphanumeric() || matches!(b, b'-' | b'_'))
+}
+
+impl fmt::Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+impl fmt::Debug for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hosts_are_split_and_normalised() {
+        for (text, name, port) in [
+            ("Quay.IO", "quay.io", None),
+            ("m:443", "m", Some(443)),
+            ("[0::1]:05000", "[::1]", Some(5000)),
+            ("[::1]", "[::1]", None),
+        ] {
+            let host: Host = text.parse().unwrap();
+            assert_eq!((host.name(), host.port()), (name, port));
+        }
+    }
+
+    #[test]
+    fn anything_that_could_change_a_url_or_path_is_refused() {
+        for text in
+            ["", "..", "a..b", "a/b", "u@h", "h:0", "h:", "h:+1", "h:65536", "::1", "[x]", "h#", "a b"]
+        {
+            assert!(text.parse::<Host>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn docker_hub_has_one_canonical_name() {
+        for text in ["index.docker.io", "registry-1.docker.io:443", "DOCKER.IO"] {
+            assert_eq!(text.parse::<Host>().unwrap().canonical(), Host::docker_hub());
+        }
+        assert!(!"docker.io:5000".parse::<Host>().unwrap().is_docker_hub());
+    }
+}

@@ -1,0 +1,241 @@
+//! Manifests: exact bytes, and the little that is read from them.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::{Digest, excerpt};
+
+/// containerd's limit, the highest among common clients.
+pub const MAX_MANIFEST_BYTES: usize = 4_393_216;
+
+pub const INDEX: &str = "application/vnd.oci.image.index.v1+json";
+const IMAGE: &str = "application/vnd.oci.image.manifest.v1+json";
+const DOCKER_LIST: &str = "application/vnd.docker.distribution.manifest.list.v2+json";
+const DOCKER_IMAGE: &str = "application/vnd.docker.distribution.manifest.v2+json";
+pub const MANIFEST_TYPES: [&str; 4] = [INDEX, IMAGE, DOCKER_LIST, DOCKER_IMAGE];
+
+const IMAGE_CONFIG: &str = "application/vnd.oci.image.config.v1+json";
+const DOCKER_CONFIG: &str = "application/vnd.docker.container.image.v1+json";
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Descriptor {
+    #[serde(default)]
+    pub media_type: String,
+    pub digest: Digest,
+    #[serde(default)]
+    pub size: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub artifact_type: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub annotations: Option<BTreeMap<String, String>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub urls: Option<Vec<String>>,
+}
+
+/// A list of referrers.
+#[derive(Debug, Default, Deserialize)]
+pub struct Index {
+    #[serde(deserialize_with = "null_as_empty")]
+    pub manifests: Vec<Descriptor>,
+}
+
+impl Index {
+    pub fn to_bytes(&self) -> Bytes {
+        let index = serde_json::json!({"schemaVersion": 2, "mediaType": INDEX, "manifests": self.manifests});
+        index.to_string().into()
+    }
+}
+
+/// Go writes an empty list as `null`.
+fn null_as_empty<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<Descriptor>, D::Error> {
+    Ok(Option::deserialize(deserializer)?.unwrap_or_default())
+}
+
+/// A blob or child manifest that a manifest names.
+#[derive(Clone, Debug)]
+pub struct Part {
+    pub digest: Digest,
+    pub size: u64,
+    /// Distributed by its publisher rather than by registries, as Windows base layers were.
+    pub foreign: bool,
+}
+
+impl From<Descriptor> for Part {
+    fn from(descriptor: Descriptor) -> Self {
+        let foreign = descriptor.media_type.contains(".foreign.")
+            || descriptor.media_type.contains(".nondistributable.")
+            || descriptor.urls.is_some_and(|urls| !urls.is_empty());
+        Self { digest: descriptor.digest, size: descriptor.size, foreign }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ManifestError {
+    #[error(
+        "the manifest uses Docker's schema 1, which pullgate does not serve; push the image again with a current client"
+    )]
+    SchemaOne,
+    #[error("not a manifest: {0}")]
+    Malformed(String),
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Fields {
+    schema_version: Option<u64>,
+    media_type: Option<String>,
+    artifact_type: Option<String>,
+    config: Option<Descriptor>,
+    layers: Option<Vec<Descriptor>>,
+    /// The layers of an artifact manifest, a format from the drafts of OCI 1.1.
+    blobs: Option<Vec<Descriptor>>,
+    manifests: Option<Vec<Descriptor>>,
+    subject: Option<Descriptor>,
+}
+
+#[derive(Debug)]
+pub struct Manifest {
+    pub bytes: Bytes,
+    pub digest: Digest,
+    /// Always safe in a header.
+    pub media_type: String,
+    /// The manifest's own word, or else its config's media type.
+    pub artifact_type: Option<String>,
+    pub config: Option<Part>,
+    pub layers: Vec<Part>,
+    pub children: Vec<Part>,
+    pub subject: Option<Digest>,
+}
+
+impl Manifest {
+    /// Reads `bytes`, whose `digest` the caller has computed. `content_type` is what they came with.
+    pub fn parse(bytes: Bytes, digest: Digest, content_type: Option<&str>) -> Result<Self, ManifestError> {
+        let malformed = |why: &str| ManifestError::Malformed(excerpt(why));
+        // serde would also read a struct from a JSON array.
+        if bytes.trim_ascii_start().first() != Some(&b'{') {
+            return Err(malformed("the body is not a JSON object"));
+        }
+        let fields: Fields = serde_json::from_slice(&bytes).map_err(|error| malformed(&error.to_string()))?;
+        let layers = fields.layers.or(fields.blobs);
+        match fields.schema_version {
+            Some(1) => return Err(ManifestError::SchemaOne),
+            Some(2) => {}
+            None if fields.media_type.as_deref().is_some_and(is_specific_type) => {}
+            _ => return Err(malformed("schemaVersion must be 2")),
+        }
+        let config_type = fields.config.as_ref().map(|config| config.media_type.clone());
+        let inferred = match (config_type.as_deref(), &fields.manifests) {
+            (Some(DOCKER_CONFIG), _) => Some(DOCKER_IMAGE),
+            (Some(_), _) => Some(IMAGE),
+            (None, Some(_)) => Some(INDEX),
+            (None, None) => None,
+        };
+        // Clients refuse a reply whose type contradicts the body, so the body's word goes first.
+        let stated = content_type.and_then(|text| text.split(';').next()).map(str::trim);
+        let media_type = [fields.media_type.as_deref(), stated, inferred]
+            .into_iter()
+            .flatten()
+            .find(|candidate| is_specific_type(candidate))
+            .ok_or_else(|| malformed("it has no media type, config or manifests"))?
+            .to_owned();
+        if matches!(&*media_type, IMAGE | DOCKER_IMAGE) && fields.config.is_none() {
+            return Err(malformed("an image manifest needs a config"));
+        }
+        let parts = |list: Option<Vec<Descriptor>>| list.into_iter().flatten().map(Part::from).collect();
+        Ok(Self {
+            bytes,
+            digest,
+            media_type,
+            artifact_type: [fields.artifact_type, config_type].into_iter().flatten().find(|t| !t.is_empty()),
+            config: fields.config.map(Part::from),
+            layers: parts(layers),
+            children: parts(fields.manifests),
+            subject: fields.subject.map(|subject| subject.digest),
+        })
+    }
+
+    /// The config and the layers.
+    pub fn blobs(&self) -> impl Iterator<Item = &Part> {
+        self.config.iter().chain(&self.layers)
+    }
+
+    /// Whether a client that wants one layer will want the rest. Not so for other artifacts.
+    pub fn is_container_image(&self) -> bool {
+        matches!(self.artifact_type.as_deref(), Some(IMAGE_CONFIG | DOCKER_CONFIG))
+    }
+
+    /// How a list of referrers describes this manifest.
+    pub fn descriptor(&self) -> Descriptor {
+        #[derive(Deserialize)]
+        struct Annotated {
+            annotations: Option<BTreeMap<String, String>>,
+        }
+        Descriptor {
+            media_type: self.media_type.clone(),
+            digest: self.digest.clone(),
+            size: self.bytes.len() as u64,
+            artifact_type: self.artifact_type.clone(),
+            annotations: serde_json::from_slice::<Annotated>(&self.bytes).ok().and_then(|m| m.annotations),
+            urls: None,
+        }
+    }
+}
+
+/// Old Artifactory types manifests `application/json`, and other servers do worse. Requiring the
+/// `vnd.` tree also keeps a browser from ever rendering a manifest.
+fn is_specific_type(text: &str) -> bool {
+    text.len() <= 255
+        && text.strip_prefix("application/vnd.").is_some_and(|subtype| {
+            !subtype.ends_with("+xml")
+                && subtype.bytes().all(|b| b.is_ascii_alphanumeric() || b".+-_".contains(&b))
+        })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::oci::Algorithm;
+
+    fn parse(body: &Value, content_type: &str) -> Result<Manifest, ManifestError> {
+        let bytes = Bytes::from(body.to_string());
+        Manifest::parse(bytes.clone(), Digest::of(Algorithm::Sha256, &bytes), Some(content_type))
+    }
+
+    fn descriptor(media_type: &str) -> Value {
+        json!({"mediaType": media_type, "digest": Digest::of(Algorithm::Sha256, b""), "size": 0})
+    }
+
+    #[test]
+    fn a_generic_content_type_gives_way_to_the_body() {
+        for (body, expected) in [
+            (json!({"schemaVersion": 2, "mediaType": DOCKER_LIST, "manifests": null}), DOCKER_LIST),
+            (json!({"schemaVersion": 2, "manifests": []}), INDEX),
+            (json!({"schemaVersion": 2, "config": descriptor(IMAGE_CONFIG)}), IMAGE),
+            (json!({"schemaVersion": 2, "config": descriptor(DOCKER_CONFIG)}), DOCKER_IMAGE),
+            (json!({"schemaVersion": 2, "mediaType": "text/html", "manifests": []}), INDEX),
+        ] {
+            assert_eq!(parse(&body, "application/json; charset=utf-8").unwrap().media_type, expected);
+        }
+    }
+
+    #[test]
+    fn other_json_is_not_a_manifest() {
+        for body in [json!({"errors": []}), json!([2]), json!({"schemaVersion": 2}), json!("login")] {
+            assert!(matches!(parse(&body, IMAGE), Err(ManifestError::Malformed(_))), "{body}");
+        }
+        assert!(matches!(parse(&json!({"schemaVersion": 1}), IMAGE), Err(ManifestError::SchemaOne)));
+    }
+
+    #[test]
+    fn a_referrer_without_an_artifact_type_takes_its_configs() {
+        let body = json!({"schemaVersion": 2, "config": descriptor("x/sbom"), "annotations": {"a": "b"}});
+        let described = parse(&body, IMAGE).unwrap().descriptor();
+        assert_eq!(described.artifact_type.as_deref(), Some("x/sbom"));
+        assert_eq!(described.annotations.unwrap()["a"], "b");
+    }
+}

@@ -1,0 +1,264 @@
+//! Repository names, tags and references.
+
+use std::cmp::Ordering;
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use super::{Digest, Host, Invalid};
+
+/// What Docker and the reference registry allow, and what fits one file name.
+const MAX_NAME_LENGTH: usize = 255;
+const MAX_TAG_LENGTH: usize = 128;
+
+/// A repository within a registry, such as `library/alpine`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Repository(Arc<str>);
+
+impl Repository {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl FromStr for Repository {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let why = if text.len() > MAX_NAME_LENGTH {
+            "longer than 255 characters"
+        } else if !text.split('/').all(is_component) {
+            "each part must be lower-case letters and digits, joined by '.', '_', '__' or dashes"
+        } else {
+            return Ok(Self(text.into()));
+        };
+        Err(Invalid::new("repository name", text, why))
+    }
+}
+
+/// `[a-z0-9]+((\.|_|__|-+)[a-z0-9]+)*`
+fn is_component(component: &str) -> bool {
+    let is_word = |b: &u8| b.is_ascii_lowercase() || b.is_ascii_digit();
+    let bytes = component.as_bytes();
+    bytes.first().is_some_and(is_word)
+        && bytes.last().is_some_and(is_word)
+        && bytes
+            .split(is_word)
+            .all(|gap| matches!(gap, b"." | b"_" | b"__") || gap.iter().all(|&b| b == b'-'))
+}
+
+/// A name as it stands in a request's path: a repository, perhaps behind a registry's host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Name {
+    Plain(Repository),
+    Hosted {
+        host: Host,
+        rest: Repository,
+        /// The name as one repository, unless the host has a port or capitals.
+        whole: Option<Repository>,
+    },
+}
+
+impl Name {
+    /// The name taken as a repository of this registry.
+    pub fn whole(&self) -> Option<&Repository> {
+        match self {
+            Self::Plain(repository) => Some(repository),
+            Self::Hosted { whole, .. } => whole.as_ref(),
+        }
+    }
+}
+
+impl FromStr for Name {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let whole = text.parse::<Repository>();
+        let hosted = text
+            .split_once('/')
+            .filter(|(first, _)| first.contains(['.', ':']) || *first == "localhost")
+            .filter(|_| text.len() <= MAX_NAME_LENGTH)
+            .and_then(|(host, rest)| Some((host.parse().ok()?, rest.parse().ok()?)));
+        match hosted {
+            Some((host, rest)) => Ok(Self::Hosted { host, rest, whole: whole.ok() }),
+            None => whole.map(Self::Plain),
+        }
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Plain(repository) => repository.fmt(f),
+            Self::Hosted { host, rest, .. } => write!(f, "{host}/{rest}"),
+        }
+    }
+}
+
+/// A repository of another registry, before any rewrite: `docker.io/library/alpine`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct RemoteName {
+    pub registry: Host,
+    pub repository: Repository,
+}
+
+impl FromStr for RemoteName {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let (registry, repository) =
+            text.split_once('/').ok_or_else(|| Invalid::new("name", text, "expected registry/repository"))?;
+        Ok(Self { registry: registry.parse()?, repository: repository.parse()? })
+    }
+}
+
+impl fmt::Display for RemoteName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.registry.as_str())?;
+        f.write_str("/")?;
+        f.write_str(self.repository.as_str())
+    }
+}
+
+/// Ordered as the specification lists tags: lexically, ignoring case.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Tag(Arc<str>);
+
+impl Tag {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// The tag under which registries without the referrers API keep a manifest's referrers.
+    pub fn for_referrers_of(subject: &Digest) -> Self {
+        Self(format!("{}-{:.64}", subject.algorithm().as_str(), subject.hex()).into())
+    }
+
+    /// The listing order, for text that need not be a tag.
+    pub fn order(left: &str, right: &str) -> Ordering {
+        let lower = |b: u8| b.to_ascii_lowercase();
+        left.bytes().map(lower).cmp(right.bytes().map(lower)).then_with(|| left.cmp(right))
+    }
+}
+
+impl Ord for Tag {
+    fn cmp(&self, other: &Self) -> Ordering {
+        Self::order(&self.0, &other.0)
+    }
+}
+
+impl PartialOrd for Tag {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl FromStr for Tag {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        let legal = |b: u8| b.is_ascii_alphanumeric() || matches!(b, b'_' | b'.' | b'-');
+        let why = if text.contains('+') {
+            "a tag cannot hold '+'; Helm writes it as '_'"
+        } else if text.is_empty() || text.len() > MAX_TAG_LENGTH {
+            "a tag has 1 to 128 characters"
+        } else if text.starts_with(['.', '-']) || !text.bytes().all(legal) {
+            "a tag holds letters, digits, '_', '.' and '-', and does not start with the last two"
+        } else {
+            return Ok(Self(text.into()));
+        };
+        Err(Invalid::new("tag", text, why))
+    }
+}
+
+/// How a manifest is asked for.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Reference {
+    Tag(Tag),
+    Digest(Digest),
+}
+
+impl FromStr for Reference {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        if text.contains(':') { text.parse().map(Self::Digest) } else { text.parse().map(Self::Tag) }
+    }
+}
+
+impl fmt::Display for Reference {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tag(tag) => tag.fmt(f),
+            Self::Digest(digest) => digest.fmt(f),
+        }
+    }
+}
+
+impl fmt::Display for Repository {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl fmt::Display for Tag {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+super::serde_as_text!(Repository);
+super::serde_as_text!(RemoteName);
+super::serde_as_text!(Tag);
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::invariants::seeded())]
+
+        #[test]
+        fn repositories_follow_the_grammar_of_the_specification(text in "[ab1A._/-]{0,9}") {
+            static GRAMMAR: std::sync::LazyLock<regex::Regex> = std::sync::LazyLock::new(|| {
+                let component = r"[a-z0-9]+((\.|_|__|-+)[a-z0-9]+)*";
+                regex::Regex::new(&format!("^{component}(/{component})*$")).unwrap()
+            });
+            prop_assert_eq!(text.parse::<Repository>().is_ok(), GRAMMAR.is_match(&text));
+        }
+    }
+
+    #[test]
+    fn a_first_segment_is_a_host_when_it_looks_like_one() {
+        for (text, hosted, local) in [
+            ("rancher/pause", false, true),
+            ("quay.io", false, true),
+            ("quay.io/coreos/etcd", true, true),
+            ("localhost/app", true, true),
+            ("[::1]:5000/app", true, false),
+        ] {
+            let name: Name = text.parse().unwrap();
+            assert_eq!(
+                (matches!(name, Name::Hosted { .. }), name.whole().is_some()),
+                (hosted, local),
+                "{text}"
+            );
+        }
+    }
+
+    #[test]
+    fn names_end_at_255_characters() {
+        assert!("a".repeat(255).parse::<Name>().is_ok());
+        assert!("a".repeat(256).parse::<Name>().is_err());
+        assert!(format!("a.io/{}", "a".repeat(251)).parse::<Name>().is_err());
+    }
+
+    #[test]
+    fn tags_sort_without_regard_to_case() {
+        let mut tags = ["b", "C", "a", "B"].map(|tag| tag.parse::<Tag>().unwrap());
+        tags.sort();
+        assert_eq!(tags.each_ref().map(Tag::as_str), ["a", "B", "b", "C"]);
+    }
+}

@@ -1,0 +1,207 @@
+//! What to do for a read: serve what is held, check it, or fetch it.
+
+mod blobs;
+mod flights;
+mod held;
+mod listings;
+mod manifests;
+mod prefetch;
+mod recent;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::HeaderValue;
+
+pub use self::blobs::{Blob, BlobSource, Intent};
+use crate::fill::Fills;
+use crate::oci::{Invalid, RemoteName, Repository};
+use crate::resolve::{Asked, Facts, Remote, Resolver, Route, Target, Unroutable};
+use crate::store::Store;
+use crate::upstream::{Failures, Plan, Upstreams};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Policy {
+    pub tag_ttl: Duration,
+    pub strict_tags: bool,
+    pub offline: bool,
+    pub prefetch: bool,
+}
+
+/// One client request: what it asks, and then how it was answered.
+#[derive(Debug)]
+pub struct Call {
+    pub asked: Asked,
+    /// For requests made on its behalf.
+    pub via: HeaderValue,
+    pub trace: Trace,
+}
+
+#[derive(Debug, Default)]
+pub struct Trace {
+    pub target: Option<Target>,
+    pub outcome: Option<Outcome>,
+    /// The endpoint that answered, if one was asked.
+    pub route: Option<Route>,
+    /// Why a stale copy was served.
+    pub trouble: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Hit,
+    Miss,
+    /// A miss that shared a fetch already under way.
+    Collapsed,
+    /// Held, and confirmed by the upstream.
+    Revalidated,
+    /// Held, and the upstream did not confirm it.
+    Stale,
+    /// Pushed to this registry.
+    Local,
+}
+
+impl Outcome {
+    fn of_fetch(joined: bool) -> Self {
+        if joined { Self::Collapsed } else { Self::Miss }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum PullError {
+    #[error(transparent)]
+    Name(#[from] Invalid),
+    #[error(transparent)]
+    Unroutable(#[from] Unroutable),
+    #[error("{0}")]
+    Unknown(String),
+    #[error("nothing has been pushed to {0}")]
+    UnknownRepository(Repository),
+    #[error("pullgate is offline, and does not hold this from {0}")]
+    Offline(RemoteName),
+    #[error("no endpoint could supply it: {0}")]
+    Upstream(#[from] Failures),
+    #[error("too many fetches are in progress; try again shortly")]
+    Busy,
+    #[error("cannot read the store: {0}")]
+    Disk(#[from] io::Error),
+}
+
+pub struct Puller {
+    store: Arc<Store>,
+    upstreams: Arc<Upstreams>,
+    fills: Arc<Fills>,
+    resolver: Resolver,
+    policy: Policy,
+    held: held::Held,
+    manifest_fetches: flights::Flights<manifests::Wanted, manifests::Fetched>,
+    tag_lists: listings::TagLists,
+    prefetcher: prefetch::Prefetcher,
+}
+
+impl Facts for Puller {
+    fn is_pushed(&self, repository: &Repository) -> bool {
+        self.store.is_pushed(repository)
+    }
+
+    fn is_this_process(&self, endpoint: &crate::config::Endpoint) -> bool {
+        self.upstreams.loops.is_this_process(endpoint)
+    }
+}
+
+impl Puller {
+    pub fn new(
+        store: Arc<Store>,
+        upstreams: Arc<Upstreams>,
+        fills: Arc<Fills>,
+        resolver: Resolver,
+        policy: Policy,
+    ) -> Self {
+        Self {
+            held: held::Held::new(store.clone()),
+            manifest_fetches: flights::Flights::default(),
+            tag_lists: listings::TagLists::default(),
+            prefetcher: prefetch::Prefetcher::default(),
+            store,
+            upstreams,
+            fills,
+            resolver,
+            policy,
+        }
+    }
+
+    pub fn resolve(&self, call: &mut Call) -> Result<Target, Invalid> {
+        let target = self.resolver.resolve(&call.asked, self)?;
+        call.trace.target = Some(target.clone());
+        Ok(target)
+    }
+
+    /// The upstream repository that the name would mean had nothing been pushed to it.
+    pub fn remote_behind(&self, asked: &Asked) -> Option<Remote> {
+        match self.resolver.resolve_ignoring_pushes(asked, self) {
+            Ok(Target::Remote(remote)) if self.admit(&remote.name).is_ok() => Some(remote),
+            _ => None,
+        }
+    }
+
+    /// Finds out whether a listed registry's first endpoint leads back to this process.
+    pub async fn look_for_loop(&self, name: &RemoteName, via: &HeaderValue) {
+        if let Ok(plan) = self.plan(name, via)
+            && self.resolver.registries.mirrors.contains_key(&name.registry)
+            && !name.registry.is_docker_hub()
+            && let Some(first) = plan.routes.first()
+        {
+            self.upstreams.visit(first, via).ping().await;
+        }
+    }
+
+    /// Offline, nothing is dialled anyway, and whatever is held may be served.
+    fn admit(&self, name: &RemoteName) -> Result<(), Unroutable> {
+        if self.policy.offline { Ok(()) } else { self.resolver.admit(&name.registry) }
+    }
+
+    fn plan(&self, name: &RemoteName, via: &HeaderValue) -> Result<Plan, PullError> {
+        if self.policy.offline {
+            return Err(PullError::Offline(name.clone()));
+        }
+        Ok(Plan { routes: self.resolver.routes(name, self)?, via: via.clone() })
+    }
+
+    /// Waits for a fetch for as long as a client can be expected to. The fetch itself goes on.
+    async fn within_patience<T>(
+        &self,
+        plan: &Plan,
+        fetch: impl Future<Output = Result<T, Failures>>,
+    ) -> Result<T, PullError> {
+        let patience = self.upstreams.client_patience();
+        Ok(tokio::time::timeout(patience, fetch).await.unwrap_or_else(|_| Err(plan.unanswered(patience)))?)
+    }
+
+    /// Offline, a site may have loaded an image by pushing it. These are the names it may have used.
+    fn pushed_stand_ins(&self, name: &RemoteName) -> Vec<Repository> {
+        let short =
+            name.repository.as_str().strip_prefix("library/").filter(|_| name.registry.is_docker_hub());
+        let spellings =
+            [name.to_string(), name.repository.to_string()].into_iter().chain(short.map(str::to_owned));
+        let names =
+            spellings.filter_map(|spelling| spelling.parse().ok()).chain(self.resolver.rewritten(name));
+        names.filter(|name| self.store.is_pushed(name)).collect()
+    }
+
+    /// Looks in each of [`Self::pushed_stand_ins`] for what an offline miss did not find.
+    async fn find_among_pushed<T: Send + 'static>(
+        &self,
+        call: &mut Call,
+        name: RemoteName,
+        find: impl Fn(&Store, &Repository) -> io::Result<Option<T>> + Send + 'static,
+    ) -> Result<T, PullError> {
+        let repositories = self.pushed_stand_ins(&name);
+        let search = move |store: &Arc<Store>| {
+            repositories.iter().find_map(|it| find(store, it).transpose()).transpose()
+        };
+        let found = self.store.run(search).await?.ok_or(PullError::Offline(name))?;
+        call.trace.outcome = Some(Outcome::Local);
+        Ok(found)
+    }
+}

@@ -1,0 +1,233 @@
+//! Blobs: from the store, or behind a fill.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::{self, BoxStream};
+
+use super::{Call, Outcome, PullError, Puller};
+use crate::fill::{Order, Origin, Reader};
+use crate::oci::{Digest, RemoteName};
+use crate::resolve::{ChosenBy, Remote, Target};
+use crate::store::{Store, StoredBlob, read_chunk};
+use crate::upstream::{Need, Plan, Visit};
+
+/// What a client wants of a blob.
+#[derive(Clone, Copy, Debug)]
+pub struct Intent {
+    /// Only whether it exists, and its size.
+    pub is_head: bool,
+    /// Not from its start to its end, so the client is probably not pulling the whole image.
+    pub is_partial: bool,
+    pub needs_size: bool,
+}
+
+impl Intent {
+    pub const WHOLE: Self = Self { is_head: false, is_partial: false, needs_size: false };
+}
+
+pub struct Blob {
+    pub size: Option<u64>,
+    pub source: BlobSource,
+}
+
+pub enum BlobSource {
+    Stored(StoredBlob),
+    Filling(Box<Reader>),
+    /// The answer to a HEAD.
+    Elsewhere,
+}
+
+impl From<StoredBlob> for Blob {
+    fn from(stored: StoredBlob) -> Self {
+        Self { size: Some(stored.size), source: BlobSource::Stored(stored) }
+    }
+}
+
+impl Blob {
+    /// The offsets of all its bytes.
+    pub fn whole(&self) -> Range<u64> {
+        0..self.size.unwrap_or(u64::MAX)
+    }
+
+    pub fn read(self, range: Range<u64>) -> BoxStream<'static, io::Result<Bytes>> {
+        match self.source {
+            BlobSource::Filling(reader) => reader.read(range).boxed(),
+            BlobSource::Elsewhere => stream::empty().boxed(),
+            BlobSource::Stored(blob) => stream::try_unfold((blob, range), |(blob, range)| async move {
+                if range.is_empty() {
+                    return Ok(None);
+                }
+                let chunk = read_chunk(&blob.file, range.start, range.end).await?;
+                let rest = range.start + chunk.len() as u64..range.end;
+                Ok(Some((chunk, (blob, rest))))
+            })
+            .boxed(),
+        }
+    }
+}
+
+impl Puller {
+    pub async fn blob(
+        self: &Arc<Self>,
+        call: &mut Call,
+        digest: &Digest,
+        intent: Intent,
+    ) -> Result<Blob, PullError> {
+        let (target, key) = (self.resolve(call)?, digest.clone());
+        let admitted = match &target {
+            Target::Remote(remote) => self.admit(&remote.name),
+            Target::Local(_) => Ok(()),
+        };
+        let use_cache = admitted.is_ok();
+        let look = move |store: &Arc<Store>| {
+            look_up(store, &target, &key, use_cache, intent.is_head).map(|found| (found, target))
+        };
+        let (found, target) = self.store.run(look).await?;
+        match (found, target) {
+            (Some((stored, outcome)), target) => {
+                if let (Outcome::Hit, Target::Remote(remote)) = (outcome, target) {
+                    self.prefetch_layers_after(&remote.name, digest, &call.via, intent);
+                }
+                call.trace.outcome = Some(outcome);
+                Ok(stored.into())
+            }
+            (None, Target::Local(repository)) => {
+                Err(PullError::Unknown(format!("{digest} is not in the local repository {repository}")))
+            }
+            (None, Target::Remote(remote)) => {
+                admitted?;
+                match Box::pin(self.missing_blob(call, &remote, digest, intent)).await {
+                    Err(PullError::Offline(name)) => {
+                        let digest = digest.clone();
+                        self.find_among_pushed(call, name, move |store, it| store.pushed_blob(it, &digest))
+                            .await
+                            .map(Blob::from)
+                    }
+                    result => result,
+                }
+            }
+        }
+    }
+
+    async fn missing_blob(
+        self: &Arc<Self>,
+        call: &mut Call,
+        remote: &Remote,
+        digest: &Digest,
+        intent: Intent,
+    ) -> Result<Blob, PullError> {
+        let name = &remote.name;
+        let plan = self.plan(name, &call.via)?;
+        call.trace.outcome = Some(Outcome::Miss);
+        if intent.is_head {
+            let size = match self.fills.size(name, digest) {
+                _ if remote.local.is_some() && self.held.recent.is_withdrawn(name, digest) => {
+                    return Err(PullError::Unknown(format!("{digest} could not be had from {name}")));
+                }
+                Some(size) => Some(size),
+                // Clients ask this before each upload, and a push must not wait for the upstream.
+                None if remote.chosen_by == ChosenBy::Default => Some(
+                    self.described_size(name, digest)
+                        .ok_or_else(|| PullError::Unknown(format!("{digest} is not known here")))?,
+                ),
+                None => self.upstream_size(call, &plan, digest).await?,
+            };
+            if size.is_some() {
+                return Ok(Blob { size, source: BlobSource::Elsewhere });
+            }
+        }
+        self.fetch_blob(call, name, digest, intent).await
+    }
+
+    async fn upstream_size(
+        &self,
+        call: &mut Call,
+        plan: &Plan,
+        digest: &Digest,
+    ) -> Result<Option<u64>, PullError> {
+        let ask = |visit: Visit| async move { visit.blob_size(digest).await };
+        let (size, route) =
+            self.within_patience(plan, self.upstreams.first_success(plan, Need::Miss, ask)).await?;
+        call.trace.route = Some(route);
+        Ok(size)
+    }
+
+    /// Reads a blob of an upstream repository, behind its fill.
+    pub async fn fetch_blob(
+        self: &Arc<Self>,
+        call: &mut Call,
+        name: &RemoteName,
+        digest: &Digest,
+        intent: Intent,
+    ) -> Result<Blob, PullError> {
+        let plan = self.plan(name, &call.via)?;
+        let described_size = self.described_size(name, digest);
+        let order = Order {
+            name: name.clone(),
+            digest: digest.clone(),
+            plan: plan.clone(),
+            described_size,
+            asked_for: true.into(),
+        };
+        let mut reader = self.fills.read(order).map_err(|_| PullError::Busy)?;
+        self.prefetch_layers_after(name, digest, &call.via, intent);
+        self.within_patience(&plan, reader.open(intent.needs_size)).await?;
+        call.trace.route = reader.route().cloned();
+        call.trace.outcome = Some(match reader.origin {
+            Origin::Downloaded => Outcome::Miss,
+            Origin::Joined => Outcome::Collapsed,
+            Origin::Confirmed => Outcome::Revalidated,
+            Origin::Held => Outcome::Hit,
+        });
+        Ok(Blob { size: reader.size, source: BlobSource::Filling(Box::new(reader)) })
+    }
+
+    /// The size that a manifest served for this repository gave the blob.
+    pub fn described_size(&self, name: &RemoteName, digest: &Digest) -> Option<u64> {
+        let manifests = self.held.recently_served(name, Duration::MAX);
+        let part = manifests
+            .iter()
+            .flat_map(|manifest| manifest.blobs())
+            .find(|part| part.digest == *digest && !part.foreign)?;
+        Some(part.size).filter(|&size| size <= 1 << 60 && (size > 0 || digest.matches(b"")))
+    }
+
+    /// Stops telling clients that they need not push this.
+    pub fn withdraw(&self, name: &RemoteName, digest: &Digest) {
+        self.held.recent.withdraw(name, digest);
+    }
+}
+
+/// Until its first manifest arrives, a name means the upstream's repository and its uploads too.
+fn look_up(
+    store: &Store,
+    target: &Target,
+    digest: &Digest,
+    use_cache: bool,
+    is_head: bool,
+) -> io::Result<Option<(StoredBlob, Outcome)>> {
+    let (remote, local) = match target {
+        Target::Local(repository) => (None, Some(repository)),
+        Target::Remote(remote) => (Some(&remote.name).filter(|_| use_cache), remote.local.as_ref()),
+    };
+    // A cache that cannot be read makes a miss.
+    if let Some(name) = remote
+        && let Ok(Some(blob)) = store.find(digest)
+        && blob.is_linked_to(name)
+    {
+        return Ok(Some((blob, Outcome::Hit)));
+    }
+    let Some(repository) = local else { return Ok(None) };
+    if is_head {
+        store.renew_blob(repository, digest);
+    }
+    match store.pushed_blob(repository, digest) {
+        Err(_) if remote.is_some() => Ok(None),
+        found => Ok(found?.map(|blob| (blob, Outcome::Local))),
+    }
+}

@@ -1,0 +1,215 @@
+//! Cached manifests and tags, with a bounded copy in memory in front of the store.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use quick_cache::Weighter;
+use quick_cache::sync::Cache;
+
+use super::recent::Recent;
+use crate::config::Endpoint;
+use crate::oci::{Digest, Manifest, Part, RemoteName};
+use crate::store::{Pointer, Provenance, Store, TagRecord};
+
+/// Room for the largest manifest, or for a few thousand ordinary ones.
+const MANIFEST_MEMORY_BYTES: u64 = 12 << 20;
+const MAX_TAGS_IN_MEMORY: usize = 4096;
+/// While something is served from memory, this often its file is looked at and replaced if it is
+/// gone. So the disk heals, and catches up after it was full.
+const DISK_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+/// How long a reply waits for its content to be on disk. A slow disk does not hold up a pull.
+const SAVE_WAIT: Duration = Duration::from_secs(1);
+
+/// Comes due once per [`DISK_CHECK_INTERVAL`].
+struct Reminder(Mutex<Instant>);
+
+impl Reminder {
+    fn new() -> Self {
+        Self(Mutex::new(Instant::now()))
+    }
+
+    fn is_due(&self) -> bool {
+        let now = Instant::now();
+        self.0
+            .try_lock()
+            .filter(|last| now - **last >= DISK_CHECK_INTERVAL)
+            .map(|mut last| *last = now)
+            .is_some()
+    }
+}
+
+struct HeldManifest {
+    manifest: Arc<Manifest>,
+    disk_check: Reminder,
+}
+
+pub struct HeldTag {
+    pub record: TagRecord,
+    confirmed: Mutex<Option<Instant>>,
+    disk_check: Reminder,
+}
+
+impl HeldTag {
+    pub fn confirm(&self) {
+        *self.confirmed.lock() = Some(Instant::now());
+    }
+
+    pub fn was_confirmed_within(&self, time: Duration) -> bool {
+        self.confirmed.lock().is_some_and(|confirmed| confirmed.elapsed() < time)
+    }
+}
+
+#[derive(Clone)]
+struct BySize;
+
+impl Weighter<(RemoteName, Digest), Arc<HeldManifest>> for BySize {
+    fn weight(&self, _: &(RemoteName, Digest), held: &Arc<HeldManifest>) -> u64 {
+        let manifest = &held.manifest;
+        (manifest.bytes.len() + (manifest.layers.len() + manifest.children.len()) * size_of::<Part>() + 1024)
+            as u64
+    }
+}
+
+pub struct Held {
+    store: Arc<Store>,
+    manifests: Cache<(RemoteName, Digest), Arc<HeldManifest>, BySize>,
+    tags: Cache<(RemoteName, Pointer), Arc<HeldTag>>,
+    pub recent: Recent,
+}
+
+impl Held {
+    pub fn new(store: Arc<Store>) -> Self {
+        // One shard, because an entry must fit its shard. Readers share the lock.
+        let options = quick_cache::OptionsBuilder::new()
+            .shards(1)
+            .estimated_items_capacity(4096)
+            .weight_capacity(MANIFEST_MEMORY_BYTES)
+            .build()
+            .expect("the options are constants");
+        let manifests = Cache::with_options(options, BySize, Default::default(), Default::default());
+        Self { store, manifests, tags: Cache::new(MAX_TAGS_IN_MEMORY), recent: Recent::default() }
+    }
+
+    /// Counts as a use. Never waits.
+    pub fn manifest_in_memory(&self, name: &RemoteName, digest: &Digest) -> Option<Arc<Manifest>> {
+        let held = self.manifests.get(&(name.clone(), digest.clone()))?;
+        self.store.touch(digest);
+        if held.disk_check.is_due() {
+            self.recent.note(name, &held.manifest);
+            drop(self.save_manifest(name, &held.manifest, None));
+        }
+        Some(held.manifest.clone())
+    }
+
+    /// A store that cannot be read makes a miss.
+    pub async fn manifest(&self, name: &RemoteName, digest: &Digest) -> Option<Arc<Manifest>> {
+        if let Some(manifest) = self.manifest_in_memory(name, digest) {
+            return Some(manifest);
+        }
+        let key = (name.clone(), digest.clone());
+        let manifest =
+            Arc::new(self.store.run(move |store| store.cached_manifest(&key.0, &key.1)).await.ok()??);
+        self.remember(name, &manifest);
+        Some(manifest)
+    }
+
+    /// The manifests lately served for a repository, newest first. Does not count as a use.
+    pub fn recently_served(&self, name: &RemoteName, within: Duration) -> Vec<Arc<Manifest>> {
+        let digests = self.recent.list(name, within).into_iter();
+        digests
+            .filter_map(|digest| Some(self.manifests.peek(&(name.clone(), digest))?.manifest.clone()))
+            .collect()
+    }
+
+    fn remember(&self, name: &RemoteName, manifest: &Arc<Manifest>) {
+        let held = HeldManifest { manifest: manifest.clone(), disk_check: Reminder::new() };
+        self.manifests.insert((name.clone(), manifest.digest.clone()), Arc::new(held));
+        self.recent.note(name, manifest);
+    }
+
+    /// Holds a manifest that `supplier` has just sent.
+    pub fn hold_manifest(
+        &self,
+        name: &RemoteName,
+        manifest: &Arc<Manifest>,
+        supplier: &Endpoint,
+    ) -> impl Future<Output = ()> + use<> {
+        self.remember(name, manifest);
+        let (saving, name) = (self.save_manifest(name, manifest, Some(supplier)), name.clone());
+        async move { await_save(saving, &name).await }
+    }
+
+    fn save_manifest(
+        &self,
+        name: &RemoteName,
+        manifest: &Arc<Manifest>,
+        supplier: Option<&Endpoint>,
+    ) -> impl Future<Output = std::io::Result<()>> + use<> {
+        let provenance = Provenance {
+            name: name.clone(),
+            endpoint: supplier.cloned(),
+            media_type: Some(manifest.media_type.clone()),
+        };
+        let manifest = manifest.clone();
+        self.store.run(move |store| store.cache_manifest(&manifest, &provenance))
+    }
+
+    /// A tag is held only together with its manifest.
+    pub async fn tag(&self, name: &RemoteName, pointer: &Pointer) -> Option<(Arc<HeldTag>, Arc<Manifest>)> {
+        let key = (name.clone(), pointer.clone());
+        let tag = match self.tags.get(&key) {
+            Some(tag) => tag,
+            None => {
+                let (name, pointer) = key.clone();
+                let record = self.store.run(move |store| store.held_tag(&name, &pointer)).await.ok()??;
+                let loaded = || {
+                    Ok::<_, ()>(Arc::new(HeldTag {
+                        record,
+                        confirmed: Mutex::new(None),
+                        disk_check: Reminder::new(),
+                    }))
+                };
+                // A check may have brought a newer one meanwhile.
+                self.tags.get_or_insert_with(&key, loaded).ok()?
+            }
+        };
+        let manifest = self.manifest(name, &tag.record.digest).await?;
+        if tag.disk_check.is_due() {
+            drop(self.save_tag(key, &tag));
+        }
+        Some((tag, manifest))
+    }
+
+    pub async fn hold_tag(&self, name: &RemoteName, pointer: &Pointer, record: TagRecord) {
+        let key = (name.clone(), pointer.clone());
+        let tag = Arc::new(HeldTag {
+            record,
+            confirmed: Mutex::new(Some(Instant::now())),
+            disk_check: Reminder::new(),
+        });
+        self.tags.insert(key.clone(), tag.clone());
+        await_save(self.save_tag(key, &tag), name).await;
+    }
+
+    fn save_tag(
+        &self,
+        key: (RemoteName, Pointer),
+        tag: &HeldTag,
+    ) -> impl Future<Output = std::io::Result<()>> + use<> {
+        let record = tag.record.clone();
+        self.store.run(move |store| store.hold_tag(&key.0, &key.1, &record))
+    }
+
+    pub async fn drop_tag(&self, name: &RemoteName, pointer: &Pointer) {
+        let key = (name.clone(), pointer.clone());
+        self.tags.remove(&key);
+        await_save(self.store.run(move |store| store.drop_tag(&key.0, &key.1)), name).await;
+    }
+}
+
+async fn await_save(saving: impl Future<Output = std::io::Result<()>>, name: &RemoteName) {
+    if let Ok(Err(error)) = tokio::time::timeout(SAVE_WAIT, saving).await {
+        tracing::warn!(%name, %error, "holding a manifest or tag in memory only");
+    }
+}

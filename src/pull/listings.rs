@@ -1,0 +1,152 @@
+//! Tag lists and referrers.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use quick_cache::Weighter;
+use quick_cache::sync::Cache;
+use tokio::time::{Instant, timeout};
+
+use super::flights::Flights;
+use super::{Call, Outcome, PullError, Puller};
+use crate::oci::{Digest, Index, RemoteName, Tag};
+use crate::resolve::{Route, Target};
+use crate::store::Pointer;
+use crate::upstream::{CHECK_DEADLINE, Cause, Failures, Need, Plan, Visit};
+
+/// The upstream's pages are gathered once for a client that pages through them within this time.
+const PAGING_TIME: Duration = Duration::from_secs(60);
+const TAG_LIST_MEMORY_BYTES: u64 = 16 << 20;
+
+type TagList = Arc<[Tag]>;
+
+#[derive(Clone)]
+struct BySize;
+
+impl Weighter<RemoteName, (Instant, TagList)> for BySize {
+    fn weight(&self, _: &RemoteName, (_, tags): &(Instant, TagList)) -> u64 {
+        tags.iter().map(|tag| tag.as_str().len() as u64 + 48).sum::<u64>() + 1024
+    }
+}
+
+pub struct TagLists {
+    fetches: Flights<RemoteName, (TagList, Route)>,
+    being_paged: Cache<RemoteName, (Instant, TagList), BySize>,
+}
+
+impl Default for TagLists {
+    fn default() -> Self {
+        // Estimating few entries gives one shard, which a long list can fit.
+        Self {
+            fetches: Flights::default(),
+            being_paged: Cache::with_weighter(32, TAG_LIST_MEMORY_BYTES, BySize),
+        }
+    }
+}
+
+impl Puller {
+    /// All of a repository's tags, sorted. `is_next_page` says that the client has just had some.
+    pub async fn tags(self: &Arc<Self>, call: &mut Call, is_next_page: bool) -> Result<TagList, PullError> {
+        let name = match self.resolve(call)? {
+            Target::Remote(remote) => remote.name,
+            Target::Local(repository) if self.store.is_pushed(&repository) => {
+                call.trace.outcome = Some(Outcome::Local);
+                return Ok(self.store.run(move |store| store.pushed_tags(&repository)).await?.into());
+            }
+            Target::Local(repository) => return Err(PullError::UnknownRepository(repository)),
+        };
+        self.admit(&name)?;
+        if let Some((_, tags)) = self
+            .tag_lists
+            .being_paged
+            .get(&name)
+            .filter(|(when, _)| is_next_page && when.elapsed() < PAGING_TIME)
+        {
+            call.trace.outcome = Some(Outcome::Hit);
+            return Ok(tags);
+        }
+        let (rewritten, key, puller) = (self.resolver.rewritten(&name)?, name.clone(), self.clone());
+        let held = self
+            .store
+            .run(move |store| store.held_tags(&key, |record| puller.is_current(record, &rewritten)));
+        let mut held = held.await.unwrap_or_default();
+
+        let (outcome, error) = match self.upstream_tags(call, &name, !held.is_empty()).await {
+            Ok(tags) => return Ok(tags),
+            Err(PullError::Upstream(failures)) if self.is_final(&failures) || failures.any(Cause::Loop) => {
+                return Err(failures.into());
+            }
+            Err(error @ PullError::Offline(_)) => {
+                let stand_ins = self.pushed_stand_ins(&name);
+                let pushed = self.store.run(move |store| {
+                    stand_ins.iter().map(|it| store.pushed_tags(it)).collect::<Result<Vec<_>, _>>()
+                });
+                held.extend(pushed.await?.concat());
+                held.sort();
+                held.dedup();
+                (Outcome::Hit, error)
+            }
+            Err(error) => (Outcome::Stale, error),
+        };
+        if held.is_empty() {
+            return Err(error);
+        }
+        (call.trace.outcome, call.trace.trouble) =
+            (Some(outcome), (outcome == Outcome::Stale).then(|| error.to_string()));
+        Ok(held.into())
+    }
+
+    async fn upstream_tags(
+        self: &Arc<Self>,
+        call: &mut Call,
+        name: &RemoteName,
+        has_fallback: bool,
+    ) -> Result<TagList, PullError> {
+        let plan = self.plan(name, &call.via)?;
+        let fetch = self.clone().fetch_tags(plan.clone(), name.clone());
+        let mut flight =
+            self.tag_lists.fetches.join(name.clone(), self.upstreams.client_patience(), fetch)?;
+        // A long list takes many round trips, so only silence is a reason to give the few tags held.
+        if has_fallback
+            && timeout(CHECK_DEADLINE, flight.answer()).await.is_err()
+            && !self.upstreams.has_answered_within(&plan, flight.began.elapsed())
+        {
+            return Err(plan.unanswered(CHECK_DEADLINE).into());
+        }
+        let (tags, route) = self.within_patience(&plan, flight.answer()).await?;
+        (call.trace.outcome, call.trace.route) = (Some(Outcome::of_fetch(flight.joined)), Some(route));
+        Ok(tags)
+    }
+
+    async fn fetch_tags(self: Arc<Self>, plan: Plan, name: RemoteName) -> Result<(TagList, Route), Failures> {
+        let list = |visit: Visit| async move { visit.tags().await };
+        let (tags, route) = self.upstreams.first_success(&plan, Need::Miss, list).await?;
+        let tags = TagList::from(tags);
+        self.tag_lists.being_paged.insert(name, (Instant::now(), tags.clone()));
+        Ok((tags, route))
+    }
+
+    pub async fn referrers(self: &Arc<Self>, call: &mut Call, subject: &Digest) -> Result<Index, PullError> {
+        let key = subject.clone();
+        let name = match self.resolve(call)? {
+            Target::Remote(remote) => remote.name,
+            Target::Local(repository) => {
+                call.trace.outcome = Some(Outcome::Local);
+                return Ok(Index {
+                    manifests: self.store.run(move |store| store.pushed_referrers(&repository, &key)).await?,
+                });
+            }
+        };
+        self.admit(&name)?;
+        match self.by_pointer(call, &name, Pointer::Referrers(subject.clone()), false).await {
+            Ok(index) => Ok(serde_json::from_slice(&index.bytes).map_err(std::io::Error::other)?),
+            Err(PullError::Offline(name)) => {
+                let find = move |store: &crate::store::Store, it: &_| {
+                    Ok(Some(store.pushed_referrers(it, &key)?).filter(|it| !it.is_empty()))
+                };
+                Ok(Index { manifests: self.find_among_pushed(call, name, find).await? })
+            }
+            Err(error) => Err(error),
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Fetches what a client is about to ask for, and nothing that it may not.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use http::HeaderValue;
+use quick_cache::sync::Cache;
+use tokio::sync::Semaphore;
+
+use super::{Intent, Puller};
+use crate::fill::Order;
+use crate::oci::{Digest, Manifest, Part, RemoteName};
+use crate::upstream::Plan;
+
+/// A quarter of an endpoint's connections, so that asked-for blobs never queue behind these.
+const MAX_RUNNING: usize = 16;
+const MAX_WAITING_IMAGES: usize = 256;
+/// A client that has had a manifest for longer than this is not pulling its image.
+const PULL_TIME: Duration = Duration::from_secs(600);
+/// A blob is considered at most once in this time, so that hits stay cheap.
+const RECONSIDER_AFTER: Duration = Duration::from_secs(5);
+/// An image's config is a few kilobytes. An artifact's could be anything.
+const MAX_CONFIG_BYTES: u64 = 1 << 20;
+
+pub struct Prefetcher {
+    running: Arc<Semaphore>,
+    waiting: Arc<Semaphore>,
+    considered: Cache<(RemoteName, Digest), Instant>,
+}
+
+impl Default for Prefetcher {
+    fn default() -> Self {
+        let permits = |count| Arc::new(Semaphore::new(count));
+        Self {
+            running: permits(MAX_RUNNING),
+            waiting: permits(MAX_WAITING_IMAGES),
+            considered: Cache::new(2048),
+        }
+    }
+}
+
+impl Puller {
+    pub(super) fn prefetch_config(self: &Arc<Self>, plan: &Plan, name: &RemoteName, manifest: &Manifest) {
+        let config = manifest
+            .config
+            .iter()
+            .filter(|config| manifest.is_container_image() && config.size <= MAX_CONFIG_BYTES);
+        self.prefetch(name, &plan.via, config.cloned().collect());
+    }
+
+    pub(super) fn prefetch_layers_after(
+        self: &Arc<Self>,
+        name: &RemoteName,
+        layer: &Digest,
+        via: &HeaderValue,
+        intent: Intent,
+    ) {
+        if !(intent.is_head || intent.is_partial) {
+            self.prefetch(name, via, layers_after(layer, &self.held.recently_served(name, PULL_TIME)));
+        }
+    }
+
+    fn prefetch(self: &Arc<Self>, name: &RemoteName, via: &HeaderValue, mut parts: Vec<Part>) {
+        if !self.policy.prefetch {
+            return;
+        }
+        // More than this could evict the image's own beginning before the client has read it.
+        let mut room = self.store.cache_size() / 2;
+        parts.retain(|part| {
+            room = room.saturating_sub(part.size);
+            let key = (name.clone(), part.digest.clone());
+            let is_due =
+                self.prefetcher.considered.get(&key).is_none_or(|when| when.elapsed() > RECONSIDER_AFTER);
+            let is_wanted = room > 0 && !part.foreign && is_due;
+            if is_wanted {
+                self.prefetcher.considered.insert(key, Instant::now());
+            }
+            is_wanted
+        });
+        if !parts.is_empty()
+            && let Ok(plan) = self.plan(name, via)
+            && let Ok(place) = self.prefetcher.waiting.clone().try_acquire_owned()
+        {
+            let (puller, name) = (self.clone(), name.clone());
+            tokio::spawn(async move {
+                puller.start_in_order(plan, name, parts).await;
+                drop(place);
+            });
+        }
+    }
+
+    async fn start_in_order(&self, plan: Plan, name: RemoteName, mut parts: Vec<Part>) {
+        let key = name.clone();
+        let lacking = self.store.run(move |store| {
+            parts.retain(|part| !store.holds(&key, &part.digest));
+            parts
+        });
+        for part in lacking.await {
+            // The fill starts only once it may run. Until then, a client that asks starts its own at once.
+            let Ok(turn) = self.prefetcher.running.clone().acquire_owned().await else { return };
+            let described_size = self.described_size(&name, &part.digest);
+            let order = Order {
+                name: name.clone(),
+                digest: part.digest,
+                plan: plan.clone(),
+                described_size,
+                asked_for: false.into(),
+            };
+            let Ok(fill) = self.fills.prefetch(order) else { return };
+            tokio::spawn(async move {
+                fill.retired().await;
+                drop(turn);
+            });
+        }
+    }
+}
+
+/// The layers that follow `layer` in every image that has it. Where images share a base, it is not
+/// yet known which is being pulled and which was only inspected.
+fn layers_after(layer: &Digest, manifests: &[Arc<Manifest>]) -> Vec<Part> {
+    let images = manifests.iter().filter(|manifest| manifest.is_container_image());
+    let tails = images.filter_map(|image| {
+        Some(&image.layers[image.layers.iter().position(|it| it.digest == *layer)? + 1..])
+    });
+    let common = tails.reduce(|common, tail| {
+        &common[..common.iter().zip(tail).take_while(|(a, b)| a.digest == b.digest).count()]
+    });
+    common.unwrap_or_default().to_vec()
+}

@@ -1,0 +1,122 @@
+//! Takes into a pushed repository what the client did not upload: what it mounts, and what it
+//! skipped because a HEAD found it upstream.
+
+use std::sync::Arc;
+
+use super::{PushError, Pusher};
+use crate::oci::{Digest, Manifest, ManifestError, Name, RemoteName, Repository};
+use crate::pull::{Call, Intent};
+use crate::resolve::{Asked, ChosenBy, Remote, Target};
+use crate::store::Store;
+
+/// Real indexes nest once or twice.
+const MAX_INDEX_DEPTH: usize = 8;
+
+impl Pusher {
+    /// Links a blob that is held for the repository `from`. False means that it must be uploaded.
+    pub async fn mount(
+        &self,
+        call: &Call,
+        repository: &Repository,
+        digest: &Digest,
+        from: Name,
+    ) -> Result<bool, PushError> {
+        let mut source = Call {
+            asked: Asked { name: from, ..call.asked.clone() },
+            via: call.via.clone(),
+            trace: Default::default(),
+        };
+        let local = match self.puller.resolve(&mut source) {
+            Ok(Target::Local(repository)) => Some(repository),
+            Ok(Target::Remote(remote)) => remote.local,
+            Err(_) => None,
+        };
+        let upstream = self.puller.remote_behind(&source.asked).map(|remote| remote.name);
+        self.adopt_held_blob(repository, digest, local, upstream).await
+    }
+
+    async fn adopt_held_blob(
+        &self,
+        repository: &Repository,
+        digest: &Digest,
+        local: Option<Repository>,
+        upstream: Option<RemoteName>,
+    ) -> Result<bool, PushError> {
+        let (repository, digest) = (repository.clone(), digest.clone());
+        let adopt = move |store: &Arc<Store>| {
+            let is_readable = upstream.is_some_and(|name| store.holds(&name, &digest))
+                || local.is_some_and(|source| matches!(store.pushed_blob(&source, &digest), Ok(Some(_))));
+            Ok(is_readable && store.adopt_blob(&repository, &digest)?)
+        };
+        self.store.run(adopt).await
+    }
+
+    /// Gets the repository everything that `manifest` names.
+    pub(super) async fn adopt_parts(
+        &self,
+        call: &mut Call,
+        upstream: Option<&Remote>,
+        repository: &Repository,
+        manifest: &Arc<Manifest>,
+        depth: usize,
+    ) -> Result<(), PushError> {
+        if depth > MAX_INDEX_DEPTH {
+            return Err(ManifestError::Malformed(format!(
+                "indexes are nested more than {MAX_INDEX_DEPTH} deep"
+            ))
+            .into());
+        }
+        let (key, whole) = (repository.clone(), manifest.clone());
+        let lacking = self.store.run(move |store| store.lacking(&key, &whole)).await?;
+        for (index, digest) in lacking.iter().enumerate() {
+            let Some(upstream) = upstream else { return Err(PushError::Missing(digest.clone())) };
+            let is_child = manifest.children.iter().any(|child| child.digest == *digest);
+            let adopted = match self.puller.held_manifest(&upstream.name, digest).await.filter(|_| is_child) {
+                Some(child) => {
+                    match Box::pin(self.adopt_parts(call, Some(upstream), repository, &child, depth + 1))
+                        .await
+                    {
+                        Ok(()) => self.store_manifest(repository, &child, None).await,
+                        failed => failed,
+                    }
+                }
+                None => self.adopt_blob(call, upstream, repository, digest).await,
+            };
+            if let Err(PushError::Missing(_)) = adopted {
+                // The rest would likely fail too, and should not cost the client a retry each.
+                lacking[index..].iter().for_each(|digest| self.puller.withdraw(&upstream.name, digest));
+                return Err(PushError::Missing(digest.clone()));
+            }
+            adopted?;
+        }
+        Ok(())
+    }
+
+    async fn adopt_blob(
+        &self,
+        call: &mut Call,
+        upstream: &Remote,
+        repository: &Repository,
+        digest: &Digest,
+    ) -> Result<(), PushError> {
+        let name = &upstream.name;
+        if self.adopt_held_blob(repository, digest, None, Some(name.clone())).await? {
+            return Ok(());
+        }
+        let missing = || PushError::Missing(digest.clone());
+        // Where no HEAD can have found it, the client has simply left it out.
+        if upstream.chosen_by == ChosenBy::Default && self.puller.described_size(name, digest).is_none() {
+            return Err(missing());
+        }
+        let intent = Intent { is_partial: true, ..Intent::WHOLE };
+        let blob = self.puller.fetch_blob(call, name, digest, intent).await.map_err(|error| {
+            tracing::warn!(%repository, %digest, %error, "cannot fetch a blob that a push left out");
+            missing()
+        })?;
+        let whole = blob.whole();
+        match self.put_blob(repository, digest, blob.read(whole)).await {
+            Err(PushError::Body(_)) => Err(missing()),
+            result => result,
+        }
+    }
+}

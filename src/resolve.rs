@@ -1,0 +1,238 @@
+//! Decides what a requested name means: a repository of this registry, or an ordered list of
+//! endpoints to ask. It does no I/O.
+
+use std::sync::Arc;
+
+use crate::config::{Endpoint, Mirror, Pattern, Registries, Scheme};
+use crate::oci::{Host, Invalid, Name, RemoteName, Repository};
+
+/// The parts of a request that choose a registry.
+#[derive(Clone, Debug)]
+pub struct Asked {
+    pub name: Name,
+    /// containerd's `?ns=`.
+    pub namespace: Option<Host>,
+    /// The `Host` header.
+    pub host: Option<Host>,
+}
+
+/// What a running server has found out.
+pub trait Facts {
+    fn is_pushed(&self, repository: &Repository) -> bool;
+    /// Whether dialling this endpoint has led back to this process.
+    fn is_this_process(&self, endpoint: &Endpoint) -> bool;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Target {
+    Local(Repository),
+    Remote(Remote),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Remote {
+    pub name: RemoteName,
+    pub chosen_by: ChosenBy,
+    /// Where a push to the same name would go. A push under another registry's `ns` goes nowhere.
+    pub local: Option<Repository>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ChosenBy {
+    Namespace,
+    Path,
+    HostHeader,
+    /// Nothing named a registry, so the client may well be about to push.
+    Default,
+}
+
+/// One place to ask for a repository.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub endpoint: Endpoint,
+    /// The name to ask for there.
+    pub repository: Repository,
+    /// The `ns` to send, if the endpoint is a mirror.
+    pub namespace: Option<Host>,
+    /// A client chose this host, not the operator: reach it only by HTTPS and at public addresses.
+    pub guarded: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unroutable {
+    #[error(
+        "the registry {0} has no endpoint, and --no-default-endpoint is set; to allow it, add to \
+         registries.yaml: mirrors: {{\"{0}\": {{endpoint: [\"https://{0}\"]}}}}"
+    )]
+    Unlisted(Host),
+    #[error("a rewrite rule for {0} gives an {1}")]
+    BadRewrite(RemoteName, Invalid),
+}
+
+#[derive(Debug, Default)]
+pub struct Resolver {
+    pub registries: Arc<Registries>,
+    pub aliases: Vec<Host>,
+    /// This machine's name, in lower case.
+    pub hostname: String,
+    pub local: Vec<Pattern>,
+    pub no_default_endpoint: bool,
+}
+
+impl Resolver {
+    pub fn resolve(&self, asked: &Asked, facts: &impl Facts) -> Result<Target, Invalid> {
+        let is_local = |name: &Repository| facts.is_pushed(name) || self.is_always_local(name);
+        self.choose(asked, facts, &is_local)
+    }
+
+    /// What the name would mean had nothing been pushed to it.
+    pub fn resolve_ignoring_pushes(&self, asked: &Asked, facts: &impl Facts) -> Result<Target, Invalid> {
+        self.choose(asked, facts, &|name| self.is_always_local(name))
+    }
+
+    fn is_always_local(&self, repository: &Repository) -> bool {
+        self.local.iter().any(|pattern| pattern.matches(repository))
+    }
+
+    fn choose(
+        &self,
+        asked: &Asked,
+        facts: &impl Facts,
+        is_local: &dyn Fn(&Repository) -> bool,
+    ) -> Result<Target, Invalid> {
+        let whole = asked.name.whole();
+        let as_repository = || whole.cloned().map_or_else(|| asked.name.to_string().parse(), Ok);
+        let local = whole.filter(|name| is_local(name)).cloned().map(Target::Local);
+
+        if let Some(registry) = asked.namespace.clone().map(Host::canonical)
+            && !self.is_our_name(&registry, asked, facts)
+        {
+            return match local {
+                Some(local) if self.is_sent_back_to_us(&registry, facts) => Ok(local),
+                _ => remote(registry, as_repository()?, ChosenBy::Namespace, None),
+            };
+        }
+        if let Some(local) = local {
+            return Ok(local);
+        }
+        let mut repository = None;
+        if let Name::Hosted { host, rest, .. } = &asked.name {
+            let registry = host.clone().canonical();
+            if !self.is_our_name(&registry, asked, facts) {
+                return remote(registry, rest.clone(), ChosenBy::Path, whole);
+            }
+            if is_local(rest) {
+                return Ok(Target::Local(rest.clone()));
+            }
+            repository = Some(rest.clone());
+        }
+        let repository = repository.map_or_else(as_repository, Ok)?;
+        let pushed_as = whole.unwrap_or(&repository).clone();
+        match asked.host.clone().map(Host::canonical) {
+            Some(host)
+                if self.registries.mirrors.contains_key(&host) && !self.is_our_name(&host, asked, facts) =>
+            {
+                remote(host, repository, ChosenBy::HostHeader, Some(&pushed_as))
+            }
+            _ => remote(Host::docker_hub(), repository, ChosenBy::Default, Some(&pushed_as)),
+        }
+    }
+
+    fn is_our_name(&self, registry: &Host, asked: &Asked, facts: &impl Facts) -> bool {
+        let same_name = |other: &Host| other.name() == registry.name();
+        if self.aliases.iter().any(same_name) {
+            return true;
+        }
+        match self.registries.mirrors.get(registry) {
+            // k3d's names for its registry have a port or are the endpoint's own. `quay.io` sent to
+            // us is another registry being mirrored, whose names must not turn into Docker Hub's.
+            Some(mirror) => mirror.endpoints.iter().any(|endpoint| {
+                (registry.port().is_some() || same_name(endpoint.host())) && facts.is_this_process(endpoint)
+            }),
+            None if registry.is_docker_hub() => false,
+            None => {
+                registry.name() == self.hostname
+                    || registry.is_localhost_name()
+                    || asked.host.as_ref().is_some_and(same_name)
+            }
+        }
+    }
+
+    fn is_sent_back_to_us(&self, registry: &Host, facts: &impl Facts) -> bool {
+        let mirror = self.registries.mirrors.get(registry).filter(|_| !registry.is_docker_hub());
+        mirror.is_some_and(|mirror| mirror.endpoints.iter().any(|endpoint| facts.is_this_process(endpoint)))
+    }
+
+    fn mirror(&self, registry: &Host) -> Option<&Mirror> {
+        self.registries.mirrors.get(registry).or(self.registries.wildcard.as_ref())
+    }
+
+    /// The repository as listed endpoints are asked for it.
+    pub fn rewritten(&self, name: &RemoteName) -> Result<Repository, Unroutable> {
+        let Some(mirror) = self.mirror(&name.registry).filter(|mirror| !mirror.rewrites.is_empty()) else {
+            return Ok(name.repository.clone());
+        };
+        let rewritten = mirror.rewrites.apply(name.repository.as_str());
+        rewritten.parse().map_err(|invalid| Unroutable::BadRewrite(name.clone(), invalid))
+    }
+
+    /// Fails for a registry that may not be dialled. Cheaper than [`Self::routes`].
+    pub fn admit(&self, registry: &Host) -> Result<(), Unroutable> {
+        if self.no_default_endpoint && self.mirror(registry).is_none_or(|mirror| mirror.endpoints.is_empty())
+        {
+            return Err(Unroutable::Unlisted(registry.clone()));
+        }
+        Ok(())
+    }
+
+    /// Where to ask, in order. Never empty.
+    pub fn routes(&self, name: &RemoteName, facts: &impl Facts) -> Result<Vec<Route>, Unroutable> {
+        let registry = &name.registry;
+        let route = |endpoint: &Endpoint, repository: &Repository| Route {
+            endpoint: endpoint.clone(),
+            repository: repository.clone(),
+            namespace: (!endpoint.is_on(registry)).then(|| registry.clone()),
+            guarded: false,
+        };
+        let rewritten = self.rewritten(name)?;
+        let mirror = self.mirror(registry);
+        let listed = mirror.map_or(&[][..], |mirror| &mirror.endpoints);
+        let verbatim = mirror.is_some_and(|mirror| mirror.verbatim);
+
+        let mut routes = Vec::new();
+        for (index, endpoint) in
+            listed.iter().enumerate().filter(|(_, endpoint)| !facts.is_this_process(endpoint))
+        {
+            let is_fallback = index > 0 && index + 1 == listed.len() && endpoint.is_default_of(registry);
+            routes.push(route(endpoint, if is_fallback { &name.repository } else { &rewritten }));
+            if verbatim && let Some(Ok(bare)) = rewritten.as_str().strip_prefix("library/").map(str::parse) {
+                routes.push(route(endpoint, &bare));
+            }
+        }
+        if !self.no_default_endpoint
+            && !verbatim
+            && !listed.iter().any(|listed| listed.is_default_of(registry))
+        {
+            let guarded = !self.registries.lists(registry);
+            let scheme = if guarded { Scheme::Https } else { Endpoint::assumed_scheme(registry) };
+            routes
+                .push(Route { guarded, ..route(&Endpoint::of_registry(registry, scheme), &name.repository) });
+        }
+        if routes.is_empty() { Err(Unroutable::Unlisted(registry.clone())) } else { Ok(routes) }
+    }
+}
+
+fn remote(
+    registry: Host,
+    mut repository: Repository,
+    chosen_by: ChosenBy,
+    local: Option<&Repository>,
+) -> Result<Target, Invalid> {
+    if registry.is_docker_hub() && !repository.as_str().contains('/') {
+        repository = format!("library/{repository}").parse()?;
+    }
+    Ok(Target::Remote(Remote { name: RemoteName { registry, repository }, chosen_by, local: local.cloned() }))
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,78 @@
+//! The data directory. `docs/storage.md` gives the format.
+//!
+//! Calls wait for the disk unless they say otherwise, so async code makes them through
+//! [`Store::run`].
+
+mod blobs;
+mod collect;
+mod files;
+mod layout;
+mod ledger;
+mod open;
+mod partial;
+mod pushed;
+mod read;
+mod scrub;
+mod space;
+mod tags;
+mod uploads;
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::sync::Arc;
+
+use dashmap::{DashMap, DashSet};
+use parking_lot::{Mutex, MutexGuard, RwLock};
+
+pub use self::blobs::{Provenance, StoredBlob};
+pub use self::files::write_private;
+pub use self::open::OpenError;
+pub use self::partial::{Partial, Spool};
+pub use self::pushed::PutError;
+pub use self::read::read_chunk;
+pub use self::scrub::Verification;
+pub use self::space::Limits;
+pub use self::tags::{Pointer, TagRecord};
+pub use self::uploads::{Upload, UploadError};
+use crate::oci::{Digest, Repository};
+
+pub struct Store {
+    layout: layout::Layout,
+    limits: Limits,
+    ledger: Arc<ledger::Ledger>,
+    /// Held while space is counted and made. Taken before a blob's lock, never after.
+    eviction: Mutex<space::Candidates>,
+    /// One is held while a blob's file or record changes.
+    blob_locks: [Mutex<()>; 256],
+    /// Repositories that have had a manifest pushed.
+    pushed: DashSet<Repository>,
+    /// Held shared while pushed content changes, and alone by collection for a moment at a time.
+    pushing: RwLock<()>,
+    /// While collection runs, what pushes have used since it began.
+    spared: Mutex<Option<HashSet<Digest>>>,
+    uploads: DashMap<uuid::Uuid, uploads::Session>,
+    _lock: File,
+}
+
+impl Store {
+    /// Runs store calls on a thread that may wait.
+    pub fn run<T, F>(self: &Arc<Self>, work: F) -> impl Future<Output = T> + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&Arc<Self>) -> T + Send + 'static,
+    {
+        let store = self.clone();
+        crate::task::blocking(move || work(&store))
+    }
+
+    pub fn directory(&self) -> &std::path::Path {
+        self.layout.root()
+    }
+
+    fn lock_blob(&self, digest: &Digest) -> MutexGuard<'_, ()> {
+        self.blob_locks[usize::from(digest.as_bytes()[0])].lock()
+    }
+}
+
+#[cfg(test)]
+mod tests;

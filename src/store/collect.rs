@@ -1,0 +1,117 @@
+//! Removes pushed blobs that no manifest needs, while pushes go on.
+//!
+//! Every manifest is a root, tagged or not. What a push uses after collection has begun is spared,
+//! so the marking needs no lock.
+
+use std::collections::HashSet;
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Store;
+use super::files::{self, present};
+use super::layout::Tier;
+use crate::oci::{Digest, Reference, Repository};
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Collected {
+    pub blobs: usize,
+    pub bytes: u64,
+    pub uploads: usize,
+}
+
+impl Store {
+    /// Leaves alone anything pushed or asked about within `grace`. One call at a time.
+    pub fn collect(self: &Arc<Self>, grace: Duration) -> io::Result<Collected> {
+        let uploads = self.expire_uploads(grace);
+        {
+            // Pushes under way have not said what they use, so wait for them.
+            let _alone = self.pushing.write();
+            *self.spared.lock() = Some(HashSet::new());
+        }
+        let swept = self.mark(grace).and_then(|live| self.sweep(&live));
+        *self.spared.lock() = None;
+        Ok(Collected { uploads, ..swept? })
+    }
+
+    fn mark(&self, grace: Duration) -> io::Result<HashSet<Digest>> {
+        let mut live = HashSet::new();
+        for repository in self.repositories()? {
+            let layout = self.layout.repository(&repository);
+            let manifests = files::list(&layout.manifests(), Digest::from_dashed)?;
+            let needed = self.needed_by(&repository, &manifests)?;
+            files::each_entry(&layout.blobs(), |name, entry| {
+                let Some(digest) = Digest::from_dashed(name) else { return Ok(()) };
+                let is_garbage = needed.as_ref().is_some_and(|needed| !needed.contains(&digest))
+                    && files::age(&entry.metadata()?) >= grace;
+                if !(is_garbage && self.unless_spared(&digest, || files::remove_durably(&entry.path()))?) {
+                    live.insert(digest);
+                }
+                Ok(())
+            })?;
+            if manifests.is_empty() {
+                self.remove_if_empty(&repository, grace)?;
+            }
+            live.extend(manifests);
+        }
+        Ok(live)
+    }
+
+    /// `None` if a manifest is damaged, since any blob might then be one of its.
+    fn needed_by(
+        &self,
+        repository: &Repository,
+        manifests: &[Digest],
+    ) -> io::Result<Option<HashSet<Digest>>> {
+        let mut needed = HashSet::new();
+        for digest in manifests {
+            match self.pushed_manifest(repository, &Reference::Digest(digest.clone())) {
+                Ok(manifest) => {
+                    let parts =
+                        manifest.iter().flat_map(|manifest| manifest.blobs().chain(&manifest.children));
+                    needed.extend(parts.map(|part| part.digest.clone()));
+                }
+                Err(error) if error.kind() == ErrorKind::InvalidData => return Ok(None),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(Some(needed))
+    }
+
+    /// The name then means the upstream's repository again.
+    fn remove_if_empty(&self, repository: &Repository, grace: Duration) -> io::Result<()> {
+        let _alone = self.pushing.write();
+        let layout = self.layout.repository(repository);
+        let is_empty = |directory: &std::path::Path| {
+            files::list(directory, Digest::from_dashed).map(|links| links.is_empty())
+        };
+        let recently_changed =
+            present(fs::metadata(layout.manifests()))?.is_some_and(|it| files::age(&it) < grace);
+        if !recently_changed && is_empty(&layout.manifests())? && is_empty(&layout.blobs())? {
+            present(fs::remove_dir_all(&layout.0))?;
+            self.pushed.remove(repository);
+        }
+        Ok(())
+    }
+
+    fn sweep(&self, live: &HashSet<Digest>) -> io::Result<Collected> {
+        let mut collected = Collected::default();
+        files::each_digest(&self.layout.blobs(Tier::Kept), |digest, entry| {
+            let remove = || {
+                let _lock = self.lock_blob(&digest);
+                collected.bytes += entry.metadata()?.len();
+                collected.blobs += 1;
+                files::remove(&entry.path())?;
+                files::remove(&self.layout.record(&digest))
+            };
+            if live.contains(&digest) { Ok(()) } else { self.unless_spared(&digest, remove).map(drop) }
+        })?;
+        Ok(collected)
+    }
+
+    fn unless_spared(&self, digest: &Digest, remove: impl FnOnce() -> io::Result<bool>) -> io::Result<bool> {
+        let spared = self.spared.lock();
+        if spared.as_ref().is_none_or(|spared| spared.contains(digest)) { Ok(false) } else { remove() }
+    }
+}

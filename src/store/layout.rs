@@ -1,0 +1,137 @@
+//! Where things are in the data directory. Only validated names become paths.
+
+use std::path::{Path, PathBuf};
+
+use crate::oci::{Algorithm, Digest, RemoteName, Repository, Tag};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tier {
+    /// Under the cap, and evictable.
+    Cache,
+    /// Outside the cap, for as long as something refers to it.
+    Kept,
+}
+
+pub struct Layout(pub PathBuf);
+
+impl Layout {
+    pub fn root(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn staging(&self) -> PathBuf {
+        self.0.join("staging")
+    }
+
+    pub fn blobs(&self, tier: Tier) -> PathBuf {
+        self.0.join(if tier == Tier::Cache { "cache/blobs" } else { "kept/blobs" })
+    }
+
+    pub fn blob(&self, tier: Tier, digest: &Digest) -> PathBuf {
+        by_digest(self.blobs(tier), digest)
+    }
+
+    pub fn records(&self) -> PathBuf {
+        self.0.join("cache/records")
+    }
+
+    pub fn record(&self, digest: &Digest) -> PathBuf {
+        by_digest(self.records(), digest)
+    }
+
+    pub fn partials(&self) -> PathBuf {
+        self.0.join("cache/partial")
+    }
+
+    pub fn held_tags(&self) -> PathBuf {
+        self.0.join("cache/tags")
+    }
+
+    pub fn held_tags_of(&self, name: &RemoteName) -> PathBuf {
+        self.held_tags().join(name.registry.as_str()).join(repository_file(&name.repository))
+    }
+
+    pub fn repositories(&self) -> PathBuf {
+        self.0.join("kept/pushed")
+    }
+
+    pub fn repository(&self, repository: &Repository) -> RepositoryLayout {
+        RepositoryLayout(self.repositories().join(repository_file(repository)))
+    }
+
+    pub fn uploads(&self) -> PathBuf {
+        self.0.join("kept/uploads")
+    }
+
+    pub fn damaged(&self, digest: &Digest) -> PathBuf {
+        self.0.join("kept/damaged").join(digest.dashed())
+    }
+
+    pub fn scrub_stamp(&self) -> PathBuf {
+        self.0.join("scrubbed")
+    }
+}
+
+pub struct RepositoryLayout(pub PathBuf);
+
+impl RepositoryLayout {
+    pub fn blobs(&self) -> PathBuf {
+        self.0.join("blobs")
+    }
+
+    pub fn blob(&self, digest: &Digest) -> PathBuf {
+        self.blobs().join(digest.dashed())
+    }
+
+    pub fn manifests(&self) -> PathBuf {
+        self.0.join("manifests")
+    }
+
+    pub fn manifest(&self, digest: &Digest) -> PathBuf {
+        self.manifests().join(digest.dashed())
+    }
+
+    pub fn tags(&self) -> PathBuf {
+        self.0.join("tags")
+    }
+
+    pub fn tag(&self, tag: &Tag) -> PathBuf {
+        self.tags().join(tag_file(tag))
+    }
+
+    pub fn referrers(&self, subject: &Digest) -> PathBuf {
+        self.0.join("referrers").join(subject.dashed())
+    }
+}
+
+fn by_digest(mut directory: PathBuf, digest: &Digest) -> PathBuf {
+    directory.extend([digest.algorithm().as_str(), &digest.hex()]);
+    directory
+}
+
+/// One directory for a repository, so that no name lies inside another.
+fn repository_file(repository: &Repository) -> String {
+    repository.as_str().replace('/', "+")
+}
+
+pub fn repository_from_file(name: &str) -> Option<Repository> {
+    name.replace('+', "/").parse().ok()
+}
+
+/// macOS, and volumes shared from it, do not tell `v1` from `V1`.
+pub fn tag_file(tag: &Tag) -> String {
+    if tag.as_str().bytes().any(|b| b.is_ascii_uppercase()) {
+        format!("{tag}~{}", fingerprint(tag.as_str()))
+    } else {
+        tag.to_string()
+    }
+}
+
+pub fn tag_from_file(name: &str) -> Option<Tag> {
+    name.split('~').next()?.parse().ok()
+}
+
+/// Stands for text that is too long to be part of a file name.
+pub fn fingerprint(text: &str) -> String {
+    hex::encode(&Digest::of(Algorithm::Sha256, text.as_bytes()).as_bytes()[..16])
+}

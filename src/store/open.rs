@@ -1,0 +1,126 @@
+//! Opens a data directory: locks it, checks its format, and rebuilds the index.
+
+use std::fs::{self, DirBuilder, File, TryLockError};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::files::{self, Durability, STAGED_PREFIX, present};
+use super::layout::{Layout, Tier};
+use super::ledger::{Item, Moment, on_disk};
+use super::{Limits, Store};
+
+const FORMAT: &str = "pullgate store 1";
+
+#[derive(Debug, thiserror::Error)]
+pub enum OpenError {
+    #[error("the data directory {} is in use by another pullgate; stop that one, or pass another --data-dir", .0.display())]
+    InUse(PathBuf),
+    #[error(
+        "the data directory {} has the format {found:?}, and this pullgate reads {FORMAT:?}; use a newer \
+         pullgate, or pass another --data-dir", path.display()
+    )]
+    Format { path: PathBuf, found: String },
+    #[error("cannot use the data directory {}: {error}; {}", path.display(), advice(path, error))]
+    Unusable { path: PathBuf, error: io::Error },
+}
+
+fn advice(path: &Path, error: &io::Error) -> String {
+    let (user, group) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
+    let path_text = path.display();
+    match (error.kind(), fs::metadata(path)) {
+        (ErrorKind::PermissionDenied, Ok(metadata)) => format!(
+            "it belongs to user {} and pullgate runs as user {user}. Fix it with `chown -R {user}:{group} {path_text}`, \
+             or for a Docker volume with `docker run --rm -v VOLUME:/data busybox chown -R {user}:{group} /data`, \
+             or in Kubernetes with securityContext.fsGroup; or pass another --data-dir",
+            metadata.uid()
+        ),
+        (ErrorKind::PermissionDenied, Err(_)) => {
+            format!(
+                "create it with `sudo install -d -o {user} -g {group} {path_text}`, or pass another --data-dir"
+            )
+        }
+        (ErrorKind::ReadOnlyFilesystem, _) => {
+            "mount a writable volume there, or pass another --data-dir".into()
+        }
+        (ErrorKind::StorageFull, _) => "free some space, or pass another --data-dir".into(),
+        _ => "pass a directory that pullgate can write to as --data-dir".into(),
+    }
+}
+
+impl Store {
+    pub fn open(directory: &Path, limits: Limits) -> Result<Arc<Self>, OpenError> {
+        let path = || directory.to_owned();
+        let unusable = |error| OpenError::Unusable { path: path(), error };
+        let root = std::path::absolute(directory).map_err(unusable)?;
+        // Private images end up here.
+        DirBuilder::new().recursive(true).mode(0o750).create(&root).map_err(unusable)?;
+        let lock = File::options().create(true).append(true).open(root.join("lock")).map_err(unusable)?;
+        match lock.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => return Err(OpenError::InUse(path())),
+            Err(TryLockError::Error(error)) => return Err(unusable(error)),
+        }
+        let format = present(fs::read(root.join("format"))).map_err(unusable)?.unwrap_or_default();
+        let found = String::from_utf8_lossy(&format).trim().to_owned();
+        if !found.is_empty() && found != FORMAT {
+            return Err(OpenError::Format { path: path(), found: crate::oci::excerpt(&found) });
+        }
+        let store = Self {
+            layout: Layout(root),
+            limits,
+            ledger: Arc::default(),
+            eviction: Default::default(),
+            blob_locks: std::array::from_fn(|_| Default::default()),
+            pushed: Default::default(),
+            pushing: Default::default(),
+            spared: Default::default(),
+            uploads: Default::default(),
+            _lock: lock,
+        };
+        store.prepare(found.is_empty()).map_err(unusable)?;
+        Ok(Arc::new(store))
+    }
+
+    /// Whether `directory` has ever been a store.
+    pub fn exists(directory: &Path) -> bool {
+        directory.join("format").exists()
+    }
+
+    fn prepare(&self, is_new: bool) -> io::Result<()> {
+        let root = self.layout.root();
+        rustix::fs::access(root, rustix::fs::Access::WRITE_OK)?;
+        if is_new {
+            self.write_file(&root.join("format"), format!("{FORMAT}\n").as_bytes(), Durability::Promised)?;
+        }
+        files::each_entry(&self.layout.staging(), |name, entry| {
+            if name.starts_with(STAGED_PREFIX) { fs::remove_file(entry.path()) } else { Ok(()) }
+        })?;
+        self.index_blobs()?;
+        self.index_tags()?;
+        self.index_partials()?;
+        self.index_repositories()?;
+        self.index_uploads()?;
+        self.enforce_limits()
+    }
+
+    /// Reads directories and file sizes only: no file is opened.
+    fn index_blobs(&self) -> io::Result<()> {
+        files::each_digest(&self.layout.blobs(Tier::Cache), |digest, entry| {
+            // A crash can leave a copy here of a blob that was pushed. Evicting it costs nothing.
+            self.ledger.set(Item::Blob(digest), on_disk(entry.metadata()?.len()), Moment::default());
+            Ok(())
+        })?;
+        files::each_digest(&self.layout.records(), |digest, entry| {
+            let item = Item::Blob(digest.clone());
+            if let Some(bytes) = self.ledger.bytes(&item) {
+                let metadata = entry.metadata()?;
+                self.ledger.set(item, bytes + on_disk(metadata.len()), metadata.modified()?.into());
+            } else if !self.layout.blob(Tier::Kept, &digest).try_exists()? {
+                fs::remove_file(entry.path())?;
+            }
+            Ok(())
+        })
+    }
+}

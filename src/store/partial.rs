@@ -1,0 +1,192 @@
+//! Downloads that are not finished, kept so that they can be resumed.
+
+use std::fs::{self, File, Metadata};
+use std::io::{self, Read};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+
+use super::Store;
+use super::blobs::Provenance;
+use super::files::{self, Durability, present};
+use super::layout::fingerprint;
+use super::ledger::{BLOCK, Item, Lease, Moment, Reservation, on_disk};
+use crate::oci::{Digest, Hasher, RemoteName};
+
+/// How much is reserved at a time for a blob of unknown size.
+const GROWTH: u64 = 256 << 10;
+
+/// The file that a download writes and its readers follow. Its space is counted for as long as
+/// anyone has it open.
+pub struct Spool {
+    pub file: Arc<File>,
+    space: Reservation,
+    lease: OnceLock<Lease>,
+}
+
+/// One download's file. It ends by `commit`, `suspend` or `discard`.
+pub struct Partial {
+    store: Arc<Store>,
+    path: Arc<Path>,
+    pub spool: Arc<Spool>,
+}
+
+/// Present while the file has gaps: how many leading bytes are whole.
+fn marker(path: &Path) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(".whole");
+    name.into()
+}
+
+pub fn remove(path: &Path) -> io::Result<()> {
+    files::remove(path)?;
+    files::remove(&marker(path)).map(drop)
+}
+
+impl Store {
+    /// Named for the repository too: unverified bytes from one must never reach readers of another.
+    fn partial_path(&self, name: &RemoteName, digest: &Digest) -> Arc<Path> {
+        self.layout.partials().join(format!("{}.{}", digest.dashed(), fingerprint(&name.to_string()))).into()
+    }
+
+    /// Starts an empty file, with room for `size` bytes if that is known.
+    pub fn begin(
+        self: &Arc<Self>,
+        name: &RemoteName,
+        digest: &Digest,
+        size: Option<u64>,
+    ) -> io::Result<Partial> {
+        let space = self.reserve(on_disk(size.unwrap_or(0)) + BLOCK)?;
+        let path = self.partial_path(name, digest);
+        let _lock = self.lock_path(&path);
+        let _earlier = self.ledger.take(&Item::Partial(path.clone()));
+        // A new file, since readers may still have the old one open.
+        remove(&path)?;
+        let file = files::in_parent(&path, Durability::Cache, || File::create_new(&path))?;
+        Ok(self.partial(path, file, space))
+    }
+
+    /// Takes up an interrupted download, with the length and hash of what it has.
+    pub fn resume(
+        self: &Arc<Self>,
+        name: &RemoteName,
+        digest: &Digest,
+    ) -> io::Result<Option<(Partial, u64, Hasher)>> {
+        let path = self.partial_path(name, digest);
+        let lock = self.lock_path(&path);
+        let Some(space) = self.ledger.take(&Item::Partial(path.clone())) else { return Ok(None) };
+        drop(lock);
+        let reopen = || -> io::Result<_> {
+            let file = File::options().read(true).write(true).open(&path)?;
+            let whole = present(fs::read_to_string(marker(&path)))?
+                .map_or(u64::MAX, |text| text.trim().parse().unwrap_or(0));
+            let mut hasher = Hasher::new(digest.algorithm());
+            let length = hasher.update_from((&file).take(whole))?;
+            file.set_len(length)?;
+            files::remove(&marker(&path))?;
+            Ok((file, length, hasher))
+        };
+        let (file, length, hasher) = reopen().inspect_err(|_| drop(remove(&path)))?;
+        Ok(Some((self.partial(path, file, space), length, hasher)))
+    }
+
+    fn partial(self: &Arc<Self>, path: Arc<Path>, file: File, space: Reservation) -> Partial {
+        Partial {
+            store: self.clone(),
+            path,
+            spool: Arc::new(Spool { file: Arc::new(file), space, lease: OnceLock::new() }),
+        }
+    }
+
+    /// Puts the downloads that a restart interrupted on the books.
+    pub(super) fn index_partials(&self) -> io::Result<()> {
+        files::each_entry(&self.layout.partials(), |name, entry| {
+            let (path, Some((digest, suffix))) = (entry.path(), name.split_once('.')) else { return Ok(()) };
+            match Digest::from_dashed(digest) {
+                Some(_) if suffix.contains('.') => {
+                    if !path.with_extension("").try_exists()? {
+                        files::remove(&path)?;
+                    }
+                }
+                Some(_) => self.shelve(path.into(), &entry.metadata()?)?,
+                None => {}
+            }
+            Ok(())
+        })
+    }
+
+    fn shelve(&self, path: Arc<Path>, metadata: &Metadata) -> io::Result<()> {
+        if metadata.len() == 0 {
+            return remove(&path);
+        }
+        self.ledger.set(
+            Item::Partial(path),
+            on_disk(metadata.len()) + BLOCK,
+            Moment::from(metadata.modified()?),
+        );
+        Ok(())
+    }
+}
+
+impl Partial {
+    /// Reserves room for the file to be `size` bytes long.
+    pub fn reserve(&self, size: u64) -> io::Result<()> {
+        let lacking = (on_disk(size) + BLOCK).saturating_sub(self.spool.space.bytes());
+        if lacking > 0 {
+            self.spool.space.absorb(self.store.reserve(lacking)?);
+        }
+        Ok(())
+    }
+
+    /// Returns the offset after the last byte.
+    pub fn write_at(&self, chunks: &[Bytes], offset: u64) -> io::Result<u64> {
+        let end = offset + chunks.iter().map(|chunk| chunk.len() as u64).sum::<u64>();
+        if on_disk(end) + BLOCK > self.spool.space.bytes() {
+            self.reserve(end + GROWTH).or_else(|_| self.reserve(end))?;
+        }
+        files::write_chunks_at(&self.spool.file, chunks, offset)?;
+        self.spool.space.note_written(end - offset);
+        Ok(end)
+    }
+
+    /// Says how much a restart may trust. Called before writing out of order, and as gaps close.
+    pub fn mark_whole_up_to(&self, length: u64) -> io::Result<()> {
+        // Of one width and written in place, so that a crash never leaves it empty.
+        let file = File::options().write(true).create(true).truncate(false).open(marker(&self.path))?;
+        file.write_all_at(format!("{length:020}\n").as_bytes(), 0)
+    }
+
+    /// Files the finished, verified download under its digest.
+    pub fn commit(&self, digest: &Digest, provenance: &Provenance) -> io::Result<()> {
+        let verified = self.spool.file.metadata()?;
+        files::remove(&marker(&self.path))?;
+        self.spool.file.sync_data()?;
+        // If it has been deleted or replaced, the name no longer stands for what was verified.
+        if fs::metadata(&self.path)?.ino() != verified.ino() {
+            return Err(io::Error::other("the download's file was replaced"));
+        }
+        if let Some(lease) = self.store.admit(&self.path, &verified, digest, provenance)? {
+            let _ = self.spool.lease.set(lease);
+        }
+        self.spool.space.release();
+        Ok(())
+    }
+
+    /// Leaves the first `length` bytes for a later download, as something that may be evicted.
+    pub fn suspend(&self, length: u64) {
+        let file = &self.spool.file;
+        match file.set_len(length).and_then(|()| self.store.shelve(self.path.clone(), &file.metadata()?)) {
+            Ok(()) => self.spool.space.release(),
+            Err(_) => self.discard(),
+        }
+    }
+
+    pub fn discard(&self) {
+        self.spool.space.note_written(u64::MAX);
+        if let Err(error) = remove(&self.path) {
+            tracing::warn!(path = %self.path.display(), %error, "cannot remove an unfinished download");
+        }
+    }
+}

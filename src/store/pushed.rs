@@ -1,0 +1,237 @@
+//! Repositories of this registry. A call that changes one returns only when the change is on stable storage.
+
+use std::fs::{self, File};
+use std::io;
+
+use parking_lot::RwLockReadGuard;
+use serde::{Deserialize, Serialize};
+
+use super::Store;
+use super::blobs::StoredBlob;
+use super::files::{self, Durability::Promised, present};
+use super::layout::{RepositoryLayout, repository_from_file, tag_from_file};
+use crate::oci::{Descriptor, Digest, Manifest, Reference, Repository, Tag};
+
+#[derive(Debug, thiserror::Error)]
+pub enum PutError {
+    #[error("{0} is not in the repository")]
+    Missing(Digest),
+    #[error(transparent)]
+    Disk(#[from] io::Error),
+}
+
+/// Says that a manifest belongs to a repository.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ManifestLink {
+    media_type: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    subject: Option<Digest>,
+}
+
+/// The error for content that a repository names and the store has lost.
+fn damaged(digest: &Digest) -> io::Error {
+    io::Error::new(
+        io::ErrorKind::InvalidData,
+        format!("the stored copy of {digest} is damaged or missing; push it again"),
+    )
+}
+
+impl Store {
+    /// Does not wait for the disk.
+    pub fn is_pushed(&self, repository: &Repository) -> bool {
+        self.pushed.contains(repository)
+    }
+
+    pub(super) fn index_repositories(&self) -> io::Result<()> {
+        for repository in self.repositories()? {
+            if self.layout.repository(&repository).manifests().try_exists()? {
+                self.pushed.insert(repository);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn repositories(&self) -> io::Result<Vec<Repository>> {
+        files::list(&self.layout.repositories(), repository_from_file)
+    }
+
+    /// The repositories that have a manifest, sorted.
+    pub fn catalog(&self) -> io::Result<Vec<Repository>> {
+        let mut catalog = Vec::new();
+        for repository in self.repositories()? {
+            let manifests = present(fs::read_dir(self.layout.repository(&repository).manifests()))?;
+            catalog.extend(manifests.and_then(|mut entries| entries.next()).map(|_| repository));
+        }
+        catalog.sort();
+        Ok(catalog)
+    }
+
+    /// Keeps collection away from `digests`, and from any repository, until the guard is dropped.
+    pub(super) fn using<'a>(&self, digests: impl IntoIterator<Item = &'a Digest>) -> RwLockReadGuard<'_, ()> {
+        let guard = self.pushing.read();
+        if let Some(spared) = &mut *self.spared.lock() {
+            spared.extend(digests.into_iter().cloned());
+        }
+        guard
+    }
+
+    /// Fails with `InvalidData` if the repository has the blob but its bytes are damaged.
+    pub fn pushed_blob(&self, repository: &Repository, digest: &Digest) -> io::Result<Option<StoredBlob>> {
+        if !self.layout.repository(repository).blob(digest).try_exists()? {
+            return Ok(None);
+        }
+        self.find(digest)?.map(Some).ok_or_else(|| damaged(digest))
+    }
+
+    /// Starts a blob's grace period again, for a client that is about to rely on it.
+    pub fn renew_blob(&self, repository: &Repository, digest: &Digest) {
+        let _using = self.using([digest]);
+        let _ = files::touch(&self.layout.repository(repository).blob(digest));
+    }
+
+    /// Adds a blob that the store holds, in either tier, to a repository. False if it is not held.
+    pub fn adopt_blob(&self, repository: &Repository, digest: &Digest) -> io::Result<bool> {
+        let _using = self.using([digest]);
+        Ok(self.keep(digest)? && self.link_blob(repository, digest).map(|()| true)?)
+    }
+
+    pub(super) fn link_blob(&self, repository: &Repository, digest: &Digest) -> io::Result<()> {
+        let link = self.layout.repository(repository).blob(digest);
+        files::in_parent(&link, Promised, || File::create(&link))?;
+        files::sync_parent(&link)
+    }
+
+    pub fn delete_blob(&self, repository: &Repository, digest: &Digest) -> io::Result<bool> {
+        files::remove_durably(&self.layout.repository(repository).blob(digest))
+    }
+
+    /// What `manifest` needs and the repository lacks. What it has is made safe from eviction.
+    pub fn lacking(&self, repository: &Repository, manifest: &Manifest) -> io::Result<Vec<Digest>> {
+        let layout = self.layout.repository(repository);
+        let mut lacking = Vec::new();
+        for part in manifest.blobs().chain(&manifest.children).filter(|part| !part.foreign) {
+            // BuildKit's cache is an index whose children are blobs.
+            let is_linked =
+                layout.blob(&part.digest).try_exists()? || layout.manifest(&part.digest).try_exists()?;
+            if !(is_linked && self.keep(&part.digest)?) {
+                lacking.push(part.digest.clone());
+            }
+        }
+        lacking.sort();
+        lacking.dedup();
+        Ok(lacking)
+    }
+
+    pub fn put_manifest(
+        &self,
+        repository: &Repository,
+        manifest: &Manifest,
+        tag: Option<&Tag>,
+    ) -> Result<(), PutError> {
+        self.make_room_outside_cap(manifest.bytes.len() as u64)?;
+        let digest = &manifest.digest;
+        let _using =
+            self.using(manifest.blobs().chain(&manifest.children).map(|part| &part.digest).chain([digest]));
+        if let Some(missing) = self.lacking(repository, manifest)?.into_iter().next() {
+            return Err(PutError::Missing(missing));
+        }
+        self.admit_kept(self.stage(&manifest.bytes)?.path(), digest)?;
+
+        // Each file is written after what it points to.
+        let layout = self.layout.repository(repository);
+        let link =
+            ManifestLink { media_type: Some(manifest.media_type.clone()), subject: manifest.subject.clone() };
+        self.write_file(&layout.manifest(digest), &files::to_json(&link)?, Promised)?;
+        self.pushed.insert(repository.clone());
+        if let Some(subject) = &manifest.subject {
+            self.write_file(
+                &layout.referrers(subject).join(digest.dashed()),
+                &files::to_json(&manifest.descriptor())?,
+                Promised,
+            )?;
+        }
+        if let Some(tag) = tag {
+            self.write_file(&layout.tag(tag), format!("{digest}\n").as_bytes(), Promised)?;
+        }
+        Ok(())
+    }
+
+    /// Fails with `InvalidData` if the repository has the manifest but its bytes are damaged.
+    pub fn pushed_manifest(
+        &self,
+        repository: &Repository,
+        reference: &Reference,
+    ) -> io::Result<Option<Manifest>> {
+        let layout = self.layout.repository(repository);
+        let digest = match reference {
+            Reference::Digest(digest) => Some(digest.clone()),
+            Reference::Tag(tag) => read_tag(&layout, tag)?,
+        };
+        let Some(digest) = digest else { return Ok(None) };
+        let Some(link) = read_link(&layout, &digest)? else { return Ok(None) };
+        let blob = self.find(&digest)?.ok_or_else(|| damaged(&digest))?;
+        self.read_manifest(&blob, &digest, link.media_type.as_deref())?
+            .map(Some)
+            .ok_or_else(|| damaged(&digest))
+    }
+
+    /// Deleting by digest removes the manifest's tags too. Its blobs are left to collection.
+    pub fn delete_manifest(&self, repository: &Repository, reference: &Reference) -> io::Result<bool> {
+        let layout = self.layout.repository(repository);
+        // Alone, so that a tag moved by a push at this moment is not deleted for its old target.
+        let _alone = self.pushing.write();
+        let digest = match reference {
+            Reference::Tag(tag) => return files::remove_durably(&layout.tag(tag)),
+            Reference::Digest(digest) => digest,
+        };
+        let Some(link) = read_link(&layout, digest)? else { return Ok(false) };
+        for tag in self.pushed_tags(repository)? {
+            if read_tag(&layout, &tag).is_ok_and(|target| target.as_ref() == Some(digest)) {
+                files::remove_durably(&layout.tag(&tag))?;
+            }
+        }
+        if let Some(subject) = &link.subject {
+            files::remove_durably(&layout.referrers(subject).join(digest.dashed()))?;
+            let _ = fs::remove_dir(layout.referrers(subject));
+        }
+        files::remove_durably(&layout.manifest(digest))
+    }
+
+    /// Sorted.
+    pub fn pushed_tags(&self, repository: &Repository) -> io::Result<Vec<Tag>> {
+        let mut tags = files::list(&self.layout.repository(repository).tags(), tag_from_file)?;
+        tags.sort();
+        Ok(tags)
+    }
+
+    pub fn pushed_referrers(&self, repository: &Repository, subject: &Digest) -> io::Result<Vec<Descriptor>> {
+        let directory = self.layout.repository(repository).referrers(subject);
+        let mut digests = files::list(&directory, Digest::from_dashed)?;
+        digests.sort();
+        let mut referrers = Vec::new();
+        for digest in digests {
+            referrers.extend(match files::read_json(&directory.join(digest.dashed()))? {
+                Some(descriptor) => Some(descriptor),
+                None => {
+                    self.pushed_manifest(repository, &Reference::Digest(digest))?.map(|it| it.descriptor())
+                }
+            });
+        }
+        Ok(referrers)
+    }
+}
+
+pub(super) fn read_tag(layout: &RepositoryLayout, tag: &Tag) -> io::Result<Option<Digest>> {
+    let Some(bytes) = present(fs::read(layout.tag(tag)))? else { return Ok(None) };
+    let digest = String::from_utf8_lossy(&bytes).trim().parse();
+    digest.map(Some).map_err(|_| {
+        io::Error::new(io::ErrorKind::InvalidData, format!("the tag {tag} is damaged; push it again"))
+    })
+}
+
+/// A link that cannot be parsed still links: the manifest itself says what it is.
+fn read_link(layout: &RepositoryLayout, digest: &Digest) -> io::Result<Option<ManifestLink>> {
+    Ok(present(fs::read(layout.manifest(digest)))?
+        .map(|bytes| serde_json::from_slice(&bytes).unwrap_or_default()))
+}

@@ -1,0 +1,87 @@
+//! Hashes everything stored, to find damage that left no other trace.
+
+use std::io::{self, ErrorKind, Read};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::layout::Tier;
+use super::pushed::read_tag;
+use super::{Store, files};
+use crate::oci::{Digest, Hasher};
+
+/// Between two pauses.
+const STEP_BYTES: u64 = 1 << 20;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Verification {
+    pub blobs: u64,
+    pub bytes: u64,
+    /// Damaged cached blobs. They have been removed, and the next pull fetches them again.
+    pub removed: Vec<Digest>,
+    /// Pushed content that is damaged or missing, as `repository@digest` or `repository:tag`.
+    pub lost: Vec<String>,
+}
+
+impl Store {
+    /// `pace` is told of each stretch of bytes read. It may sleep, and stops the check by failing.
+    pub fn verify(&self, mut pace: impl FnMut(u64) -> io::Result<()>) -> io::Result<Verification> {
+        let mut report = Verification::default();
+        for tier in [Tier::Kept, Tier::Cache] {
+            files::each_digest(&self.layout.blobs(tier), |digest, _| {
+                let Some((blob, _)) = self.open_blob(&digest)? else { return Ok(()) };
+                // Slowly and without a lock. Only a blob that fails is hashed again under one.
+                let mut hasher = Hasher::new(digest.algorithm());
+                while let Ok(count @ 1..) = hasher.update_from((&*blob.file).take(STEP_BYTES)) {
+                    pace(count)?;
+                }
+                report.blobs += 1;
+                report.bytes += blob.size;
+                if hasher.digest() != digest && self.recheck(&digest, true)?.is_none() && tier == Tier::Cache
+                {
+                    report.removed.push(digest);
+                }
+                Ok(())
+            })?;
+        }
+        report.lost = self.lost_content()?;
+        // Without the stamp the next scrub only comes early.
+        let _ = std::fs::write(
+            self.layout.scrub_stamp(),
+            b"The time of this file is that of the last full check.\n",
+        );
+        Ok(report)
+    }
+
+    fn lost_content(&self) -> io::Result<Vec<String>> {
+        let mut lost = Vec::new();
+        for repository in self.repositories()? {
+            let layout = self.layout.repository(&repository);
+            for links in [layout.manifests(), layout.blobs()] {
+                for digest in files::list(&links, Digest::from_dashed)? {
+                    // Collection may have just removed both.
+                    if self.open_blob(&digest)?.is_none() && links.join(digest.dashed()).try_exists()? {
+                        lost.push(format!("{repository}@{digest}"));
+                    }
+                }
+            }
+            for tag in self.pushed_tags(&repository)? {
+                let is_lost = match read_tag(&layout, &tag) {
+                    Ok(target) => target.is_some_and(|digest| !layout.manifest(&digest).exists()),
+                    Err(error) if error.kind() == ErrorKind::InvalidData => true,
+                    Err(error) => return Err(error),
+                };
+                lost.extend(is_lost.then(|| format!("{repository}:{tag}")));
+            }
+        }
+        lost.sort();
+        Ok(lost)
+    }
+
+    /// The time since everything was last checked, or since the store was made.
+    pub fn time_since_verified(&self) -> Duration {
+        let stamp = std::fs::metadata(self.layout.scrub_stamp())
+            .or_else(|_| std::fs::metadata(self.layout.root().join("format")));
+        stamp.map_or(Duration::MAX, |metadata| files::age(&metadata))
+    }
+}

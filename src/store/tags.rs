@@ -1,0 +1,115 @@
+//! The upstream's tags, as last seen.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::Store;
+use super::files::{self, Durability};
+use super::layout::{tag_file, tag_from_file};
+use super::ledger::{BLOCK, Item, Moment};
+use crate::oci::{Digest, RemoteName, Repository, Tag};
+
+/// The file, and a directory that it may be alone in.
+const TAG_COST: u64 = 2 * BLOCK;
+
+/// A name for a manifest that the upstream may change.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Pointer {
+    Tag(Tag),
+    /// The list of a manifest's referrers.
+    Referrers(Digest),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TagRecord {
+    pub digest: Digest,
+    /// What the rewrite rules made of the name at the time. Under other rules the tag is not held.
+    pub rewritten: Repository,
+    /// The endpoint that answered, and the name that it was asked for.
+    pub source: String,
+    /// When the tag was first seen to point here, in seconds since 1970.
+    pub since: u64,
+}
+
+impl Store {
+    fn tag_path(&self, name: &RemoteName, pointer: &Pointer) -> Arc<Path> {
+        let file = match pointer {
+            Pointer::Tag(tag) => tag_file(tag),
+            Pointer::Referrers(subject) => format!("@referrers-{}", subject.dashed()),
+        };
+        self.layout.held_tags_of(name).join(file).into()
+    }
+
+    pub fn held_tag(&self, name: &RemoteName, pointer: &Pointer) -> io::Result<Option<TagRecord>> {
+        let path = self.tag_path(name, pointer);
+        let record = files::read_json(&path)?;
+        if record.is_none() && self.ledger.bytes(&Item::Tag(path)).is_some() {
+            self.drop_tag(name, pointer)?;
+        }
+        Ok(record)
+    }
+
+    /// Writes the tag, or only notes a use if it is there already.
+    pub fn hold_tag(&self, name: &RemoteName, pointer: &Pointer, record: &TagRecord) -> io::Result<()> {
+        let is_same = self.held_tag(name, pointer).is_ok_and(|held| held.as_ref() == Some(record));
+        if is_same && self.ledger.touch(&Item::Tag(self.tag_path(name, pointer))) {
+            return Ok(());
+        }
+        let write = || {
+            let _space = self.reserve(TAG_COST)?;
+            let path = self.tag_path(name, pointer);
+            let _lock = self.lock_path(&path);
+            self.write_file(&path, &files::to_json(record)?, Durability::Cache)?;
+            self.ledger.set(Item::Tag(path), TAG_COST, Moment::now());
+            Ok(())
+        };
+        // A tag known to have moved must not come back after a restart.
+        write().inspect_err(|_| drop(self.drop_tag(name, pointer)))
+    }
+
+    pub fn drop_tag(&self, name: &RemoteName, pointer: &Pointer) -> io::Result<()> {
+        let path = self.tag_path(name, pointer);
+        let _lock = self.lock_path(&path);
+        let item = Item::Tag(path);
+        let _space = self.ledger.take(&item);
+        self.remove_item(&item)
+    }
+
+    pub fn has_held_tags(&self, name: &RemoteName) -> bool {
+        self.layout.held_tags_of(name).exists()
+    }
+
+    /// The tags that could be served, sorted.
+    pub fn held_tags(
+        &self,
+        name: &RemoteName,
+        is_current: impl Fn(&TagRecord) -> bool,
+    ) -> io::Result<Vec<Tag>> {
+        let mut tags = files::list(&self.layout.held_tags_of(name), tag_from_file)?;
+        tags.retain(|tag| {
+            let record = self.held_tag(name, &Pointer::Tag(tag.clone())).ok().flatten();
+            record.is_some_and(|record| is_current(&record) && self.holds(name, &record.digest))
+        });
+        tags.sort();
+        Ok(tags)
+    }
+
+    pub(super) fn index_tags(&self) -> io::Result<()> {
+        files::each_entry(&self.layout.held_tags(), |_, registry| {
+            files::each_entry(&registry.path(), |_, repository| {
+                files::each_entry(&repository.path(), |_, tag| {
+                    self.ledger.set(
+                        Item::Tag(tag.path().into()),
+                        TAG_COST,
+                        tag.metadata()?.modified()?.into(),
+                    );
+                    Ok(())
+                })
+            })
+        })
+    }
+}

@@ -1,0 +1,100 @@
+//! Moves disk and hash work off the runtime's threads.
+
+use std::future::pending;
+use std::io;
+use std::panic::resume_unwind;
+use std::pin::pin;
+
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt};
+
+/// How far reading may run ahead of writing.
+const BATCH_BYTES: usize = 512 << 10;
+/// Each chunk keeps a network buffer alive, however little of it is used.
+const BATCH_CHUNKS: usize = 64;
+
+/// Starts `work` at once. It finishes even if the caller stops waiting.
+pub fn blocking<T, F>(work: F) -> impl Future<Output = T>
+where
+    T: Send + 'static,
+    F: FnOnce() -> T + Send + 'static,
+{
+    let thread = tokio::task::spawn_blocking(work);
+    async {
+        match thread.await.map_err(tokio::task::JoinError::try_into_panic) {
+            Ok(value) => value,
+            Err(Ok(panic)) => resume_unwind(panic),
+            // The runtime is shutting down and is about to drop this future too.
+            Err(Err(_)) => pending().await,
+        }
+    }
+}
+
+pub trait Sink: Send + 'static {
+    /// May wait for the disk.
+    fn write(&mut self, chunks: &[Bytes]) -> io::Result<()>;
+}
+
+#[derive(Debug)]
+pub enum PumpError<E> {
+    Source(E),
+    Sink(io::Error),
+}
+
+/// Copies `source` into `sink`, reading the next batch while the last is written. Everything read
+/// before an error of the source's is written.
+pub async fn pump<S: Sink, E>(
+    source: impl Stream<Item = Result<Bytes, E>>,
+    mut sink: S,
+) -> (S, Result<(), PumpError<E>>) {
+    let mut source = pin!(source);
+    let mut batch = Batch { chunks: Vec::new(), bytes: 0, end: None };
+    loop {
+        while batch.chunks.is_empty() {
+            match batch.end {
+                Some(end) => return (sink, end.map_err(PumpError::Source)),
+                None => batch.add(source.next().await),
+            }
+        }
+        let chunks = std::mem::take(&mut batch.chunks);
+        batch.bytes = 0;
+        let mut writing = pin!(blocking(move || {
+            let result = sink.write(&chunks);
+            (sink, result)
+        }));
+        let result;
+        (sink, result) = loop {
+            tokio::select! {
+                biased;
+                written = &mut writing => break written,
+                next = source.next(), if batch.has_room() => batch.add(next),
+            }
+        };
+        if let Err(error) = result {
+            return (sink, Err(PumpError::Sink(error)));
+        }
+    }
+}
+
+struct Batch<E> {
+    chunks: Vec<Bytes>,
+    bytes: usize,
+    end: Option<Result<(), E>>,
+}
+
+impl<E> Batch<E> {
+    fn has_room(&self) -> bool {
+        self.end.is_none() && self.bytes < BATCH_BYTES && self.chunks.len() < BATCH_CHUNKS
+    }
+
+    fn add(&mut self, next: Option<Result<Bytes, E>>) {
+        match next {
+            Some(Ok(chunk)) => {
+                self.bytes += chunk.len();
+                self.chunks.push(chunk);
+            }
+            Some(Err(error)) => self.end = Some(Err(error)),
+            None => self.end = Some(Ok(())),
+        }
+    }
+}

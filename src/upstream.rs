@@ -1,0 +1,182 @@
+//! The registry client: logins, redirects, retries and the health of endpoints.
+
+mod auth;
+mod blobs;
+mod challenge;
+mod dns;
+mod failure;
+mod guard;
+mod health;
+mod listings;
+mod loops;
+mod manifests;
+mod proxy;
+mod reply;
+mod tls;
+mod token;
+mod transport;
+mod visit;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::HeaderValue;
+use quick_cache::sync::Cache;
+use tokio::time::{Instant, sleep, sleep_until};
+
+pub use self::blobs::BlobBody;
+pub use self::failure::{Cause, Failure, Failures};
+use self::health::{Condition, Health};
+pub use self::loops::{LOOP_HEADER, Loops, Passage};
+pub use self::visit::Visit;
+#[cfg(any(test, fuzzing))]
+pub use self::{
+    blobs::parse_content_range, challenge::Challenge, listings::next_link, proxy::NoProxy, reply::summarise,
+    token::parse as parse_token,
+};
+use crate::config::{Endpoint, Registries};
+use crate::resolve::Route;
+
+/// How long a tag check may take while a held copy could be served instead.
+pub const CHECK_DEADLINE: Duration = Duration::from_secs(2);
+/// containerd ignores `Retry-After`, so a short one is better waited out here.
+const MAX_INLINE_WAIT: Duration = Duration::from_secs(3);
+const RETRY_PAUSE: Duration = Duration::from_millis(150);
+/// Clients can name any number of registries.
+const MAX_REMEMBERED_ENDPOINTS: usize = 1024;
+
+/// Where to ask for one repository, on behalf of which chain of proxies.
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub routes: Vec<Route>,
+    pub via: HeaderValue,
+}
+
+impl Plan {
+    /// For a wait that was given up on while the endpoints were still being asked.
+    pub fn unanswered(&self, waited: Duration) -> Failures {
+        let urls: Vec<_> =
+            self.routes.iter().map(|route| format!("{}/{}", route.endpoint, route.repository)).collect();
+        Failure::new(Cause::Silent, urls.join(", "), format!("no answer in {waited:?}")).into()
+    }
+}
+
+/// How hard to try.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    /// There is nothing else to give the client.
+    Miss,
+    /// A held copy will do, so endpoints that are down are left alone.
+    Check,
+}
+
+pub struct Upstreams {
+    registries: Arc<Registries>,
+    transport: transport::Transport,
+    logins: auth::Logins,
+    health: Cache<Endpoint, Arc<Health>>,
+    pub loops: Loops,
+    /// How long an upstream may make no progress.
+    pub timeout: Duration,
+}
+
+impl Upstreams {
+    pub fn new(registries: Arc<Registries>, timeout: Duration) -> anyhow::Result<Self> {
+        Ok(Self {
+            registries,
+            transport: transport::Transport::new(proxy::Proxies::from_env()?, timeout),
+            logins: auth::Logins::default(),
+            health: Cache::new(MAX_REMEMBERED_ENDPOINTS),
+            loops: Loops::default(),
+            timeout,
+        })
+    }
+
+    /// The longest that a client waits for headers. By default just under containerd's 30 s.
+    pub fn client_patience(&self) -> Duration {
+        self.timeout * 5 / 2
+    }
+
+    pub fn visit(self: &Arc<Self>, route: &Route, via: &HeaderValue) -> Visit {
+        let Ok(health) = self
+            .health
+            .get_or_insert_with(&route.endpoint, || Ok::<_, std::convert::Infallible>(Arc::default()));
+        Visit {
+            upstreams: self.clone(),
+            route: route.clone(),
+            via: via.clone(),
+            health,
+            patience: self.timeout,
+        }
+    }
+
+    /// Whether any of the plan's endpoints has sent a reply lately.
+    pub fn has_answered_within(&self, plan: &Plan, time: Duration) -> bool {
+        plan.routes
+            .iter()
+            .filter_map(|route| self.health.get(&route.endpoint))
+            .any(|it| it.answered_within(time))
+    }
+
+    /// Runs `operation` at each endpoint in turn, until it succeeds.
+    pub async fn first_success<T, F>(
+        self: &Arc<Self>,
+        plan: &Plan,
+        need: Need,
+        operation: impl Fn(Visit) -> F,
+    ) -> Result<(T, Route), Failures>
+    where
+        F: Future<Output = Result<T, Failure>>,
+    {
+        let mut failures = Vec::new();
+        let (mut queue, mut down) = (Vec::new(), Vec::new());
+        for visit in plan.routes.iter().map(|route| self.visit(route, &plan.via)) {
+            match (visit.health.condition(), need) {
+                (Condition::Up, _) => queue.push(visit),
+                (Condition::Down(_), Need::Miss) => down.push(visit),
+                (Condition::Down(cause), _) => failures.push((visit.skipped(cause), None)),
+                (Condition::Waiting(cause), _) => failures.push((visit.skipped(cause), Some(visit))),
+            }
+        }
+        let trusted = queue.len();
+        queue.append(&mut down);
+
+        let count = queue.len();
+        for (index, mut visit) in queue.into_iter().enumerate() {
+            if index + 1 == count {
+                visit.patience *= 2;
+            }
+            match visit.watch(need, operation(visit.clone())).await {
+                Ok(value) => return Ok((value, visit.route)),
+                Err(failure) if failure.cause == Cause::Loop => return Err(Failures(vec![failure])),
+                Err(failure) => failures.push((failure, (index < trusted).then_some(visit))),
+            }
+        }
+
+        // One more try where the trouble looks momentary, but not at an endpoint known to be down.
+        for (failure, visit) in &mut failures {
+            let (Need::Miss, Some(visit)) = (need, visit) else { continue };
+            match failure.cause {
+                Cause::Broken => sleep(RETRY_PAUSE).await,
+                Cause::Throttled { until } if until <= Instant::now() + MAX_INLINE_WAIT => {
+                    sleep_until(until).await
+                }
+                _ => continue,
+            }
+            // Those who waited go one at a time, so that a second 429 stops the rest.
+            let _turn = match failure.cause {
+                Cause::Throttled { .. } => visit.health.turn_after_wait().await,
+                _ => None,
+            };
+            if let Condition::Waiting(cause) = visit.health.condition() {
+                *failure = visit.skipped(cause);
+                continue;
+            }
+            match visit.watch(need, operation(visit.clone())).await {
+                Ok(value) => return Ok((value, visit.route.clone())),
+                Err(again) => *failure = again,
+            }
+        }
+        Err(Failures(failures.into_iter().map(|(failure, _)| failure).collect()))
+    }
+}

@@ -1,0 +1,188 @@
+//! Asking for blobs, whole or from an offset.
+
+use std::pin::Pin;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, stream};
+use http::header::{CONTENT_RANGE, RANGE};
+use http::{HeaderMap, HeaderValue, Method, StatusCode};
+use reqwest::Response;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::timeout;
+use tokio_util::io::{ReaderStream, StreamReader};
+use url::Url;
+
+use super::failure::{Cause, Failure, chain};
+use super::health::MAX_DOWNLOADS;
+use super::reply;
+use super::visit::Visit;
+use crate::oci::Digest;
+
+/// One reply's worth of a blob.
+pub struct BlobBody {
+    /// The offset of its first byte: the one asked for, or 0.
+    pub start: u64,
+    /// The whole blob's size, if the server said.
+    pub size: Option<u64>,
+    /// The server labelled it gzip, which may mean that it compressed it, or nothing.
+    pub claims_gzip: bool,
+    pub is_web_page: bool,
+    chunks: Pin<Box<dyn Stream<Item = std::io::Result<Bytes>> + Send + Sync>>,
+    url: Url,
+    stall_timeout: std::time::Duration,
+    _connection: Option<OwnedSemaphorePermit>,
+}
+
+impl BlobBody {
+    pub async fn chunk(&mut self) -> Result<Option<Bytes>, Failure> {
+        match timeout(self.stall_timeout, self.chunks.next()).await {
+            Ok(chunk) => chunk.transpose().map_err(|error| self.failure(Cause::Broken, &error.to_string())),
+            Err(_) => {
+                Err(self
+                    .failure(Cause::Silent, &format!("the download stalled for {:?}", self.stall_timeout)))
+            }
+        }
+    }
+
+    pub fn failure(&self, cause: Cause, result: &str) -> Failure {
+        Failure::at(&self.url, cause, result)
+    }
+
+    /// Takes the label at its word.
+    pub fn gunzipped(self) -> Self {
+        let decoder = async_compression::tokio::bufread::GzipDecoder::new(StreamReader::new(self.chunks));
+        Self { chunks: Box::pin(ReaderStream::with_capacity(decoder, 64 << 10)), size: None, ..self }
+    }
+}
+
+impl Visit {
+    /// Confirms that the repository has the blob, and gives its size if the server does.
+    pub async fn blob_size(&self, digest: &Digest) -> Result<Option<u64>, Failure> {
+        let resource = format!("blobs/{digest}");
+        let size = |response: &Response| {
+            let headers = response.headers();
+            // A proxy may have put 0 on a reply to HEAD.
+            reply::content_length(headers)
+                .filter(|&size| !reply::claims_gzip(headers) && (size > 0 || digest.matches(b"")))
+        };
+        let mut head_was_refused = false;
+        if !self.health.refuses_blob_head.load(Relaxed) {
+            match self.ask(Method::HEAD, &resource, HeaderMap::new()).await {
+                Ok(response) if size(&response).is_some() && !reply::is_html(response.headers()) => {
+                    return Ok(size(&response));
+                }
+                Ok(_) => {}
+                // Public ECR answers 401 to every blob HEAD, and a URL signed for GET refuses HEAD.
+                Err(Failure { status: Some(status), .. })
+                    if matches!(status.as_u16(), 400 | 401 | 403 | 405 | 501) =>
+                {
+                    head_was_refused = true;
+                }
+                Err(failure) => return Err(failure),
+            }
+        }
+        let response = self.ask(Method::GET, &resource, HeaderMap::new()).await?;
+        self.health.refuses_blob_head.fetch_or(head_was_refused, Relaxed);
+        // A login page is also a 200. Only the bytes could show that this one is not.
+        Ok(size(&response).filter(|_| !reply::is_html(response.headers())))
+    }
+
+    /// The blob from `offset` if the server will, and else from its start. `end` is exclusive.
+    pub async fn blob(&self, digest: &Digest, offset: u64, end: Option<u64>) -> Result<BlobBody, Failure> {
+        if offset > 0
+            && let Some(body) = self.blob_range(digest, offset, end).await?
+        {
+            return Ok(body);
+        }
+        let body = self.get_blob(digest, HeaderMap::new()).await?;
+        if body.start > 0 {
+            Err(body.failure(Cause::Nonsense, "part of the blob, though all was asked for"))
+        } else {
+            Ok(body)
+        }
+    }
+
+    /// `None` if the server refuses the range or sends another. One that ignores it sends everything.
+    pub async fn blob_range(
+        &self,
+        digest: &Digest,
+        offset: u64,
+        end: Option<u64>,
+    ) -> Result<Option<BlobBody>, Failure> {
+        // Some servers refuse a range without an end.
+        let last = end.filter(|&end| end > offset).map(|end| (end - 1).to_string()).unwrap_or_default();
+        let range = HeaderValue::try_from(format!("bytes={offset}-{last}"));
+        match self.get_blob(digest, range.into_iter().map(|range| (RANGE, range)).collect()).await {
+            Ok(body) => Ok(Some(body).filter(|body| body.start == offset || body.start == 0)),
+            Err(Failure { status: Some(status), .. }) if matches!(status.as_u16(), 206 | 400 | 416 | 501) => {
+                Ok(None)
+            }
+            Err(failure) => Err(failure),
+        }
+    }
+
+    /// Whether more connections for one download would still leave plenty for others.
+    pub fn has_spare_connections(&self) -> bool {
+        self.health.downloads.available_permits() > MAX_DOWNLOADS / 2
+    }
+
+    async fn get_blob(&self, digest: &Digest, headers: HeaderMap) -> Result<BlobBody, Failure> {
+        let connection = self.health.downloads.clone().acquire_owned().await.ok();
+        let response = self.ask(Method::GET, &format!("blobs/{digest}"), headers).await?;
+        let (url, headers) = (response.url().clone(), response.headers());
+        let extent = match response.status() {
+            StatusCode::OK | StatusCode::NON_AUTHORITATIVE_INFORMATION => {
+                Some((0, reply::content_length(headers)))
+            }
+            StatusCode::PARTIAL_CONTENT => {
+                reply::header(headers, CONTENT_RANGE).and_then(parse_content_range)
+            }
+            _ => None,
+        };
+        let Some((start, size)) = extent else {
+            let mut failure =
+                Failure::at(&url, Cause::Nonsense, format!("{} without the blob", response.status()));
+            failure.status = Some(response.status());
+            return Err(failure);
+        };
+        Ok(BlobBody {
+            start,
+            size,
+            claims_gzip: reply::claims_gzip(headers),
+            is_web_page: reply::is_html(headers),
+            chunks: Box::pin(stream::try_unfold(response, next_chunk)),
+            url,
+            stall_timeout: self.upstreams.timeout,
+            _connection: connection,
+        })
+    }
+}
+
+async fn next_chunk(mut response: Response) -> std::io::Result<Option<(Bytes, Response)>> {
+    let chunk = response.chunk().await.map_err(|error| std::io::Error::other(chain(&error.without_url())))?;
+    Ok(chunk.map(|chunk| (chunk, response)))
+}
+
+/// The first offset and the whole size, from `bytes 5-9/10`.
+pub fn parse_content_range(text: &str) -> Option<(u64, Option<u64>)> {
+    let (range, size) = text.strip_prefix("bytes")?.trim_start_matches([' ', '=']).split_once('/')?;
+    let (first, last) = range.split_once('-')?;
+    let (first, last): (u64, u64) = (first.parse().ok()?, last.parse().ok()?);
+    let size = if size == "*" { None } else { Some(size.parse().ok()?) };
+    (first <= last && size.is_none_or(|size| last < size && size <= 1 << 60)).then_some((first, size))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_content_range_must_make_sense() {
+        assert_eq!(parse_content_range("bytes 5-9/10"), Some((5, Some(10))));
+        assert_eq!(parse_content_range("bytes 5-9/*"), Some((5, None)));
+        for text in ["bytes */10", "bytes 9-5/10", "bytes 5-10/10", "5-9/10"] {
+            assert_eq!(parse_content_range(text), None, "{text}");
+        }
+    }
+}

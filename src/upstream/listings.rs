@@ -1,0 +1,123 @@
+//! Tag lists and referrers, gathered from all their pages.
+
+use std::collections::HashSet;
+
+use http::header::{ACCEPT, LINK};
+use http::{HeaderMap, HeaderValue, Method};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::failure::{Cause, Failure};
+use super::reply;
+use super::transport::Request;
+use super::visit::Visit;
+use crate::oci::{Digest, INDEX, Index, MAX_MANIFEST_BYTES, Reference, Tag};
+
+/// Room for a few hundred thousand tags.
+const MAX_TAG_LIST_BYTES: usize = 16 << 20;
+const MAX_PAGES: usize = 5000;
+
+impl Visit {
+    /// Sorted.
+    pub async fn tags(&self) -> Result<Vec<Tag>, Failure> {
+        #[derive(Deserialize)]
+        struct Page {
+            /// `null` when there are none, but never absent.
+            #[serde(deserialize_with = "Option::deserialize")]
+            tags: Option<Vec<String>>,
+        }
+        let pages: Vec<Page> = self.pages("tags/list", "application/json", MAX_TAG_LIST_BYTES).await?;
+        let names = pages.into_iter().filter_map(|page| page.tags).flatten();
+        let mut tags: Vec<Tag> = names.filter_map(|name| name.parse().ok()).collect();
+        tags.sort();
+        tags.dedup();
+        Ok(tags)
+    }
+
+    /// Unfiltered. Where the API is missing, they come from the tag that stands in for it.
+    pub async fn referrers(&self, subject: &Digest) -> Result<Index, Failure> {
+        match self.pages::<Index>(&format!("referrers/{subject}"), INDEX, MAX_MANIFEST_BYTES).await {
+            Ok(pages) => Ok(Index { manifests: pages.into_iter().flat_map(|page| page.manifests).collect() }),
+            // GHCR redirects to a web page, and others answer 400, 403, 405 or 406.
+            Err(Failure {
+                cause: Cause::NotFound | Cause::Denied | Cause::Rejected | Cause::Nonsense,
+                ..
+            }) => {
+                let tag = Tag::for_referrers_of(subject);
+                let manifest = self.manifest(&Reference::Tag(tag.clone())).await?;
+                serde_json::from_slice(&manifest.bytes)
+                    .map_err(|_| Failure::new(Cause::NotFound, tag, "not an index"))
+            }
+            Err(failure) => Err(failure),
+        }
+    }
+
+    async fn pages<P: DeserializeOwned>(
+        &self,
+        resource: &str,
+        accept: &'static str,
+        limit: usize,
+    ) -> Result<Vec<P>, Failure> {
+        let headers = HeaderMap::from_iter([(ACCEPT, HeaderValue::from_static(accept))]);
+        let mut response = self.ask(Method::GET, resource, headers.clone()).await?;
+        let (mut pages, mut seen, mut room) = (Vec::new(), HashSet::new(), limit);
+        loop {
+            let body = reply::read_document(&mut response, room, self.patience).await?;
+            room -= body.len();
+            let nonsense = |why: &str| Failure::at(response.url(), Cause::Nonsense, why);
+            pages.push(serde_json::from_slice(&body).map_err(|_| nonsense("the reply is not a list"))?);
+
+            let lines = response.headers().get_all(LINK).iter().filter_map(|line| line.to_str().ok());
+            let Some(link) = lines.into_iter().find_map(next_link) else { return Ok(pages) };
+            let mut url = response.url().join(link).map_err(|_| nonsense("its Link is not a URL"))?;
+            // Behind a proxy a registry may not know its own scheme or host; only the path and query count.
+            if !self.is_home(&url) && url.origin() != response.url().origin() {
+                url = response.url().join(&url[url::Position::BeforePath..]).unwrap_or(url);
+            }
+            if let Some(namespace) = response.url().query_pairs().find(|(name, _)| name == "ns")
+                && !url.query_pairs().any(|(name, _)| name == "ns")
+            {
+                url.query_pairs_mut().append_pair("ns", &namespace.1);
+            }
+            if pages.len() == MAX_PAGES
+                || !seen.insert(Digest::of(crate::oci::Algorithm::Sha256, url.as_str().as_bytes()))
+            {
+                return Err(nonsense("its pages never end"));
+            }
+            response = self
+                .ask_url(Request { method: Method::GET, url, headers: headers.clone(), body: None })
+                .await?;
+        }
+    }
+}
+
+/// The target of `<…>; rel="next"`.
+pub fn next_link(line: &str) -> Option<&str> {
+    // Old Quay leaves out the angle brackets.
+    let bare = line.split_once(';').filter(|_| !line.contains('<'));
+    let mut links = line.split('<').skip(1).filter_map(|link| link.split_once('>')).chain(bare);
+    let is_next = |parameter: &str| {
+        parameter.split_once('=').is_some_and(|(name, value)| {
+            name.trim().eq_ignore_ascii_case("rel")
+                && value.split(['"', ' ', ',']).any(|it| it.eq_ignore_ascii_case("next"))
+        })
+    };
+    links.find(|(_, parameters)| parameters.split(';').any(is_next)).map(|(target, _)| target.trim())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_next_page_is_found_among_links() {
+        for line in [
+            "</p?a=1,2>; rel=\"next\"",
+            "</x>; rel=prev, </p?a=1,2>;REL=next, </y>",
+            "/p?a=1,2; rel=\"next\"",
+        ] {
+            assert_eq!(next_link(line), Some("/p?a=1,2"), "{line}");
+        }
+        assert_eq!(next_link("</next>; rel=\"prev\""), None);
+    }
+}

@@ -1,0 +1,168 @@
+//! Reading replies, within bounds of size and time.
+
+use std::io::Read;
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use http::header::{AsHeaderName, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
+use http::{HeaderMap, StatusCode};
+use reqwest::Response;
+use serde_json::Value;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::failure::{Cause, Failure, chain};
+use crate::oci::excerpt;
+
+const MAX_ERROR_BODY_BYTES: usize = 16 << 10;
+/// The status is what matters; the body only adds colour.
+const ERROR_BODY_TIME: Duration = Duration::from_millis(500);
+/// For a 429 that does not say.
+const DEFAULT_WAIT: Duration = Duration::from_secs(5);
+/// So that one absurd header does not silence an endpoint until the next restart.
+const MAX_WAIT: Duration = Duration::from_secs(3600);
+/// A small document that drips for this many time-outs is not coming.
+const MAX_TIMEOUTS_PER_DOCUMENT: u32 = 30;
+
+pub fn header(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
+    headers.get(name)?.to_str().ok().map(str::trim)
+}
+
+/// From the header, since a reply to HEAD has no body to measure.
+pub fn content_length(headers: &HeaderMap) -> Option<u64> {
+    header(headers, CONTENT_LENGTH)?.parse().ok().filter(|&length| length <= 1 << 60)
+}
+
+pub fn is_html(headers: &HeaderMap) -> bool {
+    header(headers, CONTENT_TYPE).is_some_and(|text| text.to_ascii_lowercase().starts_with("text/html"))
+}
+
+pub fn claims_gzip(headers: &HeaderMap) -> bool {
+    header(headers, CONTENT_ENCODING).is_some_and(|text| text.to_ascii_lowercase().ends_with("gzip"))
+}
+
+/// Reads a JSON document. One that was compressed although we asked for `identity` is decoded.
+pub async fn read_document(
+    response: &mut Response,
+    limit: usize,
+    patience: Duration,
+) -> Result<Bytes, Failure> {
+    let url = response.url().clone();
+    let too_large =
+        || Failure::at(&url, Cause::Nonsense, format!("the reply is over the limit of {limit} bytes"));
+    let give_up = Instant::now() + patience * MAX_TIMEOUTS_PER_DOCUMENT;
+    let mut body = Vec::new();
+    loop {
+        match timeout_at(give_up.min(Instant::now() + patience), response.chunk()).await {
+            Ok(Ok(Some(chunk))) if body.len() + chunk.len() > limit => return Err(too_large()),
+            Ok(Ok(Some(chunk))) => body.extend_from_slice(&chunk),
+            Ok(Ok(None)) => break,
+            Ok(Err(error)) => return Err(Failure::at(&url, Cause::Broken, chain(&error.without_url()))),
+            Err(_) => return Err(Failure::at(&url, Cause::Silent, "the reply stalled")),
+        }
+    }
+    if body.starts_with(&[0x1f, 0x8b]) {
+        let mut decoded = Vec::new();
+        let read = flate2::read::GzDecoder::new(&body[..]).take(limit as u64 + 1).read_to_end(&mut decoded);
+        read.map_err(|error| Failure::at(&url, Cause::Nonsense, error))?;
+        body = Some(decoded).filter(|decoded| decoded.len() <= limit).ok_or_else(too_large)?;
+    }
+    body.shrink_to_fit();
+    Ok(body.into())
+}
+
+/// Reads the start of a body that is not wanted. If that is all of it, the connection is reused.
+pub async fn drain(response: &mut Response) -> Vec<u8> {
+    let mut body = Vec::new();
+    let _ = timeout(ERROR_BODY_TIME, async {
+        while body.len() < MAX_ERROR_BODY_BYTES
+            && let Ok(Some(chunk)) = response.chunk().await
+        {
+            body.extend_from_slice(&chunk[..chunk.len().min(MAX_ERROR_BODY_BYTES)]);
+        }
+    })
+    .await;
+    body
+}
+
+/// Describes a reply that is not a success, leaving out `secrets` should the server echo them.
+pub async fn failure(mut response: Response, secrets: &[String]) -> Failure {
+    let status = response.status();
+    let wait = retry_after(response.headers());
+    let cause = match status.as_u16() {
+        401 | 403 => Cause::Denied,
+        404 | 410 => Cause::NotFound,
+        429 => Cause::Throttled { until: Instant::now() + wait.unwrap_or(DEFAULT_WAIT) },
+        407 | 408 | 500.. => Cause::Broken,
+        400..500 => Cause::Rejected,
+        _ => Cause::Nonsense,
+    };
+    let mut said = summarise(&String::from_utf8_lossy(&drain(&mut response).await));
+    let query =
+        response.url().query_pairs().filter(|(name, _)| !matches!(&**name, "ns" | "scope" | "service"));
+    let signed: Vec<String> =
+        query.map(|(_, value)| value.into_owned()).filter(|value| value.len() >= 8).collect();
+    for secret in secrets.iter().chain(&signed).filter(|secret| !secret.is_empty()) {
+        said = said.replace(secret, "<secret>");
+    }
+    let said = if said.is_empty() { status.to_string() } else { format!("{status} ({})", excerpt(&said)) };
+    let mut failure = Failure::at(response.url(), cause, said);
+    failure.status = Some(status);
+    failure
+}
+
+pub fn is_redirect(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 301..=303 | 307 | 308)
+}
+
+fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let text = header(headers, RETRY_AFTER)?;
+    let wait = match text.parse() {
+        Ok(seconds) => Duration::from_secs(seconds),
+        Err(_) => httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).unwrap_or_default(),
+    };
+    Some(wait.clamp(Duration::from_millis(500), MAX_WAIT))
+}
+
+/// The gist of an error body, whether it is OCI's JSON, other JSON, S3's XML, a page or plain text.
+pub fn summarise(body: &str) -> String {
+    let body = body.trim();
+    if let Ok(json) = serde_json::from_str::<Value>(body) {
+        let error = json.pointer("/errors/0").unwrap_or(&json);
+        let fields = ["code", "error", "message", "error_description", "detail", "details"];
+        let texts = fields.iter().filter_map(|field| error[field].as_str()).chain(error.as_str());
+        return texts.collect::<Vec<_>>().join(": ");
+    }
+    if body.starts_with('<') {
+        let code = body.split_once("<Code>").and_then(|(_, rest)| rest.split_once('<'));
+        return code.map_or("a web page", |(code, _)| code).to_owned();
+    }
+    body.lines().next().unwrap_or_default().to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn error_bodies_are_cut_to_their_gist() {
+        for (body, gist) in [
+            (r#"{"errors":[{"code":"DENIED","message":"no","detail":{}}]}"#, "DENIED: no"),
+            (r#"{"detail":"slow down"}"#, "slow down"),
+            (r#""gone""#, "gone"),
+            ("<Error><Code>ExpiredToken</Code><Token>t</Token></Error>", "ExpiredToken"),
+            ("<html>blocked</html>", "a web page"),
+            ("expired\nmore", "expired"),
+        ] {
+            assert_eq!(summarise(body), gist);
+        }
+    }
+
+    #[test]
+    fn retry_after_is_seconds_or_a_date_and_is_bounded() {
+        let wait = |text: &str| retry_after(&HeaderMap::from_iter([(RETRY_AFTER, text.parse().unwrap())]));
+        assert_eq!(wait("60"), Some(Duration::from_secs(60)));
+        assert_eq!(wait("99999999999"), Some(MAX_WAIT));
+        assert_eq!(wait("Fri, 31 Dec 2999 23:59:59 GMT"), Some(MAX_WAIT));
+        assert_eq!(wait("soon"), None);
+    }
+}

@@ -1,0 +1,123 @@
+//! Fetches a bearer token.
+
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use http::header::{AUTHORIZATION, CONTENT_TYPE};
+use http::{HeaderMap, HeaderValue, Method};
+use serde_json::Value;
+use url::Url;
+
+use super::challenge::Bearer;
+use super::failure::{Cause, Failure};
+use super::reply;
+use super::transport::Request;
+use super::visit::Visit;
+use crate::config::Credentials;
+
+const MAX_REPLY_BYTES: usize = 256 << 10;
+const MAX_TOKEN_BYTES: usize = 32 << 10;
+/// What the token specification says to assume.
+const DEFAULT_LIFETIME: Duration = Duration::from_secs(60);
+const MAX_LIFETIME: Duration = Duration::from_secs(24 * 3600);
+
+pub struct Issued {
+    pub header: HeaderValue,
+    pub lifetime: Duration,
+}
+
+pub fn basic(credentials: &Credentials) -> Option<HeaderValue> {
+    let Credentials::Password { username, password } = credentials else { return None };
+    sensitive(&format!("Basic {}", STANDARD.encode(format!("{username}:{}", password.expose()))))
+}
+
+fn sensitive(text: &str) -> Option<HeaderValue> {
+    let mut value = HeaderValue::from_str(text).ok()?;
+    value.set_sensitive(true);
+    Some(value)
+}
+
+/// `asked` is the URL that drew the challenge.
+pub async fn fetch(
+    visit: &Visit,
+    asked: &Url,
+    challenge: &Bearer,
+    credentials: Option<&Credentials>,
+) -> Result<Issued, Failure> {
+    let realm = asked.join(&challenge.realm).ok().filter(|realm| matches!(realm.scheme(), "http" | "https"));
+    let realm =
+        realm.ok_or_else(|| Failure::at(asked, Cause::Nonsense, "the challenge's realm is not a URL"))?;
+    let request = request(realm, challenge, &challenge.pull_scope(&visit.scope_name()), credentials);
+    let secrets = visit.secrets(request.headers.get(AUTHORIZATION));
+    let exchange = async {
+        let mut response = visit.follow_redirects(request).await?;
+        if !response.status().is_success() {
+            let mut failure = reply::failure(response, &secrets).await;
+            failure.cause = match (failure.cause, failure.status.take().map(|status| status.as_u16())) {
+                (_, Some(400 | 401)) if credentials.is_some() => Cause::LoginRefused,
+                // Some token servers answer for an unknown repository; a page means there is no server.
+                (Cause::NotFound, _) if !failure.to_string().contains("UNKNOWN") => Cause::Nonsense,
+                (cause, _) => cause,
+            };
+            return Err(failure);
+        }
+        let body = reply::read_document(&mut response, MAX_REPLY_BYTES, visit.patience).await?;
+        parse(&body).ok_or_else(|| Failure::at(response.url(), Cause::Nonsense, "the reply holds no token"))
+    };
+    exchange.await.map_err(|failure| failure.after(asked, "token from"))
+}
+
+fn request(mut url: Url, challenge: &Bearer, scope: &str, credentials: Option<&Credentials>) -> Request {
+    let mut fields = vec![("scope", scope)];
+    fields.extend(challenge.service.as_deref().map(|service| ("service", service)));
+    let mut headers = HeaderMap::new();
+    if let Some(Credentials::IdentityToken(token)) = credentials {
+        fields.extend([
+            ("grant_type", "refresh_token"),
+            ("client_id", "pullgate"),
+            ("refresh_token", token.expose()),
+        ]);
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/x-www-form-urlencoded"));
+        let form = form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish();
+        return Request { method: Method::POST, url, headers, body: Some(form) };
+    }
+    url.query_pairs_mut().extend_pairs(fields);
+    headers.extend(credentials.and_then(basic).map(|value| (AUTHORIZATION, value)));
+    Request { method: Method::GET, url, headers, body: None }
+}
+
+pub fn parse(body: &[u8]) -> Option<Issued> {
+    let reply: Value = serde_json::from_slice(body).ok()?;
+    let mut tokens = ["token", "access_token"].into_iter().filter_map(|field| reply.get(field)?.as_str());
+    let token = tokens.find(|token| (1..=MAX_TOKEN_BYTES).contains(&token.len()))?;
+    let seconds =
+        reply.get("expires_in").and_then(|value| value.as_f64().or_else(|| value.as_str()?.parse().ok()));
+    let lifetime =
+        seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).filter(|time| !time.is_zero());
+    Some(Issued {
+        header: sensitive(&format!("Bearer {}", token.trim()))?,
+        lifetime: lifetime.unwrap_or(DEFAULT_LIFETIME).min(MAX_LIFETIME),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn token_replies_vary() {
+        for (body, seconds) in [
+            (r#"{"token":"t"}"#, 60),
+            (r#"{"token":"","access_token":"t","expires_in":"300"}"#, 300),
+            (r#"{"token":"t","expires_in":-1}"#, 60),
+            (r#"{"token":"t","expires_in":1e15}"#, 86400),
+        ] {
+            let issued = parse(body.as_bytes()).unwrap();
+            assert_eq!((issued.header.to_str().unwrap(), issued.lifetime.as_secs()), ("Bearer t", seconds));
+        }
+        for body in ["<html>", "[]", r#"{"token":"a\nb"}"#] {
+            assert!(parse(body.as_bytes()).is_none(), "{body}");
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! A request to one endpoint, through its redirects to the final answer.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use http::header::{ACCEPT_ENCODING, AUTHORIZATION, LOCATION, RANGE, VIA};
+use http::{HeaderMap, HeaderValue, Method, StatusCode};
+use reqwest::Response;
+use url::Url;
+
+use super::failure::{Cause, Failure};
+use super::health::Health;
+use super::transport::{Path, Request};
+use super::{Upstreams, auth, reply};
+use crate::config::Credentials;
+use crate::oci::Host;
+use crate::resolve::Route;
+
+const MAX_REDIRECTS: usize = 10;
+
+#[derive(Clone)]
+pub struct Visit {
+    pub route: Route,
+    pub(super) upstreams: Arc<Upstreams>,
+    pub(super) via: HeaderValue,
+    pub(super) health: Arc<Health>,
+    /// How long each hop may take to answer.
+    pub(super) patience: Duration,
+}
+
+impl Visit {
+    /// Asks for `resource` under the repository, such as `manifests/latest`. Only a 2xx is `Ok`.
+    pub(super) async fn ask(
+        &self,
+        method: Method,
+        resource: &str,
+        headers: HeaderMap,
+    ) -> Result<Response, Failure> {
+        let text = format!("{}/{}/{resource}", self.route.endpoint, self.route.repository);
+        let url: Url = text.parse().map_err(|error| Failure::new(Cause::NotFound, text, error))?;
+        let request = Request { method, url, headers, body: None };
+        let Some(namespace) =
+            self.route.namespace.as_ref().filter(|_| !self.health.refuses_namespace.load(Relaxed))
+        else {
+            return self.ask_url(request).await;
+        };
+        let mut with_namespace = request.clone();
+        with_namespace.url.query_pairs_mut().append_pair("ns", namespace.as_str());
+        match self.ask_url(with_namespace).await {
+            Err(Failure { cause: Cause::Rejected, status: Some(StatusCode::BAD_REQUEST), .. }) => {}
+            other => return other,
+        }
+        // openSUSE's registry refuses any query. A range may be what was refused, so it proves nothing.
+        let conclusive = !request.headers.contains_key(RANGE);
+        let second = self.ask_url(request).await;
+        if conclusive && second.as_ref().map_or_else(|failure| failure.cause.is_verdict(), |_| true) {
+            self.health.refuses_namespace.store(true, Relaxed);
+        }
+        second
+    }
+
+    /// Credentials go only to the endpoint's own scheme, host and port, decided anew at each hop.
+    pub(super) async fn ask_url(&self, mut request: Request) -> Result<Response, Failure> {
+        let asked = request.url.clone();
+        request.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        for hop in 0..=MAX_REDIRECTS {
+            let credentials = self.credentials().filter(|_| self.is_home(&request.url));
+            let mut response = match auth::send(self, request.clone(), credentials).await {
+                Ok(response) => response,
+                Err(failure) if hop == 0 => return Err(self.with_advice(failure)),
+                Err(mut failure) => {
+                    // Storage refuses a signed URL that has expired. The registry will sign another.
+                    let is_signed = request.url.query_pairs().any(|(name, _)| name != "ns");
+                    if is_signed && matches!(failure.cause, Cause::Denied | Cause::Rejected) {
+                        failure.cause =
+                            if request.method == Method::GET { Cause::Broken } else { Cause::Rejected };
+                    }
+                    return Err(self.with_advice(failure.after(&asked, "redirected to")));
+                }
+            };
+            if self.is_loop(&response) {
+                let cause = if self.upstreams.loops.is_this_process(&self.route.endpoint) {
+                    Cause::Loop
+                } else {
+                    Cause::Rejected
+                };
+                return Err(Failure::at(&asked, cause, "it leads back to this pullgate"));
+            }
+            if response.status().is_success() {
+                return Ok(response);
+            }
+            request.url = location(&mut response).await?;
+        }
+        Err(too_many_redirects(&asked))
+    }
+
+    /// For requests that carry their own login, which is dropped on leaving its origin.
+    pub(super) async fn follow_redirects(&self, mut request: Request) -> Result<Response, Failure> {
+        let asked = request.url.clone();
+        for _ in 0..=MAX_REDIRECTS {
+            let mut response = self.send_once(request.clone()).await?;
+            if !reply::is_redirect(response.status()) {
+                return Ok(response);
+            }
+            request.url = location(&mut response).await?;
+            if request.url.origin() != asked.origin() {
+                request.headers.remove(AUTHORIZATION);
+                (request.method, request.body) = (Method::GET, None);
+            }
+        }
+        Err(too_many_redirects(&asked))
+    }
+
+    pub(super) async fn send_once(&self, mut request: Request) -> Result<Response, Failure> {
+        let tls_of = |host: &Host| self.upstreams.registries.config_for(host)?.tls.clone();
+        let authority = &request.url[url::Position::BeforeHost..url::Position::AfterPort];
+        let own_tls = authority.parse().ok().and_then(|host| tls_of(&host));
+        let endpoint = &self.route.endpoint;
+        let tls = own_tls.or_else(|| tls_of(endpoint.host()));
+        request.headers.insert(VIA, self.via.clone());
+        let path = Path { tls, guarded: self.route.guarded, patience: self.patience };
+        let response = self.upstreams.transport.send(request, &path).await?;
+        self.health.note_answer();
+        if self.is_loop(&response) && !self.route.guarded && self.is_home(response.url()) {
+            self.upstreams.loops.remember(endpoint);
+        }
+        Ok(response)
+    }
+
+    pub(super) fn is_home(&self, url: &Url) -> bool {
+        self.route.endpoint.as_str().parse::<Url>().is_ok_and(|home| home.origin() == url.origin())
+    }
+
+    pub(super) fn is_loop(&self, response: &Response) -> bool {
+        self.upstreams.loops.is_own_refusal(response.headers())
+    }
+
+    fn credentials(&self) -> Option<&Credentials> {
+        self.upstreams.registries.config_for(self.route.endpoint.host())?.credentials.as_ref()
+    }
+
+    /// What a server must not get into our messages by echoing it.
+    pub(super) fn secrets(&self, authorization: Option<&HeaderValue>) -> Vec<String> {
+        let sent =
+            authorization.and_then(|value| value.to_str().ok()?.split_once(' ')).map(|(_, secret)| secret);
+        let configured = self.credentials().map(|credentials| match credentials {
+            Credentials::Password { password: secret, .. } | Credentials::IdentityToken(secret) => {
+                secret.expose()
+            }
+        });
+        // Blanking a very short one would point at it, by mangling the words around it.
+        sent.into_iter().chain(configured).filter(|secret| secret.len() >= 4).map(str::to_owned).collect()
+    }
+
+    /// The repository as the server sees it.
+    pub(super) fn scope_name(&self) -> String {
+        match self.route.endpoint.namespace() {
+            Some(namespace) => format!("{namespace}/{}", self.route.repository),
+            None => self.route.repository.to_string(),
+        }
+    }
+
+    fn with_advice(&self, failure: Failure) -> Failure {
+        let host = self.route.endpoint.host();
+        match failure.cause {
+            Cause::Guarded => {
+                let registry = host.clone().canonical();
+                let yaml = format!("mirrors: {{\"{registry}\": {{endpoint: [\"https://{host}\"]}}}}");
+                failure.with_note(format!("to allow it, add to registries.yaml: {yaml}"))
+            }
+            Cause::Denied if self.credentials().is_none() => {
+                failure.with_note(format!("it may not exist, or need a login under configs.\"{host}\".auth"))
+            }
+            _ => failure,
+        }
+    }
+}
+
+async fn location(response: &mut Response) -> Result<Url, Failure> {
+    reply::drain(response).await;
+    let target = response.headers().get(LOCATION).map(|value| String::from_utf8_lossy(value.as_bytes()));
+    let target = target.and_then(|target| response.url().join(&target).ok());
+    let target = target.filter(|target| matches!(target.scheme(), "http" | "https"));
+    target.ok_or_else(|| Failure::at(response.url(), Cause::Nonsense, "a redirect without a usable Location"))
+}
+
+fn too_many_redirects(asked: &Url) -> Failure {
+    Failure::at(asked, Cause::Nonsense, format!("more than {MAX_REDIRECTS} redirects"))
+}
