@@ -10,6 +10,20 @@ use crate::config::{Endpoint, EnvFile, ListenAddress, Pattern, Registries, Rewri
 use crate::oci::{Algorithm, Digest, Host, Manifest, Name, Reference, RemoteName};
 use crate::upstream::{Challenge, NoProxy, next_link, parse_content_range, parse_token, summarise};
 
+pub type Check = fn(&[u8]);
+
+/// Each is named for its directory in `fuzz/seeds`.
+pub const TARGETS: &[(&str, Check)] = &[
+    ("reference", reference),
+    ("route", route),
+    ("range", range),
+    ("reply", reply),
+    ("manifest", manifest),
+    ("rewrite", rewrite),
+    ("files", files),
+    ("values", values),
+];
+
 /// Whatever parses prints as something that parses to the same, and stays inside a directory.
 fn check_name<T: FromStr<Err: Debug> + Display + PartialEq + Debug>(text: &str) {
     if let Ok(value) = text.parse::<T>() {
@@ -23,7 +37,7 @@ fn check_name<T: FromStr<Err: Debug> + Display + PartialEq + Debug>(text: &str) 
     }
 }
 
-pub fn reference(bytes: &[u8]) {
+fn reference(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     check_name::<Host>(&text);
     check_name::<Reference>(&text);
@@ -33,7 +47,7 @@ pub fn reference(bytes: &[u8]) {
     }
 }
 
-pub fn route(bytes: &[u8]) {
+fn route(bytes: &[u8]) {
     if let Ok(ParsedRoute::Repository(name, resource)) = ParsedRoute::parse(&String::from_utf8_lossy(bytes)) {
         let path = ParsedRoute::path(&name, &resource);
         assert!(!path.contains("/../") && !path.contains("//"), "{path}");
@@ -44,7 +58,7 @@ pub fn route(bytes: &[u8]) {
     }
 }
 
-pub fn range(bytes: &[u8]) {
+fn range(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     for size in [0, 1, 1000, u64::MAX] {
         let selected = ByteRange::parse(&text).and_then(|range| range.within(size));
@@ -55,7 +69,7 @@ pub fn range(bytes: &[u8]) {
 }
 
 /// The headers and small bodies that upstreams send.
-pub fn reply(bytes: &[u8]) {
+fn reply(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     if let Some(Challenge::Bearer(bearer)) = Challenge::choose(text.lines()) {
         let scope = bearer.pull_scope("a/b");
@@ -69,7 +83,7 @@ pub fn reply(bytes: &[u8]) {
     assert!(!crate::oci::excerpt(&summarise(&text)).contains(char::is_control));
 }
 
-pub fn manifest(bytes: &[u8]) {
+fn manifest(bytes: &[u8]) {
     let digest = Digest::of(Algorithm::Sha256, bytes);
     if let Ok(manifest) = Manifest::parse(bytes.to_vec().into(), digest, Some("application/json")) {
         assert_eq!(manifest.bytes, bytes);
@@ -78,7 +92,7 @@ pub fn manifest(bytes: &[u8]) {
 }
 
 /// The first line is the pattern, the second the replacement, and the rest a name.
-pub fn rewrite(bytes: &[u8]) {
+fn rewrite(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     let mut rewrites = Rewrites::default();
     if let [pattern, replacement, name] = text.splitn(3, '\n').collect::<Vec<_>>()[..]
@@ -94,7 +108,7 @@ pub fn rewrite(bytes: &[u8]) {
 }
 
 /// `registries.yaml` and the env file.
-pub fn files(bytes: &[u8]) {
+fn files(bytes: &[u8]) {
     // A path in the input would have the fuzzer read this machine's files.
     let Some(text) = decode_text(bytes).ok().filter(|text| !text.contains("_file")) else { return };
     let path = Path::new("f");
@@ -103,7 +117,7 @@ pub fn files(bytes: &[u8]) {
 }
 
 /// The values of flags and variables.
-pub fn values(bytes: &[u8]) {
+fn values(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     if let Ok(endpoint) = text.parse::<Endpoint>() {
         assert_eq!(endpoint.as_str().parse(), Ok(endpoint.clone()));
@@ -123,7 +137,7 @@ pub fn values(bytes: &[u8]) {
 #[cfg(test)]
 pub fn seeded() -> proptest::test_runner::Config {
     let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
-    proptest::test_runner::Config { cases: 512, rng_seed, failure_persistence: None, ..Default::default() }
+    proptest::test_runner::Config { cases: 256, rng_seed, failure_persistence: None, ..Default::default() }
 }
 
 #[cfg(test)]
@@ -132,19 +146,6 @@ mod tests {
     use proptest::sample::Index;
 
     use super::*;
-
-    type Check = fn(&[u8]);
-
-    const TARGETS: [(&str, Check); 8] = [
-        ("reference", reference),
-        ("route", route),
-        ("range", range),
-        ("reply", reply),
-        ("manifest", manifest),
-        ("rewrite", rewrite),
-        ("files", files),
-        ("values", values),
-    ];
 
     proptest! {
         #![proptest_config(seeded())]

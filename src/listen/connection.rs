@@ -114,12 +114,8 @@ impl<A: Application> Server<A> {
         activity: Arc<Activity>,
         mappings: Option<Mappings>,
     ) -> bool {
-        let connection = http1::Builder::new()
-            .max_buf_size(MAX_HEADER_BYTES)
-            // Body slices must reach the socket uncopied.
-            .writev(true)
-            .header_read_timeout(None)
-            .serve_connection(TokioIo::new(io), self.service(client, activity.clone(), mappings));
+        let connection =
+            http1().serve_connection(TokioIo::new(io), self.service(client, activity.clone(), mappings));
         self.drive(pin!(connection), &activity, |connection| connection.graceful_shutdown()).await
     }
 
@@ -169,6 +165,13 @@ impl<A: Application> Server<A> {
             }
         }
     }
+}
+
+pub fn http1() -> http1::Builder {
+    let mut builder = http1::Builder::new();
+    // With `writev`, body slices reach the socket uncopied. Time-outs are `Activity`'s job.
+    builder.max_buf_size(MAX_HEADER_BYTES).writev(true).header_read_timeout(None);
+    builder
 }
 
 async fn refuse_as_full(io: impl AsyncWrite + Unpin) -> bool {

@@ -81,3 +81,63 @@ impl AsyncWrite for Socket<'_> {
         Pin::new(&mut *self.stream).poll_shutdown(context)
     }
 }
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::convert::Infallible;
+    use std::io::Write;
+    use std::sync::atomic::Ordering::Relaxed;
+
+    use futures_util::TryStreamExt;
+    use http_body_util::StreamBody;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    /// Sends `10..` of a file twice over one connection, cutting the file to `cut_to` once it is mapped.
+    async fn exchange(content: &[u8], cut_to: u64) -> Vec<u8> {
+        let mut file = tempfile::tempfile().unwrap();
+        file.write_all(content).unwrap();
+        let (file, size, mappings) = (Arc::new(file), content.len() as u64, Mappings::default());
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let mut client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        let serve = async {
+            let service = hyper::service::service_fn(|_| {
+                let windows =
+                    mappings.send(file.clone(), 10..size, ()).unwrap().map_ok(http_body::Frame::data);
+                file.set_len(cut_to).unwrap();
+                let reply = http::Response::builder().header("content-length", size - 10);
+                std::future::ready(Ok::<_, Infallible>(reply.body(StreamBody::new(windows)).unwrap()))
+            });
+            let mut stream = listener.accept().await.unwrap().0;
+            let socket = Socket { stream: &mut stream, activity: None, mappings: Some(mappings.clone()) };
+            let _ = crate::listen::connection::http1()
+                .serve_connection(hyper_util::rt::TokioIo::new(socket), service)
+                .await;
+        };
+        let mut received = Vec::new();
+        let ask = async {
+            client
+                .write_all(b"GET / HTTP/1.1\r\n\r\nGET / HTTP/1.1\r\nconnection: close\r\n\r\n")
+                .await
+                .unwrap();
+            let _ = client.read_to_end(&mut received).await;
+        };
+        tokio::join!(serve, ask);
+        received
+    }
+
+    /// That hyper passes body slices on uncopied is its behaviour, not its promise.
+    #[tokio::test]
+    async fn every_body_byte_goes_by_sendfile_and_a_cut_file_only_aborts() {
+        let content: Vec<u8> = (0..9_000_000_u32).map(|index| (index % 251) as u8).collect();
+        let received = exchange(&content, content.len() as u64).await;
+        let body_start = received.windows(4).position(|window| window == b"\r\n\r\n").unwrap() + 4;
+        assert!(received[body_start..].starts_with(&content[10..]) && received.ends_with(&content[10..]));
+        assert_eq!(crate::zero_copy::BYTES_SENT.load(Relaxed), 2 * (content.len() as u64 - 10));
+
+        let received = exchange(&content, 1000).await;
+        assert!(received.len() < 2000);
+    }
+}

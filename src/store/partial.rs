@@ -104,16 +104,12 @@ impl Store {
     pub(super) fn index_partials(&self) -> io::Result<()> {
         files::each_entry(&self.layout.partials(), |name, entry| {
             let (path, Some((digest, suffix))) = (entry.path(), name.split_once('.')) else { return Ok(()) };
+            let is_marker = suffix.contains('.');
             match Digest::from_dashed(digest) {
-                Some(_) if suffix.contains('.') => {
-                    if !path.with_extension("").try_exists()? {
-                        files::remove(&path)?;
-                    }
-                }
-                Some(_) => self.shelve(path.into(), &entry.metadata()?)?,
-                None => {}
+                Some(_) if !is_marker => self.shelve(path.into(), &entry.metadata()?),
+                Some(_) if !path.with_extension("").try_exists()? => fs::remove_file(&path),
+                _ => Ok(()),
             }
-            Ok(())
         })
     }
 

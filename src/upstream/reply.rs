@@ -162,7 +162,7 @@ mod tests {
         let wait = |text: &str| retry_after(&HeaderMap::from_iter([(RETRY_AFTER, text.parse().unwrap())]));
         assert_eq!(wait("60"), Some(Duration::from_secs(60)));
         assert_eq!(wait("99999999999"), Some(MAX_WAIT));
-        assert_eq!(wait("Fri, 31 Dec 2999 23:59:59 GMT"), Some(MAX_WAIT));
+        assert_eq!(wait("Tue, 31 Dec 2999 23:59:59 GMT"), Some(MAX_WAIT));
         assert_eq!(wait("soon"), None);
     }
 }
