@@ -2,6 +2,7 @@
 
 mod healthcheck;
 mod serve;
+mod setup;
 mod variables;
 mod verify;
 
@@ -17,6 +18,8 @@ use crate::config::EnvFile;
 enum Command {
     /// Serve the registry API
     Serve(Box<serve::Args>),
+    /// Print the configuration that sends a client's pulls through pullgate
+    Setup(setup::Args),
     /// Hash everything stored, remove damaged cached blobs, and report damaged pushed ones
     Verify(verify::Args),
     /// Succeed if the server on this machine answers
@@ -42,6 +45,7 @@ fn execute() -> anyhow::Result<()> {
     let warnings = variables::check(&definition, &file)?;
     match Command::from_arg_matches(&definition.get_matches())? {
         Command::Serve(args) => serve::run(*args, warnings),
+        Command::Setup(args) => setup::run(&args),
         Command::Verify(args) => verify::run(&args),
         Command::Healthcheck(args) => healthcheck::run(&args),
     }

@@ -1,0 +1,99 @@
+//! The `registries.yaml` of k3s and RKE2 nodes, which k3d and Rancher embed.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+
+use super::plan::{Plan, indent};
+use super::request::{Address, Request};
+
+pub const NO_FALLBACK_OPTION: &str = "disable-default-registry-endpoint";
+
+pub fn k3s(request: &Request) -> Plan {
+    let mut plan = Plan::default();
+    add_node_files(&mut plan, request, "k3s");
+    plan.command("Restart k3s on each node (the unit is k3s-agent on agents)", "systemctl restart k3s");
+    add_advice(&mut plan, request);
+    plan
+}
+
+pub fn rke2(request: &Request) -> Plan {
+    let mut plan = Plan::default();
+    let registries = add_node_files(&mut plan, request, "rke2");
+    plan.command(
+        "Restart RKE2 on each node (the unit is rke2-agent on agents)",
+        "systemctl restart rke2-server",
+    );
+    plan.file(
+        "Under Rancher: its agent pulls the RKE2 installer by itself, and reads this file",
+        "/etc/rancher/agent/registries.yaml",
+        registries,
+    );
+    plan.snippet(
+        "Under Rancher: merge this into the cluster (clusters.provisioning.cattle.io), \
+         from which Rancher overwrites both registries.yaml files",
+        rancher_spec(request),
+    );
+    plan.note(
+        "Provisioning needs a pullgate outside the cluster: a node pulls the installer, the RKE2 runtime \
+         and the system images before any pod can run.",
+    );
+    add_advice(&mut plan, request);
+    plan
+}
+
+/// Returns the text of the node's `registries.yaml`.
+fn add_node_files(plan: &mut Plan, request: &Request, distribution: &str) -> String {
+    let directory = format!("/etc/rancher/{distribution}");
+    let ca_path = format!("{directory}/pullgate-ca.crt");
+    plan.trust(request, &ca_path);
+    let registries = registries_yaml(request, &request.address, &ca_path);
+    plan.file("On every node, send pulls to pullgate", format!("{directory}/registries.yaml"), &registries);
+    if !request.fallback {
+        plan.file(
+            "On every node, switch off containerd's fallback",
+            format!("{directory}/config.yaml.d/50-pullgate.yaml"),
+            format!("{NO_FALLBACK_OPTION}: true\n"),
+        );
+    }
+    registries
+}
+
+fn add_advice(plan: &mut Plan, request: &Request) {
+    plan.note(
+        "Keep rewrites and upstream passwords on pullgate alone: give the nodes' present registries.yaml \
+         to pullgate serve --registries. A rewrite left on a node would be applied twice.",
+    );
+    plan.offer_no_fallback(request);
+    plan.warn_of_loopback(request, "node");
+}
+
+/// A file that makes a node dial `endpoint`, and find the request's CA at `ca_path`.
+pub fn registries_yaml(request: &Request, endpoint: &Address, ca_path: &str) -> String {
+    let mut yaml = mirrors(request, endpoint);
+    if request.ca.is_some() {
+        yaml += &format!("configs:\n  \"{}\":\n    tls:\n      ca_file: {ca_path}\n", endpoint.host);
+    }
+    yaml
+}
+
+fn mirrors(request: &Request, endpoint: &Address) -> String {
+    let own_name = request.address.host.to_string();
+    let mut registries = request.mirrors_or(&["*"]);
+    // Without the wildcard, pushed images need an entry to be pulled over plain HTTP.
+    registries.extend((!request.mirrors.is_empty()).then_some(own_name.as_str()));
+    let entry = |registry| format!("  \"{registry}\":\n    endpoint:\n      - \"{endpoint}\"\n");
+    format!("mirrors:\n{}", registries.into_iter().map(entry).collect::<String>())
+}
+
+fn rancher_spec(request: &Request) -> String {
+    let mut registries = mirrors(request, &request.address);
+    if let Some(pem) = &request.ca {
+        registries +=
+            &format!("configs:\n  \"{}\":\n    caBundle: {}\n", request.address.host, STANDARD.encode(pem));
+    }
+    let mut spec = format!("spec:\n  rkeConfig:\n    registries:\n{}", indent(&registries, 3));
+    if !request.fallback {
+        spec += &format!("    machineGlobalConfig:\n      {NO_FALLBACK_OPTION}: true\n");
+    }
+    spec
+}
