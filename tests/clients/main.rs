@@ -1,0 +1,11 @@
+//! pullgate with real registries, runtimes and clients. Each test runs in a sandbox with no route out, so these
+//! need root. Run them with `scripts/test clients`, which installs the programs and builds the static binary.
+
+mod content;
+mod image;
+mod k3d;
+mod pulls;
+mod pushes;
+mod rewrites;
+mod setup;
+mod support;
