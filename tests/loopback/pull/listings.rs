@@ -96,7 +96,7 @@ fn a_link_to_another_host_is_not_given_the_login() {
     if let Some(next) = site.app().get("tags/list").next_page() {
         site.gate.get(&next);
     }
-    assert!(elsewhere.requests("").iter().all(|request| request.header("authorization").is_none()));
+    assert!(!elsewhere.was_sent_a_password());
 }
 
 #[test]

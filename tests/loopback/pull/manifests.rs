@@ -195,7 +195,7 @@ fn a_helm_chart_pulls_and_a_plus_in_its_tag_gets_a_hint() {
 
     site.upstream.forget_requests();
     for tag in ["100.2.0+up40.1.2", "100.2.0%2Bup40.1.2"] {
-        site.app().manifest(tag).is_error(400).mentions(&["+", "_"]);
+        site.app().manifest(tag).is_error(404).mentions(&["Helm", "'_'"]);
     }
     assert_eq!(site.upstream.count(""), 0);
 }
@@ -218,7 +218,7 @@ fn foreign_layers_are_neither_fetched_nor_required() {
         "application/vnd.oci.image.layer.nondistributable.v1.tar+gzip",
     ];
     for media_type in types {
-        let foreign = Blob::new(media_type, "kept elsewhere");
+        let foreign = Blob::new(media_type, format!("{media_type} kept elsewhere"));
         let image = Image::small(media_type).edited(|json| {
             let mut descriptor = foreign.descriptor();
             descriptor["urls"] = json!([elsewhere.url("/layer")]);

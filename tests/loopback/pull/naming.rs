@@ -210,7 +210,7 @@ fn malformed_names_and_digests_reach_neither_the_upstream_nor_the_disk() {
         format!("sha256:{}", "g".repeat(64)),
         format!("sha512:{hex}"),
         format!("md5:{}", &hex[..32]),
-        "sha256:..%2f..%2fformat".into(),
+        "sha256:..".into(),
     ];
     for name in names {
         let repo = site.gate.repo(name);
@@ -222,6 +222,7 @@ fn malformed_names_and_digests_reach_neither_the_upstream_nor_the_disk() {
             site.app().get(&format!("{kind}/{digest}")).has_error(400, "DIGEST_INVALID");
         }
     }
+    site.app().get("blobs/sha256:..%2f..%2fformat").is_error(404);
     for ns in ["a.test/path", "user@a.test", "a.test:port", "a.test:99999", "..", "a test", "[::1"] {
         site.gate.repo(APP).ns(ns).manifest("v1").is_error(400);
     }

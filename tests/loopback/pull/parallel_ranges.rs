@@ -54,7 +54,7 @@ fn an_upstream_without_ranges_gets_one_stream_after_a_few_tries() {
         let site = large_layer(&[]);
         site.upstream.set_ranges(ranges);
         site.pull_layer();
-        assert!(site.upstream.count(site.layer()) <= 10, "{ranges:?}");
+        assert!((2..=10).contains(&site.upstream.count(site.layer())), "{ranges:?}");
     }
 }
 
@@ -73,6 +73,7 @@ fn ranges_that_are_cut_throttled_or_misplaced_are_made_up_for() {
             move |request, reply| if starts_later(request) { fault(reply) } else { reply },
         );
         site.pull_layer();
+        assert!(site.upstream.requests("").iter().any(starts_later));
     }
 }
 
@@ -83,6 +84,7 @@ fn a_wrong_byte_in_one_range_never_completes() {
         .on(site.layer(), |request, reply| if starts_later(request) { reply.corrupt() } else { reply });
     let response = site.app().blob(site.layer());
     assert!(!response.is_clean_success() || response.body == site.layer().bytes);
+    assert!(site.upstream.requests("").iter().any(starts_later));
     site.upstream.behave();
     site.pull_layer();
 }

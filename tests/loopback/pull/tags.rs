@@ -113,12 +113,15 @@ fn a_tag_is_not_vouched_for_when_its_manifest_cannot_be_had() {
 }
 
 #[test]
-fn a_tag_goes_when_its_manifest_is_evicted() {
-    let site = Site::with_flags(&["--cache-size", "1MiB"]).warmed();
+fn a_tag_is_not_vouched_for_once_its_manifest_is_evicted() {
+    let mut site = Site::with_flags(&["--cache-size", "1MiB"]).warmed();
     site.crowd_out(&site.image.manifest);
     site.upstream.stop();
+    // The manifest may still be in memory, until the restart.
+    let by_digest = site.app().manifest(&site.image.manifest.digest);
+    site.app().head_manifest("v1").has_status(by_digest.status);
+    site.gate.restart();
     site.app().head_manifest("v1").has_status(503);
-    wait_until("the tag's file to go", || site.gate.files("cache/tags").is_empty());
 }
 
 #[test]

@@ -26,7 +26,7 @@ fn names_may_have_255_characters_and_tags_128() {
 
     site.upstream.forget_requests();
     hub(&site.gate, &format!("{name}n")).manifest("v1").has_error(400, "NAME_INVALID").mentions(&["255"]);
-    hub(&site.gate, &name).manifest(&format!("{tag}t")).is_error(400);
+    hub(&site.gate, &name).manifest(&format!("{tag}t")).is_error(404).mentions(&["128"]);
     assert_eq!(site.upstream.count("/manifests/"), 0);
 }
 
@@ -159,7 +159,7 @@ fn downloads_beyond_the_limit_are_refused_and_the_others_finish() {
     let answer = site.upstream.hold_headers("/blobs/");
     let blobs: Vec<_> = (0..LIMIT + 20).map(|number| site.add_blob(&number.to_string(), 16)).collect();
     let clients: Vec<_> = blobs.iter().map(|blob| site.app().blob_call("GET", blob).begin()).collect();
-    wait_until("the surplus to be refused", || site.gate.log().matches("status=503").count() >= 20);
+    wait_until("the surplus to be refused", || site.gate.log().matches("status=429").count() >= 20);
     site.pull_layer();
 
     answer.open();

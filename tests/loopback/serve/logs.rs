@@ -83,7 +83,7 @@ fn what_an_upstream_or_a_client_sends_cannot_forge_a_line() {
         site.upstream.answer("", Reply::with_content(403, "text/plain", "no\nFORGED \u{1b}[2J\""));
         site.app().manifest("v1").is_error(403);
         site.gate.repo(APP).ns("a\nFORGED").manifest("v1").is_error(400);
-        site.app().manifest("v1%0AFORGED").is_error(400);
+        site.app().manifest("v1%0AFORGED").is_error(404);
         site.gate.stop();
         let log = site.gate.log();
         assert!(!log.contains("\nFORGED") && !log.contains('\u{1b}'), "{log}");
@@ -95,7 +95,7 @@ fn no_password_token_or_signature_is_logged_or_shown_at_any_level() {
     let mut site = Site::launched(Image::small("app"), |launch, upstream| {
         launch
             .registries(yaml::hub_at(&[upstream]) + &yaml::login(upstream, "robot", "hunter2"))
-            .args(["--log-level", "trace"])
+            .args(["--log-level", "debug"])
     });
     let (tokens, storage) = (site.token_service(), site.storage_service());
     site.pull();

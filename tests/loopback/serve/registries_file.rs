@@ -94,10 +94,14 @@ fn a_bad_rewrite_rule_is_refused_by_name() {
 #[test]
 fn missing_or_useless_tls_files_are_refused_by_name() {
     let launch = pullgate();
+    let ca = testkit::TestCa::generate();
     let not_pem = launch.write("not.pem", "hello");
     assert_refused(&yaml::config("a.test", "tls: { ca_file: /missing/ca.pem }"), &["/missing/ca.pem"]);
     assert_refused(&yaml::config("a.test", &format!("tls: {{ ca_file: {not_pem:?} }}")), &["not.pem"]);
-    assert_refused(&yaml::config("a.test", &format!("tls: {{ cert_file: {not_pem:?} }}")), &["key_file"]);
+    assert_refused(
+        &yaml::config("a.test", &format!("tls: {{ cert_file: {:?} }}", ca.cert_file())),
+        &["ca.crt", "private key"],
+    );
 }
 
 #[test]

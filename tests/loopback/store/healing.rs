@@ -67,24 +67,20 @@ fn a_cache_directory_that_is_removed_while_serving_comes_back() {
 }
 
 #[test]
-fn stray_and_temporary_files_do_not_stop_the_start_and_are_swept() {
+fn the_start_sweeps_its_own_temporary_files_and_steps_over_strays() {
     let mut site = Site::start().warmed();
     site.gate.kill();
-    let strays = [
-        "staging/left-over",
-        "cache/partial/left-over",
-        "cache/blobs/sha256/notes.txt",
-        "cache/tags/.DS_Store",
-    ];
-    for name in strays {
-        fs::write(site.gate.data_dir().join(name), "stray").unwrap();
+    let empty_download = format!("cache/partial/{}.0", site.layer().digest.replace(':', "-"));
+    let temporary = ["staging/pullgate-left-over", &empty_download];
+    let strays =
+        ["staging/notes.txt", "cache/partial/notes", "cache/blobs/sha256/notes.txt", "cache/tags/.DS_Store"];
+    for name in temporary.iter().chain(&strays) {
+        fs::write(site.gate.data_dir().join(name), "").unwrap();
     }
     site.upstream.stop();
     site.gate.restart();
     site.pull();
-    wait_until("the sweep", || {
-        site.gate.files("staging").is_empty() && site.gate.files("cache/partial").is_empty()
-    });
+    assert_eq!(temporary.map(|name| site.gate.data_dir().join(name).exists()), [false; 2]);
 }
 
 #[test]

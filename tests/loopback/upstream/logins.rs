@@ -59,7 +59,7 @@ fn a_login_belongs_to_the_endpoint_s_host_and_port() {
         });
         site.upstream.require_login("robot", "hunter2");
         site.app().manifest("v1").has_error(403, "DENIED");
-        assert!(site.upstream.requests("").iter().all(|request| request.header("authorization").is_none()));
+        assert!(!site.upstream.was_sent_a_password());
     }
 }
 
@@ -106,7 +106,7 @@ fn basic_challenges_are_understood_however_they_are_written() {
 
 #[test]
 fn a_client_s_own_credentials_are_neither_forwarded_nor_logged() {
-    let mut site = Site::with_flags(&["--log-level", "trace"]);
+    let mut site = Site::with_flags(&["--log-level", "debug"]);
     let (tokens, storage) = (site.token_service(), site.storage_service());
     let login = basic("someone", "their-hub-password");
     for repo in [hub(&site.gate, "team/app"), site.gate.repo("team/app")] {

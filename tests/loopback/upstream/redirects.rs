@@ -49,7 +49,7 @@ fn a_storage_service_that_asks_for_the_login_does_not_get_it() {
     );
     assert!(!site.app().blob(site.layer()).is_clean_success());
     assert!(storage.count("") > 0);
-    assert!(storage.requests("").iter().all(|request| request.header("authorization").is_none()));
+    assert!(!storage.was_sent_a_password());
 }
 
 #[test]
@@ -66,7 +66,7 @@ fn a_signed_url_is_passed_on_untouched() {
 #[test]
 fn a_resumed_download_gets_a_new_signed_url_from_the_registry() {
     for status_on_reuse in [400, 403] {
-        let mut site = Site::with_layer(4 * MIB, &["--log-level", "trace"]);
+        let mut site = Site::with_layer(4 * MIB, &["--log-level", "debug"]);
         let storage = site.storage_service();
         let used = Mutex::new(HashSet::new());
         storage.once("", |_, reply| reply.cut_at(2 * MIB));

@@ -58,9 +58,9 @@ fn the_fallback_gets_the_original_name_and_none_of_the_mirror_s_credentials() {
         gate.repo("library/alpine").ns(registry.host()).pull("3", &image);
         assert!(mirror.count("/v2/dockerhub/library/alpine/manifests/3") > 0);
         assert_eq!(registry.count("ns="), 0);
-        for request in [registry.requests(""), tokens.requests("")].concat() {
-            assert!(!request.header("authorization").is_some_and(|value| value.starts_with("Basic")));
-        }
+        assert!(
+            mirror.was_sent_a_password() && !registry.was_sent_a_password() && !tokens.was_sent_a_password()
+        );
     }
 }
 

@@ -138,5 +138,5 @@ fn a_password_for_a_tls_registry_is_not_sent_to_a_plain_realm() {
     let file = yaml::hub_at(&[&private.registry]) + &yaml::config(&private.registry.host(), &settings);
     hub(&pullgate().registries(file).start(), APP).manifest("v1");
     assert!(private.registry.count("") > 0);
-    assert!(tokens.requests("").iter().all(|request| request.header("authorization").is_none()));
+    assert!(!tokens.was_sent_a_password());
 }

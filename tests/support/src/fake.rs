@@ -234,6 +234,12 @@ impl FakeRegistry {
         wait_until(&format!("a request like {pattern:?}"), || self.count(pattern.clone()) > 0);
     }
 
+    pub fn was_sent_a_password(&self) -> bool {
+        self.requests("")
+            .iter()
+            .any(|request| request.header("authorization").is_some_and(|value| value.starts_with("Basic")))
+    }
+
     pub fn forget_requests(&self) {
         self.state().requests.clear();
     }

@@ -83,14 +83,14 @@ impl Launch {
     }
 
     /// The bare binary in the clean environment, for any subcommand. The store and `registries.yaml`
-    /// are named by variables.
+    /// are named by variables, and last as long as this `Launch`.
     pub fn command(&self) -> Command {
         let mut words = self.wrapper.iter().map(OsString::as_os_str).chain([self.binary.as_os_str()]);
         let mut command = Command::new(words.next().unwrap());
         command.args(words).stdin(Stdio::null()).env_clear();
         command.envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
         command.env("HOME", self.scratch.path()).env("PULLGATE_DATA_DIR", &self.data_dir);
-        command.env("PULLGATE_ENV_FILE", self.write("env", ""));
+        command.env("PULLGATE_ENV_FILE", "/dev/null");
         command.envs(
             self.registries.iter().map(|yaml| ("PULLGATE_REGISTRIES", self.write("registries.yaml", yaml))),
         );
