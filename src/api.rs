@@ -31,6 +31,7 @@ pub use self::{
     range::{ByteRange, parse_chunk_range},
     route::Route as ParsedRoute,
 };
+use crate::listen::MAX_HEADER_BYTES;
 use crate::oci::{Code, Name};
 use crate::pull::{Call, Puller, Trace};
 use crate::push::Pusher;
@@ -93,6 +94,11 @@ impl Api {
         let mut body = RequestBody::new(body, self.client_timeout);
         let mut notes = Notes::default();
         let result = match Route::parse(head.uri.path()) {
+            _ if head_bytes(&head) > MAX_HEADER_BYTES => Err(ApiError::new(
+                StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+                Code::Unsupported,
+                format!("the request's headers are over the limit of {MAX_HEADER_BYTES} bytes"),
+            )),
             Ok(Route::Repository(name, resource)) => {
                 self.repository(&head, name, &resource, &mut body, mappings, &mut notes.trace).await
             }
@@ -177,6 +183,12 @@ impl Api {
             Passage::Circular => Err(ApiError::looped()),
         }
     }
+}
+
+/// hyper's own limit lets through whatever arrives in one read.
+fn head_bytes(head: &Parts) -> usize {
+    let headers = head.headers.iter().map(|(name, value)| name.as_str().len() + value.len() + 4);
+    headers.sum::<usize>() + head.uri.path_and_query().map_or(0, |target| target.as_str().len())
 }
 
 fn document(content_type: &'static str, bytes: impl Into<Bytes>) -> Response {

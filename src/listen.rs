@@ -22,6 +22,7 @@ use tokio_util::task::TaskTracker;
 
 pub use self::authority::Authority;
 pub use self::bind::{Listener, bind};
+pub use self::connection::MAX_HEADER_BYTES;
 pub use self::tls::Tls;
 use crate::zero_copy::Mappings;
 

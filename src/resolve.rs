@@ -229,7 +229,12 @@ fn remote(
     local: Option<&Repository>,
 ) -> Result<Target, Invalid> {
     if registry.is_docker_hub() && !repository.as_str().contains('/') {
-        repository = format!("library/{repository}").parse()?;
+        match (format!("library/{repository}").parse(), local) {
+            (Ok(official), _) => repository = official,
+            // Too long for Docker Hub, so it can only be ours.
+            (Err(_), Some(local)) => return Ok(Target::Local(local.clone())),
+            (Err(invalid), None) => return Err(invalid),
+        }
     }
     Ok(Target::Remote(Remote { name: RemoteName { registry, repository }, chosen_by, local: local.cloned() }))
 }

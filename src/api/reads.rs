@@ -8,6 +8,7 @@ use http::header::{
     X_CONTENT_TYPE_OPTIONS,
 };
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Version};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::body::Body;
 use super::error::ApiError;
@@ -15,7 +16,7 @@ use super::query::Query;
 use super::range::ByteRange;
 use super::route::{Resource, Route};
 use super::{Api, Context, JSON, Response, document, header_value};
-use crate::oci::{Code, Digest, INDEX, Reference, Repository, Tag};
+use crate::oci::{Code, Descriptor, Digest, INDEX, Reference, Repository, Tag};
 use crate::pull::{Blob, BlobSource, Intent, Outcome, PullError};
 use crate::resolve::{ChosenBy, Remote, Target};
 
@@ -120,7 +121,16 @@ impl Api {
         index
             .manifests
             .retain(|referrer| filter.is_none() || referrer.artifact_type.as_deref() == filter.as_deref());
-        let mut response = document(INDEX, index.to_bytes());
+        let next = keep_one_page(&mut index.manifests, context.query.digest("last")?).map(|last| {
+            let filter = filter
+                .iter()
+                .map(|kind| format!("&artifactType={}", utf8_percent_encode(kind, NON_ALPHANUMERIC)));
+            context.location(
+                &Resource::Referrers(subject.clone()),
+                &format!("last={last}{}", filter.collect::<String>()),
+            )
+        });
+        let mut response = linked(document(INDEX, index.to_bytes()), next);
         if filter.is_some() {
             response.headers_mut().insert("oci-filters-applied", HeaderValue::from_static("artifactType"));
         }
@@ -182,7 +192,30 @@ fn content(digest: &Digest) -> Response {
 }
 
 fn paged(list: &serde_json::Value, next: Option<String>) -> Response {
-    let mut response = document(JSON, list.to_string());
+    linked(document(JSON, list.to_string()), next)
+}
+
+/// Keeps as many of the referrers after `last` as fit a manifest, and names the last if more follow.
+fn keep_one_page(referrers: &mut Vec<Descriptor>, last: Option<Digest>) -> Option<Digest> {
+    /// Under the 4 MiB that most clients read, with room for the index around them.
+    const PAGE_BYTES: usize = (4 << 20) - 1024;
+    referrers.retain(|referrer| last.as_ref().is_none_or(|last| referrer.digest > *last));
+    referrers.sort_by(|left, right| left.digest.cmp(&right.digest));
+    let mut bytes = 0;
+    let overflows = |referrer: &Descriptor| {
+        bytes += serde_json::to_vec(referrer).map_or(0, |json| json.len() + 1);
+        bytes > PAGE_BYTES
+    };
+    let count = referrers
+        .iter()
+        .position(overflows)
+        .map(|index| index.max(1))
+        .filter(|&count| count < referrers.len())?;
+    referrers.truncate(count);
+    referrers.last().map(|referrer| referrer.digest.clone())
+}
+
+fn linked(mut response: Response, next: Option<String>) -> Response {
     response
         .headers_mut()
         .extend(next.map(|next| (LINK, header_value(format_args!("<{next}>; rel=\"next\"")))));

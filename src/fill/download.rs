@@ -92,6 +92,7 @@ impl Download {
         let plan = Plan { routes: self.route.iter().cloned().collect(), via: self.plan.via.clone() };
         Self {
             range_end: Some(range.end),
+            route: self.route.clone(),
             size: self.size,
             ..Self::new(self.fills.clone(), self.order.clone(), plan, range.start)
         }

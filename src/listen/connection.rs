@@ -21,7 +21,7 @@ use super::{Application, Server, Tls};
 use crate::zero_copy::Mappings;
 
 const TLS_HANDSHAKE_RECORD: u8 = 0x16;
-const MAX_HEADER_BYTES: usize = 64 << 10;
+pub const MAX_HEADER_BYTES: usize = 64 << 10;
 const MAX_STREAMS: u32 = 128;
 /// How long a refused client gets to read why.
 const LINGER_TIME: Duration = Duration::from_secs(2);

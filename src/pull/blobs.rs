@@ -90,8 +90,12 @@ impl Puller {
         let (found, target) = self.store.run(look).await?;
         match (found, target) {
             (Some((stored, outcome)), target) => {
-                if let (Outcome::Hit, Target::Remote(remote)) = (outcome, target) {
-                    self.prefetch_layers_after(&remote.name, digest, &call.via, intent);
+                match (outcome, target) {
+                    (Outcome::Hit, Target::Remote(remote)) => {
+                        self.prefetch_layers_after(&remote.name, digest, &call.via, intent)
+                    }
+                    (_, Target::Remote(remote)) => call.trace.target = remote.local.map(Target::Local),
+                    (_, Target::Local(_)) => {}
                 }
                 call.trace.outcome = Some(outcome);
                 Ok(stored.into())

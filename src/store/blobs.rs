@@ -135,7 +135,7 @@ impl Store {
         for tier in [Tier::Cache, Tier::Kept] {
             let Some(file) = present(File::open(self.layout.blob(tier, digest)))? else { continue };
             let stamp = Stamp::from(&file.metadata()?);
-            let record = self.record(digest)?;
+            let record = self.record(tier, digest)?;
             let unchanged = record.verified == stamp;
             let blob = StoredBlob {
                 file: Arc::new(file),
@@ -149,8 +149,8 @@ impl Store {
         Ok(None)
     }
 
-    fn record(&self, digest: &Digest) -> io::Result<Record> {
-        Ok(files::read_json(&self.layout.record(digest))?.unwrap_or_default())
+    fn record(&self, tier: Tier, digest: &Digest) -> io::Result<Record> {
+        Ok(files::read_json(&self.layout.record(tier, digest))?.unwrap_or_default())
     }
 
     /// Settles a doubt about a blob, by hashing it if it has changed or is `suspect`.
@@ -168,6 +168,7 @@ impl Store {
                 if intact {
                     // If this fails the blob is only hashed again next time.
                     let _ = self.write_record(
+                        blob.tier,
                         digest,
                         Record { verified, ..Record::clone(&blob.record) },
                         MAX_RECORD_BYTES,
@@ -181,6 +182,7 @@ impl Store {
                         &self.layout.damaged(digest),
                         Durability::Promised,
                     )?;
+                    files::remove(&self.layout.record(Tier::Kept, digest))?;
                 } else {
                     tracing::warn!(%digest, "cached content is damaged and will be fetched again");
                 }
@@ -193,9 +195,9 @@ impl Store {
     }
 
     /// Returns the space that the record takes.
-    fn write_record(&self, digest: &Digest, mut record: Record, room: usize) -> io::Result<u64> {
+    fn write_record(&self, tier: Tier, digest: &Digest, mut record: Record, room: usize) -> io::Result<u64> {
         let bytes = record.encode(room)?;
-        self.write_file(&self.layout.record(digest), &bytes, Durability::Cache)?;
+        self.write_file(&self.layout.record(tier, digest), &bytes, Durability::Cache)?;
         Ok(on_disk(bytes.len() as u64))
     }
 
@@ -210,7 +212,7 @@ impl Store {
         record.add(provenance);
         if record != *blob.record {
             let room = taken + growth.as_ref().map_or(0, |space| space.bytes());
-            let taken = self.write_record(digest, record, MAX_RECORD_BYTES.min(room as usize))?;
+            let taken = self.write_record(blob.tier, digest, record, MAX_RECORD_BYTES.min(room as usize))?;
             if blob.tier == Tier::Cache {
                 self.ledger.set(Item::Blob(digest.clone()), on_disk(blob.size) + taken, Moment::now());
             }
@@ -227,13 +229,14 @@ impl Store {
         provenance: &Provenance,
     ) -> io::Result<Option<Lease>> {
         let _lock = self.lock_blob(digest);
-        let mut record = Record { verified: verified.into(), ..self.record(digest)? };
+        let kept = self.layout.blob(Tier::Kept, digest);
+        let tier = if kept.try_exists()? { Tier::Kept } else { Tier::Cache };
+        let mut record = Record { verified: verified.into(), ..self.record(tier, digest)? };
         record.add(provenance);
         // The record goes first. Without its blob it links nothing, and a crash here leaves a whole
         // download that is resumed with no upstream.
-        let taken = self.write_record(digest, record, MAX_RECORD_BYTES)?;
-        let kept = self.layout.blob(Tier::Kept, digest);
-        if kept.try_exists()? {
+        let taken = self.write_record(tier, digest, record, MAX_RECORD_BYTES)?;
+        if tier == Tier::Kept {
             return files::rename(path, &kept, Durability::Promised).map(|()| None);
         }
         files::rename(path, &self.layout.blob(Tier::Cache, digest), Durability::Cache)?;
@@ -244,24 +247,36 @@ impl Store {
     /// Moves a verified, synced file into the kept tier, in place of any other copy.
     pub(super) fn admit_kept(&self, path: &Path, digest: &Digest) -> io::Result<()> {
         let _lock = self.lock_blob(digest);
-        let verified = Stamp::from(&fs::metadata(path)?);
+        self.move_to_kept(path, fs::metadata(path).map(|metadata| Stamp::from(&metadata))?, digest)
+    }
+
+    /// The caller holds the blob's lock.
+    fn move_to_kept(&self, path: &Path, verified: Stamp, digest: &Digest) -> io::Result<()> {
+        let links = self.open_blob(digest)?.map(|(earlier, _)| Record::clone(&earlier.record));
+        self.write_record(
+            Tier::Kept,
+            digest,
+            Record { verified, ..links.unwrap_or_default() },
+            MAX_RECORD_BYTES,
+        )?;
         files::rename(path, &self.layout.blob(Tier::Kept, digest), Durability::Promised)?;
-        let _space = self.ledger.take(&Item::Blob(digest.clone()));
-        files::remove(&self.layout.blob(Tier::Cache, digest))?;
-        files::remove(&self.layout.damaged(digest))?;
-        self.write_record(digest, Record { verified, ..self.record(digest)? }, MAX_RECORD_BYTES).map(drop)
+        let cached = Item::Blob(digest.clone());
+        let _space = self.ledger.take(&cached);
+        self.remove_item(&cached)?;
+        files::remove(&self.layout.damaged(digest)).map(drop)
     }
 
     /// Takes a held blob out of eviction's reach. False if it is not held.
     pub(super) fn keep(&self, digest: &Digest) -> io::Result<bool> {
-        let Some(blob) = self.find(digest)? else { return Ok(false) };
+        let Some(_verified) = self.find(digest)? else { return Ok(false) };
         let _lock = self.lock_blob(digest);
-        let (cached, kept) = (self.layout.blob(Tier::Cache, digest), self.layout.blob(Tier::Kept, digest));
-        if blob.tier == Tier::Cache && cached.try_exists()? {
-            files::rename(&cached, &kept, Durability::Promised)?;
-            self.ledger.take(&Item::Blob(digest.clone()));
+        match self.open_blob(digest)? {
+            Some((blob, _)) if blob.tier == Tier::Cache => {
+                self.move_to_kept(&self.layout.blob(Tier::Cache, digest), blob.record.verified, digest)?;
+                Ok(true)
+            }
+            found => Ok(found.is_some()),
         }
-        kept.try_exists()
     }
 
     pub fn cache_manifest(&self, manifest: &Manifest, provenance: &Provenance) -> io::Result<()> {

@@ -103,7 +103,7 @@ impl Store {
                 collected.bytes += entry.metadata()?.len();
                 collected.blobs += 1;
                 files::remove(&entry.path())?;
-                files::remove(&self.layout.record(&digest))
+                files::remove(&self.layout.record(Tier::Kept, &digest))
             };
             if live.contains(&digest) { Ok(()) } else { self.unless_spared(&digest, remove).map(drop) }
         })?;

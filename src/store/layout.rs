@@ -31,12 +31,12 @@ impl Layout {
         by_digest(self.blobs(tier), digest)
     }
 
-    pub fn records(&self) -> PathBuf {
-        self.0.join("cache/records")
+    pub fn records(&self, tier: Tier) -> PathBuf {
+        self.0.join(if tier == Tier::Cache { "cache/records" } else { "kept/records" })
     }
 
-    pub fn record(&self, digest: &Digest) -> PathBuf {
-        by_digest(self.records(), digest)
+    pub fn record(&self, tier: Tier, digest: &Digest) -> PathBuf {
+        by_digest(self.records(tier), digest)
     }
 
     pub fn partials(&self) -> PathBuf {

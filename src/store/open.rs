@@ -112,12 +112,12 @@ impl Store {
             self.ledger.set(Item::Blob(digest), on_disk(entry.metadata()?.len()), Moment::default());
             Ok(())
         })?;
-        files::each_digest(&self.layout.records(), |digest, entry| {
-            let item = Item::Blob(digest.clone());
+        files::each_digest(&self.layout.records(Tier::Cache), |digest, entry| {
+            let item = Item::Blob(digest);
             if let Some(bytes) = self.ledger.bytes(&item) {
                 let metadata = entry.metadata()?;
                 self.ledger.set(item, bytes + on_disk(metadata.len()), metadata.modified()?.into());
-            } else if !self.layout.blob(Tier::Kept, &digest).try_exists()? {
+            } else {
                 fs::remove_file(entry.path())?;
             }
             Ok(())

@@ -106,7 +106,7 @@ impl Store {
         match item {
             Item::Blob(digest) => {
                 files::remove(&self.layout.blob(Tier::Cache, digest))?;
-                files::remove(&self.layout.record(digest))?;
+                files::remove(&self.layout.record(Tier::Cache, digest))?;
             }
             Item::Tag(path) => {
                 files::remove(path)?;
@@ -130,7 +130,9 @@ impl Store {
         for (item, used) in self.ledger.take_unsaved() {
             // At worst the item is evicted early after a restart.
             let _ = match &item {
-                Item::Blob(digest) => files::set_modified(&self.layout.record(digest), used.time()),
+                Item::Blob(digest) => {
+                    files::set_modified(&self.layout.record(Tier::Cache, digest), used.time())
+                }
                 Item::Tag(path) | Item::Partial(path) => files::set_modified(path, used.time()),
             };
         }

@@ -48,6 +48,15 @@ pub async fn fetch(
     let realm = asked.join(&challenge.realm).ok().filter(|realm| matches!(realm.scheme(), "http" | "https"));
     let realm =
         realm.ok_or_else(|| Failure::at(asked, Cause::Nonsense, "the challenge's realm is not a URL"))?;
+    if credentials.is_some()
+        && asked.scheme() == "https"
+        && realm.scheme() == "http"
+        && !visit.is_listed(&realm)
+    {
+        let why =
+            "the login would travel unencrypted; to allow that, name the token server's host under configs";
+        return Err(Failure::at(&realm, Cause::LoginRefused, why).after(asked, "token from"));
+    }
     let request = request(realm, challenge, &challenge.pull_scope(&visit.scope_name()), credentials);
     let secrets = visit.secrets(request.headers.get(AUTHORIZATION));
     let exchange = async {

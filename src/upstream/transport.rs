@@ -54,7 +54,8 @@ pub struct Transport {
 
 impl Transport {
     pub fn new(proxies: Proxies, connect_timeout: Duration) -> Self {
-        Self { clients: DashMap::new(), proxies, dns: Dns::default(), connect_timeout }
+        // DNS gives up first, so that the error names it.
+        Self { clients: DashMap::new(), proxies, dns: Dns::new(connect_timeout * 4 / 5), connect_timeout }
     }
 
     pub async fn send(&self, request: Request, path: &Path) -> Result<Response, Failure> {

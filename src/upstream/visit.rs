@@ -114,8 +114,7 @@ impl Visit {
 
     pub(super) async fn send_once(&self, mut request: Request) -> Result<Response, Failure> {
         let tls_of = |host: &Host| self.upstreams.registries.config_for(host)?.tls.clone();
-        let authority = &request.url[url::Position::BeforeHost..url::Position::AfterPort];
-        let own_tls = authority.parse().ok().and_then(|host| tls_of(&host));
+        let own_tls = host_of(&request.url).and_then(|host| tls_of(&host));
         let endpoint = &self.route.endpoint;
         let tls = own_tls.or_else(|| tls_of(endpoint.host()));
         request.headers.insert(VIA, self.via.clone());
@@ -126,6 +125,10 @@ impl Visit {
             self.upstreams.loops.remember(endpoint);
         }
         Ok(response)
+    }
+
+    pub(super) fn is_listed(&self, url: &Url) -> bool {
+        host_of(url).is_some_and(|host| self.upstreams.registries.lists(&host))
     }
 
     pub(super) fn is_home(&self, url: &Url) -> bool {
@@ -175,6 +178,10 @@ impl Visit {
             _ => failure,
         }
     }
+}
+
+fn host_of(url: &Url) -> Option<Host> {
+    url[url::Position::BeforeHost..url::Position::AfterPort].parse().ok()
 }
 
 async fn location(response: &mut Response) -> Result<Url, Failure> {
