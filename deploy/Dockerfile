@@ -14,10 +14,10 @@ HEALTHCHECK --interval=10s --timeout=5s --start-period=5s CMD ["/bin/pullgate", 
 ENTRYPOINT ["/bin/pullgate"]
 CMD ["serve"]
 
-# This stage stays above the Rust one, because the classic builder runs every stage that precedes its target.
+# The classic builder runs every stage above its target. So this one must come before the Rust one, and must
+# succeed in any context.
 FROM runtime AS prebuilt
-COPY root/ /
-COPY --chown=65532:0 state/ /var/lib/
+COPY . /
 
 FROM rust:1.95-bookworm AS build
 WORKDIR /src
@@ -25,5 +25,4 @@ COPY . .
 RUN scripts/build-image --stage /image
 
 FROM runtime
-COPY --from=build /image/root/ /
-COPY --from=build --chown=65532:0 /image/state/ /var/lib/
+COPY --from=build /image/ /
