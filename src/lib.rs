@@ -4,6 +4,7 @@
 
 mod admin;
 mod api;
+mod buffer;
 mod cli;
 mod config;
 mod fill;

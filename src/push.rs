@@ -119,7 +119,7 @@ impl Pusher {
         let upstream = self.puller.remote_behind(&call.asked);
         let is_first = !self.store.is_pushed(repository);
 
-        self.adopt_parts(call, upstream.as_ref(), repository, &manifest, 0).await?;
+        self.adopt_parts(call, upstream.as_ref(), repository, &manifest).await?;
         self.store_manifest(repository, &manifest, tag).await?;
 
         if let Some(Remote { name, .. }) = upstream.filter(|_| is_first) {

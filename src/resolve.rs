@@ -58,6 +58,16 @@ pub struct Route {
     pub guarded: bool,
 }
 
+impl Route {
+    /// Who answers here. A mirror speaks for each registry separately, and may only relay its word.
+    pub fn supplier(&self) -> String {
+        match &self.namespace {
+            Some(registry) => format!("{}?ns={registry}", self.endpoint),
+            None => self.endpoint.to_string(),
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unroutable {
     #[error(

@@ -13,6 +13,8 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use tokio::time::timeout;
 
+use crate::buffer::{Buffer, Full};
+
 /// How long an unwanted body is read and thrown away.
 const DISCARD_TIME: Duration = Duration::from_secs(5);
 
@@ -74,19 +76,17 @@ impl RequestBody {
         stream::try_unfold(self, |body| async { Ok(body.next().await?.map(|chunk| (chunk, body))) })
     }
 
-    /// The whole body, or `None` if it is longer than `limit`.
-    pub async fn collect(&mut self, limit: usize) -> io::Result<Option<Bytes>> {
+    pub async fn collect(&mut self, limit: usize) -> io::Result<Result<Buffer, Full>> {
         if self.incoming.size_hint().lower() > limit as u64 {
-            return Ok(None);
+            return Ok(Err(Full::TooLarge(limit)));
         }
-        let mut all = Vec::new();
+        let mut all = Buffer::new(limit);
         while let Some(chunk) = self.next().await? {
-            if all.len() + chunk.len() > limit {
-                return Ok(None);
+            if let Err(full) = all.extend(&chunk) {
+                return Ok(Err(full));
             }
-            all.extend_from_slice(&chunk);
         }
-        Ok(Some(all.into()))
+        Ok(Ok(all))
     }
 
     /// Closing on a client that is still sending resets the connection, and it would never see our error.

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 use std::io::{self, ErrorKind};
 
-use http::header::{ALLOW, RANGE, RETRY_AFTER};
+use http::header::{ALLOW, RANGE, RETRY_AFTER, SERVER};
 use http::{HeaderName, HeaderValue, Method, StatusCode};
 
 use super::route::BadRoute;
@@ -48,6 +48,7 @@ impl ApiError {
         let mut response = document(JSON, errors.to_string());
         *response.status_mut() = self.status;
         response.headers_mut().extend(self.headers);
+        response.headers_mut().insert(SERVER, HeaderValue::from_static("pullgate"));
         response
     }
 

@@ -72,6 +72,11 @@ impl Api {
         let blob = self.puller.blob(&mut context.call, digest, intent).await;
         let blob = blob.map_err(|error| context.refusal(error, Code::BlobUnknown))?;
 
+        if blob.size.is_none() && context.head.version == Version::HTTP_10 {
+            let message = "a blob of unknown size that does not fit the cache needs HTTP/1.1";
+            return Err(ApiError::new(StatusCode::HTTP_VERSION_NOT_SUPPORTED, Code::Unsupported, message));
+        }
+
         let mut response = content(digest);
         let headers = response.headers_mut();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/octet-stream"));

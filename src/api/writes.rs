@@ -10,6 +10,7 @@ use super::range::parse_chunk_range;
 use super::reads::CONTENT_DIGEST;
 use super::route::Resource;
 use super::{Api, Context, Response, header_value};
+use crate::buffer::Full;
 use crate::oci::{Algorithm, Code, Digest, MAX_MANIFEST_BYTES, Reference, Repository};
 use crate::push::{Chunk, PushError};
 use crate::store::Upload;
@@ -59,10 +60,14 @@ impl Api {
         body: &mut RequestBody,
     ) -> Result<Response, ApiError> {
         let repository = self.pusher.repository(&mut context.call).await?;
-        let bytes = body.collect(MAX_MANIFEST_BYTES).await.map_err(PushError::Body)?.ok_or_else(|| {
-            let message = format!("the manifest is larger than the limit of {MAX_MANIFEST_BYTES} bytes");
-            ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, Code::ManifestInvalid, message)
+        let buffer = body.collect(MAX_MANIFEST_BYTES).await.map_err(PushError::Body)?.map_err(|full| {
+            let (status, code) = match full {
+                Full::TooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, Code::ManifestInvalid),
+                Full::Crowded => (StatusCode::TOO_MANY_REQUESTS, Code::TooManyRequests),
+            };
+            ApiError::new(status, code, format!("cannot take the manifest: {full}"))
         })?;
+        let bytes = buffer.to_bytes();
         let content_type = context.head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
         let manifest =
             self.pusher.put_manifest(&mut context.call, &repository, reference, bytes, content_type).await?;

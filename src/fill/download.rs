@@ -53,6 +53,8 @@ pub struct Download {
     pub looks_wrong: bool,
     /// The bytes come from more than one reply, so wrong ones cannot be pinned on the last.
     pub is_spliced: bool,
+    /// A client sets the pace, so this download must not keep others from the endpoint.
+    pub is_paced_by_client: bool,
     fruitless_tries: usize,
     last_progress: Instant,
 }
@@ -82,6 +84,7 @@ impl Download {
             decoding: None,
             looks_wrong: false,
             is_spliced: position > 0,
+            is_paced_by_client: false,
             fruitless_tries: 0,
             last_progress: Instant::now(),
         }
@@ -173,6 +176,9 @@ impl Download {
 
     async fn read(&mut self, end: u64) -> Result<Option<Bytes>, Failure> {
         let Some(connection) = &mut self.connection else { return Ok(None) };
+        if self.is_paced_by_client {
+            connection.body.give_up_slot();
+        }
         loop {
             if connection.pending.is_empty() {
                 match connection.body.chunk().await? {

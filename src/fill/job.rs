@@ -12,7 +12,6 @@ use super::download::Download;
 use super::progress::{Attempt, Backing, End, Overflow, Progress};
 use super::writer::Writer;
 use super::{Fill, Fills, Order, parallel};
-use crate::config::Endpoint;
 use crate::oci::Hasher;
 use crate::resolve::Route;
 use crate::store::{Partial, Provenance};
@@ -76,7 +75,7 @@ impl Job {
     fn provenance(&self, supplier: Option<&Route>) -> Provenance {
         Provenance {
             name: self.order().name.clone(),
-            endpoint: supplier.map(|route| route.endpoint.clone()),
+            supplier: supplier.map(Route::supplier),
             media_type: None,
         }
     }
@@ -91,7 +90,7 @@ impl Job {
         if let Ok(Some(blob)) = self.fills.store.run(move |store| store.find(&digest)).await {
             let mut route = None;
             if !blob.is_linked_to(&self.order().name) {
-                route = self.confirm(|endpoint| blob.came_from(endpoint), Some(blob.size)).await?;
+                route = self.confirm(|supplier| blob.came_from(supplier), Some(blob.size)).await?;
                 if route.is_none() {
                     return Ok(None);
                 }
@@ -104,11 +103,11 @@ impl Job {
             );
             return Ok(Some(End::Verified));
         }
-        let endpoints = |fill: &Fill| {
-            fill.order.plan.routes.iter().map(|route| route.endpoint.clone()).collect::<Vec<_>>()
-        };
-        let ours = endpoints(&self.fill);
-        match earlier.iter().find(|other| endpoints(other).iter().any(|endpoint| ours.contains(endpoint))) {
+        let ours: Vec<String> = self.order().plan.routes.iter().map(Route::supplier).collect();
+        match earlier
+            .iter()
+            .find(|other| other.order.plan.routes.iter().any(|route| ours.contains(&route.supplier())))
+        {
             Some(leader) => self.follow(leader).await,
             None => Ok(None),
         }
@@ -118,12 +117,12 @@ impl Job {
     /// believed: any other could claim a digest just to get at them.
     async fn confirm(
         &self,
-        supplied: impl Fn(&Endpoint) -> bool,
+        supplied: impl Fn(&str) -> bool,
         size: Option<u64>,
     ) -> Result<Option<Route>, Failures> {
         let all = &self.order().plan;
         let plan = Plan {
-            routes: all.routes.iter().filter(|route| supplied(&route.endpoint)).cloned().collect(),
+            routes: all.routes.iter().filter(|route| supplied(&route.supplier())).cloned().collect(),
             via: all.via.clone(),
         };
         let ask = |visit: Visit| async move { visit.blob_size(&self.order().digest).await };
@@ -149,20 +148,19 @@ impl Job {
         };
         let Ok(Some(attempt)) = timeout(LEADER_WAIT, begun).await else { return Ok(None) };
         let supplied =
-            |endpoint: &Endpoint| attempt.route.as_ref().is_some_and(|route| route.endpoint == *endpoint);
+            |supplier: &str| attempt.route.as_ref().is_some_and(|route| route.supplier() == supplier);
         if self.confirm(supplied, attempt.size).await?.is_none() {
             return Ok(None);
         }
         leader.order.asked_for.store(true, std::sync::atomic::Ordering::Relaxed);
         loop {
-            let Progress { attempt: current, readable, end } = news.borrow_and_update().clone();
-            if !current.as_ref().is_some_and(|current| Arc::ptr_eq(current, &attempt))
-                || matches!(end, Some(End::Failed(_)))
-            {
+            let progress = news.borrow_and_update().clone();
+            let end = progress.end.clone();
+            if !progress.is_of(Some(&attempt)) || matches!(end, Some(End::Failed(_))) {
                 self.fill.progress.send_replace(Progress::default());
                 return Ok(None);
             }
-            self.fill.progress.send_replace(Progress { attempt: current, readable, end: end.clone() });
+            self.fill.progress.send_replace(progress);
             match end {
                 Some(End::Verified) => {
                     leader.retired().await;

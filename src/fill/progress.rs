@@ -22,6 +22,10 @@ pub struct Progress {
 }
 
 impl Progress {
+    pub fn is_of(&self, attempt: Option<&Arc<Attempt>>) -> bool {
+        self.attempt.as_ref().map(Arc::as_ptr) == attempt.map(Arc::as_ptr)
+    }
+
     /// Whether a client may be given headers.
     pub fn is_ready(&self) -> bool {
         self.end.is_some()

@@ -98,11 +98,14 @@ impl Reader {
         download
     }
 
+    fn is_verified(&self) -> bool {
+        let progress = self.news.borrow();
+        matches!(progress.end, Some(End::Verified)) && progress.is_of(self.attempt.as_ref())
+    }
+
     /// Waits until there are bytes beyond `offset`, or there will be no more.
     async fn wait_beyond(&mut self, offset: u64) -> io::Result<(u64, Option<End>)> {
-        let is_ours = |progress: &Progress| {
-            progress.attempt.as_ref().map(Arc::as_ptr) == self.attempt.as_ref().map(Arc::as_ptr)
-        };
+        let is_ours = |progress: &Progress| progress.is_of(self.attempt.as_ref());
         let ready = self
             .news
             .wait_for(|progress| progress.readable > offset || progress.end.is_some() || !is_ours(progress));
@@ -129,11 +132,15 @@ impl Cursor {
     async fn next(&mut self) -> io::Result<Option<Bytes>> {
         while let Some(mut chunk) = self.next_unverified().await? {
             self.range.start += chunk.len() as u64;
-            if self.range.is_empty() && !matches!(self.reader.news.borrow().end, Some(End::Verified)) {
+            if let Some(held_back) = self.last_byte.take() {
+                chunk = [held_back, chunk].concat().into();
+            }
+            // Of a blob of unknown size, any chunk may be the last.
+            if self.range.is_empty() || self.reader.size.is_none() {
+                if self.reader.is_verified() {
+                    return Ok(Some(chunk));
+                }
                 self.last_byte = Some(chunk.split_off(chunk.len() - 1));
-            } else if self.range.is_empty() {
-                // The verdict must be on the attempt that these bytes came from.
-                self.reader.wait_beyond(u64::MAX).await?;
             }
             if !chunk.is_empty() {
                 return Ok(Some(chunk));
@@ -173,7 +180,8 @@ struct PassThrough {
 
 impl PassThrough {
     fn new(reader: &Reader, overflow: &Overflow, position: u64) -> Self {
-        let download = overflow.download.lock().take().unwrap_or_else(|| reader.own_download(position));
+        let mut download = overflow.download.lock().take().unwrap_or_else(|| reader.own_download(position));
+        download.is_paced_by_client = true;
         Self { download, hasher: overflow.hasher.clone(), position, digest: reader.fill.order.digest.clone() }
     }
 

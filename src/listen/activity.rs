@@ -1,24 +1,42 @@
 //! Tells an idle or stalled client from one that is waiting for us.
 
 use std::pin::Pin;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use http_body::{Body, Frame};
+use parking_lot::Mutex;
 
 /// Looking at flags a few times per time-out is cheaper than resetting a timer for every request.
 const LOOKS_PER_TIMEOUT: u32 = 4;
+const OUR_MOVE: u32 = u32::MAX;
 
 #[derive(Default)]
 pub struct Activity {
     progressed: AtomicBool,
     /// Requests on which the next move is ours.
     waiting_for_us: AtomicU32,
+    /// For each long reply under HTTP/2, how many looks have found it waiting for the client. One
+    /// stream can stall there, and hold its blob, while the connection stays busy.
+    streams: Option<Mutex<Vec<Weak<AtomicU32>>>>,
 }
 
 impl Activity {
+    pub fn multiplexed() -> Self {
+        Self { streams: Some(Mutex::default()), ..Self::default() }
+    }
+
+    fn has_stalled_stream(&self) -> bool {
+        let Some(mut streams) = self.streams.as_ref().map(Mutex::lock) else { return false };
+        streams.retain(|stream| stream.strong_count() > 0);
+        let look = |looks: Arc<AtomicU32>| {
+            looks.try_update(Relaxed, Relaxed, |n| (n != OUR_MOVE).then(|| n + 1)).ok()
+        };
+        streams.iter().filter_map(Weak::upgrade).filter_map(look).max() >= Some(LOOKS_PER_TIMEOUT)
+    }
+
     pub fn note_progress(&self) {
         self.progressed.store(true, Relaxed);
     }
@@ -31,7 +49,7 @@ impl Activity {
     /// Ends when the client has let `timeout` pass without completing a request or taking a byte.
     pub async fn lapsed(&self, timeout: Duration) {
         let mut quiet = 0;
-        while quiet < LOOKS_PER_TIMEOUT {
+        while quiet < LOOKS_PER_TIMEOUT && !self.has_stalled_stream() {
             tokio::time::sleep(timeout / LOOKS_PER_TIMEOUT).await;
             let is_alive = self.progressed.swap(false, Relaxed) || self.waiting_for_us.load(Relaxed) > 0;
             quiet = if is_alive { 0 } else { quiet + 1 };
@@ -53,11 +71,20 @@ pub struct Watched<B> {
     body: B,
     activity: Arc<Activity>,
     waiting: Option<OurTurn>,
+    looks: Option<Arc<AtomicU32>>,
 }
 
 impl<B> Watched<B> {
     pub fn new(body: B, turn: &OurTurn) -> Self {
-        Self { body, activity: turn.0.clone(), waiting: None }
+        let looks = turn.0.streams.as_ref().map(|streams| {
+            let (looks, mut streams) = (Arc::default(), streams.lock());
+            if streams.len() == streams.capacity() {
+                streams.retain(|stream| stream.strong_count() > 0);
+            }
+            streams.push(Arc::downgrade(&looks));
+            looks
+        });
+        Self { body, activity: turn.0.clone(), waiting: None, looks }
     }
 }
 
@@ -72,10 +99,38 @@ impl<B: Body + Unpin> Body for Watched<B> {
         let frame = Pin::new(&mut self.body).poll_frame(context);
         self.activity.note_progress();
         self.waiting = frame.is_pending().then(|| self.activity.our_turn());
+        self.looks
+            .iter()
+            .for_each(|looks| looks.store(if frame.is_pending() { OUR_MOVE } else { 0 }, Relaxed));
         frame
     }
 
     fn is_end_stream(&self) -> bool {
         self.body.is_end_stream()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use http_body_util::BodyExt;
+    use tokio::time::{Instant, sleep};
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_stream_that_is_not_read_ends_a_connection_that_is_otherwise_busy() {
+        let (activity, began) = (Arc::new(Activity::multiplexed()), Instant::now());
+        let mut body = Watched::new(http_body_util::Full::new(&b"unread"[..]), &activity.our_turn());
+        let client = async {
+            for second in 0..100 {
+                activity.note_progress();
+                if second < 20 {
+                    body.frame().await;
+                }
+                sleep(Duration::from_secs(1)).await;
+            }
+        };
+        tokio::select! { () = activity.lapsed(Duration::from_secs(8)) => {}, () = client => {} }
+        assert!((27..=30).contains(&began.elapsed().as_secs()), "{:?}", began.elapsed());
     }
 }

@@ -99,6 +99,7 @@ impl<A: Application> Server<A> {
             return self.serve_http1(stream, client, activity, None).await;
         }
         stream.get_mut().0.activity = None;
+        let activity = Arc::new(Activity::multiplexed());
         let connection = http2::Builder::new(TokioExecutor::new())
             .max_header_list_size(MAX_HEADER_BYTES as u32)
             .max_concurrent_streams(MAX_STREAMS)

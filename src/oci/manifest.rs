@@ -61,6 +61,8 @@ pub struct Part {
     pub size: u64,
     /// Distributed by its publisher rather than by registries, as Windows base layers were.
     pub foreign: bool,
+    /// Has the media type of a manifest. Not every child does: BuildKit's cache lists blobs.
+    pub is_manifest: bool,
 }
 
 impl From<Descriptor> for Part {
@@ -68,7 +70,12 @@ impl From<Descriptor> for Part {
         let foreign = descriptor.media_type.contains(".foreign.")
             || descriptor.media_type.contains(".nondistributable.")
             || descriptor.urls.is_some_and(|urls| !urls.is_empty());
-        Self { digest: descriptor.digest, size: descriptor.size, foreign }
+        Self {
+            digest: descriptor.digest,
+            size: descriptor.size,
+            foreign,
+            is_manifest: MANIFEST_TYPES.contains(&&*descriptor.media_type),
+        }
     }
 }
 

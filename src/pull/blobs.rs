@@ -105,15 +105,7 @@ impl Puller {
             }
             (None, Target::Remote(remote)) => {
                 admitted?;
-                match Box::pin(self.missing_blob(call, &remote, digest, intent)).await {
-                    Err(PullError::Offline(name)) => {
-                        let digest = digest.clone();
-                        self.find_among_pushed(call, name, move |store, it| store.pushed_blob(it, &digest))
-                            .await
-                            .map(Blob::from)
-                    }
-                    result => result,
-                }
+                Box::pin(self.missing_blob(call, &remote, digest, intent)).await
             }
         }
     }
@@ -126,20 +118,19 @@ impl Puller {
         intent: Intent,
     ) -> Result<Blob, PullError> {
         let name = &remote.name;
-        let plan = self.plan(name, &call.via)?;
+        if intent.is_head && remote.local.is_some() && self.held.recent.is_withdrawn(name, digest) {
+            return Err(PullError::Unknown(format!("{digest} could not be had from {name}")));
+        }
         call.trace.outcome = Some(Outcome::Miss);
-        if intent.is_head {
+        if intent.is_head && !self.policy.offline {
             let size = match self.fills.size(name, digest) {
-                _ if remote.local.is_some() && self.held.recent.is_withdrawn(name, digest) => {
-                    return Err(PullError::Unknown(format!("{digest} could not be had from {name}")));
-                }
                 Some(size) => Some(size),
                 // Clients ask this before each upload, and a push must not wait for the upstream.
                 None if remote.chosen_by == ChosenBy::Default => Some(
                     self.described_size(name, digest)
                         .ok_or_else(|| PullError::Unknown(format!("{digest} is not known here")))?,
                 ),
-                None => self.upstream_size(call, &plan, digest).await?,
+                None => self.upstream_size(call, &self.plan(name, &call.via)?, digest).await?,
             };
             if size.is_some() {
                 return Ok(Blob { size, source: BlobSource::Elsewhere });
@@ -169,6 +160,12 @@ impl Puller {
         digest: &Digest,
         intent: Intent,
     ) -> Result<Blob, PullError> {
+        if self.policy.offline {
+            let digest = digest.clone();
+            let found =
+                self.find_among_pushed(call, name.clone(), move |store, it| store.pushed_blob(it, &digest));
+            return found.await.map(Blob::from);
+        }
         let plan = self.plan(name, &call.via)?;
         let described_size = self.described_size(name, digest);
         let order = Order {
@@ -199,6 +196,13 @@ impl Puller {
             .flat_map(|manifest| manifest.blobs())
             .find(|part| part.digest == *digest && !part.foreign)?;
         Some(part.size).filter(|&size| size <= 1 << 60 && (size > 0 || digest.matches(b"")))
+    }
+
+    /// Whether a HEAD for a blob that is not held could have said 200.
+    pub fn may_have_vouched_for(&self, remote: &Remote, digest: &Digest) -> bool {
+        self.policy.offline
+            || remote.chosen_by != ChosenBy::Default
+            || self.described_size(&remote.name, digest).is_some()
     }
 
     /// Stops telling clients that they need not push this.

@@ -8,7 +8,6 @@ use quick_cache::Weighter;
 use quick_cache::sync::Cache;
 
 use super::recent::Recent;
-use crate::config::Endpoint;
 use crate::oci::{Digest, Manifest, Part, RemoteName};
 use crate::store::{Pointer, Provenance, Store, TagRecord};
 
@@ -51,8 +50,10 @@ pub struct HeldTag {
 }
 
 impl HeldTag {
-    pub fn confirm(&self) {
-        *self.confirmed.lock() = Some(Instant::now());
+    /// `asked` is when the check began.
+    pub fn confirm(&self, asked: Instant) {
+        let mut confirmed = self.confirmed.lock();
+        *confirmed = Some(asked).max(*confirmed);
     }
 
     pub fn was_confirmed_within(&self, time: Duration) -> bool {
@@ -133,7 +134,7 @@ impl Held {
         &self,
         name: &RemoteName,
         manifest: &Arc<Manifest>,
-        supplier: &Endpoint,
+        supplier: String,
     ) -> impl Future<Output = ()> + use<> {
         self.remember(name, manifest);
         let (saving, name) = (self.save_manifest(name, manifest, Some(supplier)), name.clone());
@@ -144,13 +145,10 @@ impl Held {
         &self,
         name: &RemoteName,
         manifest: &Arc<Manifest>,
-        supplier: Option<&Endpoint>,
+        supplier: Option<String>,
     ) -> impl Future<Output = std::io::Result<()>> + use<> {
-        let provenance = Provenance {
-            name: name.clone(),
-            endpoint: supplier.cloned(),
-            media_type: Some(manifest.media_type.clone()),
-        };
+        let provenance =
+            Provenance { name: name.clone(), supplier, media_type: Some(manifest.media_type.clone()) };
         let manifest = manifest.clone();
         self.store.run(move |store| store.cache_manifest(&manifest, &provenance))
     }
@@ -181,13 +179,14 @@ impl Held {
         Some((tag, manifest))
     }
 
-    pub async fn hold_tag(&self, name: &RemoteName, pointer: &Pointer, record: TagRecord) {
+    pub async fn hold_tag(&self, name: &RemoteName, pointer: &Pointer, record: TagRecord, asked: Instant) {
         let key = (name.clone(), pointer.clone());
-        let tag = Arc::new(HeldTag {
-            record,
-            confirmed: Mutex::new(Some(Instant::now())),
-            disk_check: Reminder::new(),
-        });
+        // A slow check must not undo one that began after it.
+        if self.tags.peek(&key).is_some_and(|held| *held.confirmed.lock() > Some(asked)) {
+            return;
+        }
+        let tag =
+            Arc::new(HeldTag { record, confirmed: Mutex::new(Some(asked)), disk_check: Reminder::new() });
         self.tags.insert(key.clone(), tag.clone());
         await_save(self.save_tag(key, &tag), name).await;
     }

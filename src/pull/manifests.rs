@@ -133,7 +133,7 @@ impl Puller {
     }
 
     async fn take_in(self: &Arc<Self>, plan: &Plan, name: &RemoteName, fetched: &Fetched) {
-        let saved = self.held.hold_manifest(name, &fetched.manifest, &fetched.route.endpoint);
+        let saved = self.held.hold_manifest(name, &fetched.manifest, fetched.route.supplier());
         self.prefetch_config(plan, name, &fetched.manifest);
         saved.await;
     }
@@ -230,6 +230,7 @@ impl Puller {
         plan: Plan,
         (name, pointer, rewritten, held): Check,
     ) -> Result<Fetched, Failures> {
+        let asked = std::time::Instant::now();
         // In a repository that we know nothing of, a HEAD could only be followed by a GET.
         let key = name.clone();
         let may_be_held = held.is_some() || self.store.run(move |store| store.has_held_tags(&key)).await;
@@ -257,8 +258,8 @@ impl Puller {
         };
         let tag_saved = async {
             match held.filter(|held| held.record.digest == fetched.manifest.digest) {
-                Some(unchanged) => unchanged.confirm(),
-                None => self.held.hold_tag(&name, &pointer, record_of(&fetched, rewritten)).await,
+                Some(unchanged) => unchanged.confirm(asked),
+                None => self.held.hold_tag(&name, &pointer, record_of(&fetched, rewritten), asked).await,
             }
         };
         // In any order: a tag whose manifest is missing is not held.

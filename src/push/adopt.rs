@@ -6,11 +6,13 @@ use std::sync::Arc;
 use super::{PushError, Pusher};
 use crate::oci::{Digest, Manifest, ManifestError, Name, RemoteName, Repository};
 use crate::pull::{Call, Intent};
-use crate::resolve::{Asked, ChosenBy, Remote, Target};
+use crate::resolve::{Asked, Remote, Target};
 use crate::store::Store;
 
 /// Real indexes nest once or twice.
 const MAX_INDEX_DEPTH: usize = 8;
+/// They are held in memory until all are found.
+const MAX_CHILDREN: usize = 256;
 
 impl Pusher {
     /// Links a blob that is held for the repository `from`. False means that it must be uploaded.
@@ -58,36 +60,59 @@ impl Pusher {
         upstream: Option<&Remote>,
         repository: &Repository,
         manifest: &Arc<Manifest>,
+    ) -> Result<(), PushError> {
+        // Any manifest makes the repository local, so none is stored until nothing is missing.
+        let mut children = Vec::new();
+        if let Some(upstream) = upstream {
+            self.gather(call, upstream, repository, manifest, &mut children, 0).await?;
+        }
+        for child in &children {
+            self.store_manifest(repository, child, None).await?;
+        }
+        Ok(())
+    }
+
+    /// Adopts blobs, and lists the child manifests to store, each after its own children.
+    async fn gather(
+        &self,
+        call: &mut Call,
+        upstream: &Remote,
+        repository: &Repository,
+        manifest: &Arc<Manifest>,
+        children: &mut Vec<Arc<Manifest>>,
         depth: usize,
     ) -> Result<(), PushError> {
-        if depth > MAX_INDEX_DEPTH {
-            return Err(ManifestError::Malformed(format!(
-                "indexes are nested more than {MAX_INDEX_DEPTH} deep"
-            ))
-            .into());
+        if depth > MAX_INDEX_DEPTH || children.len() > MAX_CHILDREN {
+            let why = format!(
+                "indexes are nested more than {MAX_INDEX_DEPTH} deep, or hold over {MAX_CHILDREN} manifests"
+            );
+            return Err(ManifestError::Malformed(why).into());
         }
         let (key, whole) = (repository.clone(), manifest.clone());
         let lacking = self.store.run(move |store| store.lacking(&key, &whole)).await?;
-        for (index, digest) in lacking.iter().enumerate() {
-            let Some(upstream) = upstream else { return Err(PushError::Missing(digest.clone())) };
-            let is_child = manifest.children.iter().any(|child| child.digest == *digest);
-            let adopted = match self.puller.held_manifest(&upstream.name, digest).await.filter(|_| is_child) {
-                Some(child) => {
-                    match Box::pin(self.adopt_parts(call, Some(upstream), repository, &child, depth + 1))
-                        .await
-                    {
-                        Ok(()) => self.store_manifest(repository, &child, None).await,
-                        failed => failed,
-                    }
-                }
-                None => self.adopt_blob(call, upstream, repository, digest).await,
+        for (index, part) in lacking.iter().enumerate() {
+            let adopted = if !part.is_manifest {
+                self.adopt_blob(call, upstream, repository, &part.digest).await
+            } else if children.iter().any(|child| child.digest == part.digest) {
+                Ok(())
+            } else if let Some(child) = self.puller.held_manifest(&upstream.name, &part.digest).await {
+                let gathered =
+                    Box::pin(self.gather(call, upstream, repository, &child, children, depth + 1)).await;
+                gathered.map(|()| children.push(child))
+            } else {
+                Err(PushError::Missing(part.digest.clone()))
             };
-            if let Err(PushError::Missing(_)) = adopted {
-                // The rest would likely fail too, and should not cost the client a retry each.
-                lacking[index..].iter().for_each(|digest| self.puller.withdraw(&upstream.name, digest));
-                return Err(PushError::Missing(digest.clone()));
+            match adopted {
+                Err(PushError::Missing(_)) if part.foreign => {}
+                Err(PushError::Missing(_)) => {
+                    // The rest would likely fail too, and should not cost the client a retry each.
+                    lacking[index..]
+                        .iter()
+                        .for_each(|part| self.puller.withdraw(&upstream.name, &part.digest));
+                    return Err(PushError::Missing(part.digest.clone()));
+                }
+                adopted => adopted?,
             }
-            adopted?;
         }
         Ok(())
     }
@@ -105,7 +130,7 @@ impl Pusher {
         }
         let missing = || PushError::Missing(digest.clone());
         // Where no HEAD can have found it, the client has simply left it out.
-        if upstream.chosen_by == ChosenBy::Default && self.puller.described_size(name, digest).is_none() {
+        if !self.puller.may_have_vouched_for(upstream, digest) {
             return Err(missing());
         }
         let intent = Intent { is_partial: true, ..Intent::WHOLE };

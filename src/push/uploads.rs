@@ -82,7 +82,8 @@ impl Pusher {
         digest: &Digest,
         bytes: impl Stream<Item = io::Result<Bytes>>,
     ) -> Result<(), PushError> {
-        let upload = self.start_upload(repository, digest.algorithm()).await?;
+        let mut upload = self.start_upload(repository, digest.algorithm()).await?;
+        upload.ends_when_dropped = true;
         match pump(bytes, upload).await {
             (upload, Ok(())) => self.finish(upload, repository, digest).await,
             (upload, Err(error)) => {

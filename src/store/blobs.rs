@@ -13,19 +13,18 @@ use super::Store;
 use super::files::{self, Durability, present};
 use super::layout::Tier;
 use super::ledger::{BLOCK, Item, Lease, Moment, on_disk};
-use crate::config::Endpoint;
 use crate::oci::{Digest, Hasher, MAX_MANIFEST_BYTES, Manifest, RemoteName};
 
 /// A base layer can be in a thousand repositories. Beyond that the oldest links are dropped.
 const MAX_RECORD_BYTES: usize = 64 << 10;
-const MAX_ENDPOINTS: usize = 8;
+const MAX_SUPPLIERS: usize = 8;
 
 /// On what grounds content is linked to a repository.
 #[derive(Clone, Debug)]
 pub struct Provenance {
     pub name: RemoteName,
-    /// The endpoint that supplied the bytes, when they have just been fetched from one.
-    pub endpoint: Option<Endpoint>,
+    /// Who supplied the bytes, when they have just been fetched.
+    pub supplier: Option<String>,
     /// Set for a manifest.
     pub media_type: Option<String>,
 }
@@ -52,9 +51,9 @@ struct Record {
     /// The upstream repositories that it may be served under, oldest first.
     #[serde(default)]
     repositories: Vec<String>,
-    /// The endpoints that have supplied these bytes.
+    /// Who has supplied these bytes.
     #[serde(default)]
-    endpoints: Vec<String>,
+    suppliers: Vec<String>,
 }
 
 impl Record {
@@ -65,9 +64,8 @@ impl Record {
             }
         }
         push_new(&mut self.repositories, provenance.name.to_string());
-        if let Some(endpoint) = provenance.endpoint.as_ref().filter(|_| self.endpoints.len() < MAX_ENDPOINTS)
-        {
-            push_new(&mut self.endpoints, endpoint.to_string());
+        if let Some(supplier) = provenance.supplier.clone().filter(|_| self.suppliers.len() < MAX_SUPPLIERS) {
+            push_new(&mut self.suppliers, supplier);
         }
         self.media_type = self.media_type.take().or_else(|| provenance.media_type.clone());
     }
@@ -99,9 +97,9 @@ impl StoredBlob {
         self.record.repositories.contains(&name.to_string())
     }
 
-    /// Whether the endpoint has shown that it has these bytes, so that its word about them counts.
-    pub fn came_from(&self, endpoint: &Endpoint) -> bool {
-        self.record.endpoints.iter().any(|supplier| supplier == endpoint.as_str())
+    /// Whether the supplier has shown that it has these bytes, so that its word about them counts.
+    pub fn came_from(&self, supplier: &str) -> bool {
+        self.record.suppliers.iter().any(|known| known == supplier)
     }
 }
 

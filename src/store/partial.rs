@@ -156,6 +156,11 @@ impl Partial {
 
     /// Files the finished, verified download under its digest.
     pub fn commit(&self, digest: &Digest, provenance: &Provenance) -> io::Result<()> {
+        // Replacing a copy that is being read would leave it on the disk uncounted.
+        if let Some(_held) = self.store.find(digest)? {
+            self.discard();
+            return self.store.link(digest, provenance);
+        }
         let verified = self.spool.file.metadata()?;
         files::remove(&marker(&self.path))?;
         self.spool.file.sync_data()?;

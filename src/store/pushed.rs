@@ -1,5 +1,6 @@
 //! Repositories of this registry. A call that changes one returns only when the change is on stable storage.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io;
 
@@ -10,7 +11,7 @@ use super::Store;
 use super::blobs::StoredBlob;
 use super::files::{self, Durability::Promised, present};
 use super::layout::{RepositoryLayout, repository_from_file, tag_from_file};
-use crate::oci::{Descriptor, Digest, Manifest, Reference, Repository, Tag};
+use crate::oci::{Descriptor, Digest, Manifest, Part, Reference, Repository, Tag};
 
 #[derive(Debug, thiserror::Error)]
 pub enum PutError {
@@ -106,20 +107,21 @@ impl Store {
         files::remove_durably(&self.layout.repository(repository).blob(digest))
     }
 
-    /// What `manifest` needs and the repository lacks. What it has is made safe from eviction.
-    pub fn lacking(&self, repository: &Repository, manifest: &Manifest) -> io::Result<Vec<Digest>> {
+    /// What `manifest` names and the repository lacks. What it has is made safe from eviction.
+    pub fn lacking(&self, repository: &Repository, manifest: &Manifest) -> io::Result<Vec<Part>> {
         let layout = self.layout.repository(repository);
-        let mut lacking = Vec::new();
-        for part in manifest.blobs().chain(&manifest.children).filter(|part| !part.foreign) {
-            // BuildKit's cache is an index whose children are blobs.
-            let is_linked =
-                layout.blob(&part.digest).try_exists()? || layout.manifest(&part.digest).try_exists()?;
+        let parts = manifest
+            .blobs()
+            .map(|part| (part, false))
+            .chain(manifest.children.iter().map(|part| (part, true)));
+        let (mut lacking, mut seen) = (Vec::new(), HashSet::new());
+        for (part, is_child) in parts.filter(|(part, is_child)| seen.insert((&part.digest, *is_child))) {
+            let is_linked = (is_child && layout.manifest(&part.digest).try_exists()?)
+                || (!(is_child && part.is_manifest) && layout.blob(&part.digest).try_exists()?);
             if !(is_linked && self.keep(&part.digest)?) {
-                lacking.push(part.digest.clone());
+                lacking.push(Part { is_manifest: is_child && part.is_manifest, ..part.clone() });
             }
         }
-        lacking.sort();
-        lacking.dedup();
         Ok(lacking)
     }
 
@@ -133,8 +135,8 @@ impl Store {
         let digest = &manifest.digest;
         let _using =
             self.using(manifest.blobs().chain(&manifest.children).map(|part| &part.digest).chain([digest]));
-        if let Some(missing) = self.lacking(repository, manifest)?.into_iter().next() {
-            return Err(PutError::Missing(missing));
+        if let Some(missing) = self.lacking(repository, manifest)?.into_iter().find(|part| !part.foreign) {
+            return Err(PutError::Missing(missing.digest));
         }
         self.admit_kept(self.stage(&manifest.bytes)?.path(), digest)?;
 

@@ -43,18 +43,23 @@ impl Store {
         Err(io::Error::new(ErrorKind::StorageFull, format!("no room for {}: {reason}", Size(bytes))))
     }
 
-    /// Evicts until the limits hold, as far as it can. Pushes and other programs fill the disk too.
+    /// Evicts until the limits hold, as far as it can. Other programs fill the disk too.
     pub fn enforce_limits(&self) -> io::Result<()> {
-        self.make_room_outside_cap(0)
+        let mut candidates = self.eviction.lock();
+        let (_, under_floor) = self.shortfall(0)?;
+        // If that would not be enough, emptying the cache would lose it for nothing.
+        self.evict(&mut candidates, 0, if under_floor <= self.ledger.evictable() { under_floor } else { 0 });
+        Ok(())
     }
 
-    /// Lets cached content give way to `bytes` of pushed content.
+    /// Lets cached content give way to `bytes` of pushed content. Fails if they would undercut the floor.
     pub(super) fn make_room_outside_cap(&self, bytes: u64) -> io::Result<()> {
         let mut candidates = self.eviction.lock();
         let (_, under_floor) = self.shortfall(bytes)?;
-        // When something else has filled the disk, emptying the cache would lose it for nothing.
-        let worthwhile = bytes > 0 || under_floor <= self.ledger.evictable();
-        self.evict(&mut candidates, 0, if worthwhile { under_floor } else { 0 });
+        if under_floor > self.ledger.evictable() {
+            return Err(io::Error::new(ErrorKind::StorageFull, "no space is left above --min-free"));
+        }
+        self.evict(&mut candidates, 0, under_floor);
         Ok(())
     }
 

@@ -33,7 +33,7 @@ fn cache(store: &Arc<Store>, seed: u8) -> std::io::Result<()> {
     let (digest, bytes) = blob(seed);
     let partial = store.begin(&name(), &digest, Some(BLOB_BYTES))?;
     partial.write_at(&[bytes], 0)?;
-    partial.commit(&digest, &Provenance { name: name(), endpoint: None, media_type: None })
+    partial.commit(&digest, &Provenance { name: name(), supplier: None, media_type: None })
 }
 
 fn held(store: &Store) -> Vec<u8> {

@@ -47,6 +47,8 @@ struct State {
 /// The sole right to change one upload.
 pub struct Upload {
     pub id: Uuid,
+    /// Set when no client knows the id, so that nobody could resume it.
+    pub ends_when_dropped: bool,
     store: Arc<Store>,
     path: PathBuf,
     state: OwnedMutexGuard<State>,
@@ -74,7 +76,7 @@ impl Store {
         let state = Arc::new(Mutex::new(state));
         let guard = state.clone().try_lock_owned().map_err(io::Error::other)?;
         self.uploads.insert(id, Session { owner, state });
-        Ok(Upload { id, store: self.clone(), path, state: guard })
+        Ok(Upload { id, ends_when_dropped: false, store: self.clone(), path, state: guard })
     }
 
     /// Waits for any request that is using the upload. Does not wait for the disk.
@@ -83,7 +85,13 @@ impl Store {
         let state = self.uploads.get(&id).filter(|session| session.owner == owner)?.state.clone();
         let mut state = Some(state.lock_owned().await).filter(|state| !state.ended)?;
         state.last_used = SystemTime::now();
-        Some(Upload { id, store: self.clone(), path: self.upload_path(id, &owner), state })
+        Some(Upload {
+            id,
+            ends_when_dropped: false,
+            store: self.clone(),
+            path: self.upload_path(id, &owner),
+            state,
+        })
     }
 
     fn upload_path(&self, id: Uuid, owner: &str) -> PathBuf {
@@ -113,7 +121,13 @@ impl Store {
         let abandoned = self.uploads.iter().filter_map(|session| {
             let state = session.state.clone().try_lock_owned().ok()?;
             let (id, path) = (*session.key(), self.upload_path(*session.key(), &session.owner));
-            (state.last_used.elapsed().ok()? >= idle).then(|| Upload { id, store: self.clone(), path, state })
+            (state.last_used.elapsed().ok()? >= idle).then(|| Upload {
+                id,
+                ends_when_dropped: false,
+                store: self.clone(),
+                path,
+                state,
+            })
         });
         // Collected first, because cancelling changes the map.
         abandoned.collect::<Vec<_>>().into_iter().map(Upload::cancel).count()
@@ -168,6 +182,15 @@ impl Upload {
     }
 
     pub fn cancel(mut self) {
+        self.ends_when_dropped = true;
+    }
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        if !self.ends_when_dropped {
+            return;
+        }
         self.state.ended = true;
         self.store.uploads.remove(&self.id);
         if let Err(error) = files::remove(&self.path) {

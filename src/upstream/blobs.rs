@@ -4,16 +4,15 @@ use std::pin::Pin;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{Stream, StreamExt};
 use http::header::{CONTENT_RANGE, RANGE};
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use reqwest::Response;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
-use tokio_util::io::{ReaderStream, StreamReader};
 use url::Url;
 
-use super::failure::{Cause, Failure, chain};
+use super::failure::{Cause, Failure};
 use super::health::MAX_DOWNLOADS;
 use super::reply;
 use super::visit::Visit;
@@ -31,7 +30,7 @@ pub struct BlobBody {
     chunks: Pin<Box<dyn Stream<Item = std::io::Result<Bytes>> + Send + Sync>>,
     url: Url,
     stall_timeout: std::time::Duration,
-    _connection: Option<OwnedSemaphorePermit>,
+    slot: Option<OwnedSemaphorePermit>,
 }
 
 impl BlobBody {
@@ -51,8 +50,12 @@ impl BlobBody {
 
     /// Takes the label at its word.
     pub fn gunzipped(self) -> Self {
-        let decoder = async_compression::tokio::bufread::GzipDecoder::new(StreamReader::new(self.chunks));
-        Self { chunks: Box::pin(ReaderStream::with_capacity(decoder, 64 << 10)), size: None, ..self }
+        Self { chunks: Box::pin(reply::gunzip(self.chunks)), size: None, ..self }
+    }
+
+    /// Stops counting it among the endpoint's downloads.
+    pub fn give_up_slot(&mut self) {
+        self.slot = None;
     }
 }
 
@@ -128,7 +131,17 @@ impl Visit {
     }
 
     async fn get_blob(&self, digest: &Digest, headers: HeaderMap) -> Result<BlobBody, Failure> {
-        let connection = self.health.downloads.clone().acquire_owned().await.ok();
+        // By then no client is waiting, and a queue for one slow endpoint must not use up every fill.
+        let slot =
+            timeout(self.upstreams.client_patience(), self.health.downloads.clone().acquire_owned()).await;
+        let crowded = |_| {
+            Failure::new(
+                Cause::Crowded,
+                &self.route.endpoint,
+                format!("{MAX_DOWNLOADS} downloads from it are in progress"),
+            )
+        };
+        let slot = slot.map_err(crowded)?.ok();
         let response = self.ask(Method::GET, &format!("blobs/{digest}"), headers).await?;
         let (url, headers) = (response.url().clone(), response.headers());
         let extent = match response.status() {
@@ -151,17 +164,12 @@ impl Visit {
             size,
             claims_gzip: reply::claims_gzip(headers),
             is_web_page: reply::is_html(headers),
-            chunks: Box::pin(stream::try_unfold(response, next_chunk)),
+            chunks: Box::pin(reply::chunks(response)),
             url,
             stall_timeout: self.upstreams.timeout,
-            _connection: connection,
+            slot,
         })
     }
-}
-
-async fn next_chunk(mut response: Response) -> std::io::Result<Option<(Bytes, Response)>> {
-    let chunk = response.chunk().await.map_err(|error| std::io::Error::other(chain(&error.without_url())))?;
-    Ok(chunk.map(|chunk| (chunk, response)))
 }
 
 /// The first offset and the whole size, from `bytes 5-9/10`.

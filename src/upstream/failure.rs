@@ -28,6 +28,8 @@ pub enum Cause {
     Silent,
     /// A reply that cannot be right, such as a login page or bytes with another digest.
     Nonsense,
+    /// pullgate is at one of its own limits.
+    Crowded,
     /// The endpoint is this process.
     Loop,
 }

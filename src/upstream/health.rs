@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use http::{HeaderMap, Method, StatusCode};
 use parking_lot::Mutex;
+use quick_cache::sync::Cache;
 use tokio::sync::{MutexGuard, Semaphore};
 use tokio::time::{Instant, sleep};
 
@@ -13,6 +14,7 @@ use super::failure::{Cause, Failure};
 use super::transport::Request;
 use super::visit::Visit;
 use super::{CHECK_DEADLINE, Need, reply};
+use crate::oci::Host;
 
 /// Blob downloads at once from one endpoint.
 pub const MAX_DOWNLOADS: usize = 64;
@@ -35,7 +37,8 @@ pub struct Health {
     turn: tokio::sync::Mutex<()>,
     pub downloads: Arc<Semaphore>,
     pub wants_basic: AtomicBool,
-    pub refuses_namespace: AtomicBool,
+    /// The values of `ns` that it answers with 400.
+    pub refused_namespaces: Cache<Host, ()>,
     pub refuses_blob_head: AtomicBool,
 }
 
@@ -58,7 +61,7 @@ impl Default for Health {
             turn: Default::default(),
             downloads: Arc::new(Semaphore::new(MAX_DOWNLOADS)),
             wants_basic: AtomicBool::new(false),
-            refuses_namespace: AtomicBool::new(false),
+            refused_namespaces: Cache::new(16),
             refuses_blob_head: AtomicBool::new(false),
         }
     }
@@ -111,6 +114,7 @@ impl Visit {
         match &result {
             Err(Failure { cause: Cause::Throttled { until }, .. }) => self.mark_waiting(*until),
             Err(failure) if failure.cause.is_endpoint_down() => self.mark_down(began, failure),
+            Err(Failure { cause: Cause::Crowded, .. }) => {}
             _ => {
                 self.health.state.lock().strikes = 0;
                 self.mark_up();

@@ -11,10 +11,13 @@ use super::failure::{Cause, Failure};
 use super::reply;
 use super::transport::Request;
 use super::visit::Visit;
+use crate::buffer::Buffer;
 use crate::oci::{Digest, INDEX, Index, MAX_MANIFEST_BYTES, Reference, Tag};
 
 /// Room for a few hundred thousand tags.
 const MAX_TAG_LIST_BYTES: usize = 16 << 20;
+/// A short entry takes many times its length once it is parsed.
+const MAX_ENTRIES: usize = 300_000;
 const MAX_PAGES: usize = 5000;
 
 impl Visit {
@@ -60,15 +63,14 @@ impl Visit {
     ) -> Result<Vec<P>, Failure> {
         let headers = HeaderMap::from_iter([(ACCEPT, HeaderValue::from_static(accept))]);
         let mut response = self.ask(Method::GET, resource, headers.clone()).await?;
-        let (mut pages, mut seen, mut room) = (Vec::new(), HashSet::new(), limit);
+        let (mut pages, mut seen) = (Buffer::new(limit), HashSet::new());
         loop {
-            let body = reply::read_document(&mut response, room, self.patience).await?;
-            room -= body.len();
+            reply::read_document(&mut response, &mut pages, self.patience).await?;
             let nonsense = |why: &str| Failure::at(response.url(), Cause::Nonsense, why);
-            pages.push(serde_json::from_slice(&body).map_err(|_| nonsense("the reply is not a list"))?);
-
             let lines = response.headers().get_all(LINK).iter().filter_map(|line| line.to_str().ok());
-            let Some(link) = lines.into_iter().find_map(next_link) else { return Ok(pages) };
+            let Some(link) = lines.into_iter().find_map(next_link) else {
+                return parse_pages(pages.as_slice()).map_err(nonsense);
+            };
             let mut url = response.url().join(link).map_err(|_| nonsense("its Link is not a URL"))?;
             // Behind a proxy a registry may not know its own scheme or host; only the path and query count.
             if !self.is_home(&url) && url.origin() != response.url().origin() {
@@ -79,7 +81,7 @@ impl Visit {
             {
                 url.query_pairs_mut().append_pair("ns", &namespace.1);
             }
-            if pages.len() == MAX_PAGES
+            if seen.len() == MAX_PAGES
                 || !seen.insert(Digest::of(crate::oci::Algorithm::Sha256, url.as_str().as_bytes()))
             {
                 return Err(nonsense("its pages never end"));
@@ -89,6 +91,15 @@ impl Visit {
                 .await?;
         }
     }
+}
+
+/// JSON documents, one after another.
+fn parse_pages<P: DeserializeOwned>(bytes: &[u8]) -> Result<Vec<P>, &'static str> {
+    if bytes.iter().filter(|&&byte| byte == b',').count() > MAX_ENTRIES {
+        return Err("the list has too many entries");
+    }
+    let pages = serde_json::Deserializer::from_slice(bytes).into_iter().collect::<Result<Vec<P>, _>>();
+    pages.ok().filter(|pages| !pages.is_empty()).ok_or("the reply is not a list")
 }
 
 /// The target of `<…>; rel="next"`.

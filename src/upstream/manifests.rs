@@ -6,6 +6,7 @@ use http::{HeaderMap, HeaderValue, Method};
 use super::failure::{Cause, Failure};
 use super::reply;
 use super::visit::Visit;
+use crate::buffer::Buffer;
 use crate::oci::{
     Algorithm, Digest, MANIFEST_TYPES, MAX_MANIFEST_BYTES, Manifest, ManifestError, Reference, Tag,
 };
@@ -35,7 +36,9 @@ impl Visit {
 
     pub async fn manifest(&self, reference: &Reference) -> Result<Manifest, Failure> {
         let mut response = self.ask(Method::GET, &format!("manifests/{reference}"), accept()).await?;
-        let bytes = reply::read_document(&mut response, MAX_MANIFEST_BYTES, self.patience).await?;
+        let mut buffer = Buffer::new(MAX_MANIFEST_BYTES);
+        reply::read_document(&mut response, &mut buffer, self.patience).await?;
+        let bytes = buffer.to_bytes();
         let (url, headers) = (response.url(), response.headers());
         let expected = match reference {
             Reference::Digest(digest) => Some(digest.clone()),

@@ -1,16 +1,23 @@
 //! Reading replies, within bounds of size and time.
 
-use std::io::Read;
+use std::borrow::BorrowMut;
+use std::io;
+use std::pin::pin;
 use std::time::{Duration, SystemTime};
 
+use async_compression::tokio::bufread::GzipDecoder;
 use bytes::Bytes;
-use http::header::{AsHeaderName, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
+use futures_util::{Stream, StreamExt, stream};
+use http::header::{AsHeaderName, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, SERVER};
 use http::{HeaderMap, StatusCode};
 use reqwest::Response;
 use serde_json::Value;
+use tokio::time::error::Elapsed;
 use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::failure::{Cause, Failure, chain};
+use crate::buffer::{Buffer, Full};
 use crate::oci::excerpt;
 
 const MAX_ERROR_BODY_BYTES: usize = 16 << 10;
@@ -40,34 +47,52 @@ pub fn claims_gzip(headers: &HeaderMap) -> bool {
     header(headers, CONTENT_ENCODING).is_some_and(|text| text.to_ascii_lowercase().ends_with("gzip"))
 }
 
-/// Reads a JSON document. One that was compressed although we asked for `identity` is decoded.
+/// Reads a JSON document onto the end of `buffer`. One that was compressed although we asked for
+/// `identity` is decoded.
 pub async fn read_document(
     response: &mut Response,
-    limit: usize,
+    buffer: &mut Buffer,
     patience: Duration,
-) -> Result<Bytes, Failure> {
+) -> Result<(), Failure> {
     let url = response.url().clone();
-    let too_large =
-        || Failure::at(&url, Cause::Nonsense, format!("the reply is over the limit of {limit} bytes"));
     let give_up = Instant::now() + patience * MAX_TIMEOUTS_PER_DOCUMENT;
-    let mut body = Vec::new();
-    loop {
-        match timeout_at(give_up.min(Instant::now() + patience), response.chunk()).await {
-            Ok(Ok(Some(chunk))) if body.len() + chunk.len() > limit => return Err(too_large()),
-            Ok(Ok(Some(chunk))) => body.extend_from_slice(&chunk),
-            Ok(Ok(None)) => break,
-            Ok(Err(error)) => return Err(Failure::at(&url, Cause::Broken, chain(&error.without_url()))),
-            Err(_) => return Err(Failure::at(&url, Cause::Silent, "the reply stalled")),
+    let mut chunks = pin!(chunks(response).peekable());
+    let read = async {
+        let first = timeout(patience, chunks.as_mut().peek()).await?;
+        let mut chunks =
+            match first.is_some_and(|chunk| chunk.as_ref().is_ok_and(|chunk| chunk.starts_with(&[0x1f]))) {
+                true => gunzip(chunks).left_stream(),
+                false => chunks.right_stream(),
+            };
+        while let Some(chunk) = timeout_at(give_up.min(Instant::now() + patience), chunks.next()).await? {
+            match chunk.map(|chunk| buffer.extend(&chunk)) {
+                Ok(Ok(())) => {}
+                Ok(Err(full @ Full::TooLarge(_))) => {
+                    return Ok(Err(Failure::at(&url, Cause::Nonsense, full)));
+                }
+                Ok(Err(full @ Full::Crowded)) => return Ok(Err(Failure::at(&url, Cause::Crowded, full))),
+                Err(error) => return Ok(Err(Failure::at(&url, Cause::Broken, error))),
+            }
         }
-    }
-    if body.starts_with(&[0x1f, 0x8b]) {
-        let mut decoded = Vec::new();
-        let read = flate2::read::GzDecoder::new(&body[..]).take(limit as u64 + 1).read_to_end(&mut decoded);
-        read.map_err(|error| Failure::at(&url, Cause::Nonsense, error))?;
-        body = Some(decoded).filter(|decoded| decoded.len() <= limit).ok_or_else(too_large)?;
-    }
-    body.shrink_to_fit();
-    Ok(body.into())
+        Ok(Ok(()))
+    };
+    read.await.unwrap_or_else(|_: Elapsed| Err(Failure::at(&url, Cause::Silent, "the reply stalled")))
+}
+
+pub fn chunks(response: impl BorrowMut<Response>) -> impl Stream<Item = io::Result<Bytes>> {
+    stream::try_unfold(response, |mut response| async {
+        let chunk = response
+            .borrow_mut()
+            .chunk()
+            .await
+            .map_err(|error| io::Error::other(chain(&error.without_url())))?;
+        Ok(chunk.map(|chunk| (chunk, response)))
+    })
+}
+
+/// In small pieces, however well the input compresses.
+pub fn gunzip(chunks: impl Stream<Item = io::Result<Bytes>>) -> impl Stream<Item = io::Result<Bytes>> {
+    ReaderStream::with_capacity(GzipDecoder::new(StreamReader::new(chunks)), 64 << 10)
 }
 
 /// Reads the start of a body that is not wanted. If that is all of it, the connection is reused.
@@ -93,6 +118,8 @@ pub async fn failure(mut response: Response, secrets: &[String]) -> Failure {
         404 | 410 => Cause::NotFound,
         429 => Cause::Throttled { until: Instant::now() + wait.unwrap_or(DEFAULT_WAIT) },
         407 | 408 | 500.. => Cause::Broken,
+        // From another pullgate this is about the content. Asking again without `ns` would name another registry.
+        400 if header(response.headers(), SERVER) == Some("pullgate") => Cause::Unsupported,
         400..500 => Cause::Rejected,
         _ => Cause::Nonsense,
     };

@@ -14,6 +14,7 @@ use super::failure::{Cause, Failure};
 use super::reply;
 use super::transport::Request;
 use super::visit::Visit;
+use crate::buffer::Buffer;
 use crate::config::Credentials;
 
 const MAX_REPLY_BYTES: usize = 256 << 10;
@@ -71,8 +72,10 @@ pub async fn fetch(
             };
             return Err(failure);
         }
-        let body = reply::read_document(&mut response, MAX_REPLY_BYTES, visit.patience).await?;
-        parse(&body).ok_or_else(|| Failure::at(response.url(), Cause::Nonsense, "the reply holds no token"))
+        let mut body = Buffer::new(MAX_REPLY_BYTES);
+        reply::read_document(&mut response, &mut body, visit.patience).await?;
+        parse(body.as_slice())
+            .ok_or_else(|| Failure::at(response.url(), Cause::Nonsense, "the reply holds no token"))
     };
     exchange.await.map_err(|failure| failure.after(asked, "token from"))
 }

@@ -1,7 +1,6 @@
 //! A request to one endpoint, through its redirects to the final answer.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use http::header::{ACCEPT_ENCODING, AUTHORIZATION, LOCATION, RANGE, VIA};
@@ -41,7 +40,7 @@ impl Visit {
         let url: Url = text.parse().map_err(|error| Failure::new(Cause::NotFound, text, error))?;
         let request = Request { method, url, headers, body: None };
         let Some(namespace) =
-            self.route.namespace.as_ref().filter(|_| !self.health.refuses_namespace.load(Relaxed))
+            self.route.namespace.as_ref().filter(|ns| !self.health.refused_namespaces.contains_key(*ns))
         else {
             return self.ask_url(request).await;
         };
@@ -54,8 +53,8 @@ impl Visit {
         // openSUSE's registry refuses any query. A range may be what was refused, so it proves nothing.
         let conclusive = !request.headers.contains_key(RANGE);
         let second = self.ask_url(request).await;
-        if conclusive && second.as_ref().map_or_else(|failure| failure.cause.is_verdict(), |_| true) {
-            self.health.refuses_namespace.store(true, Relaxed);
+        if conclusive && second.is_ok() {
+            self.health.refused_namespaces.insert(namespace.clone(), ());
         }
         second
     }
