@@ -41,6 +41,8 @@ pub fn run(field: &Field) -> Vec<Row> {
             let volume = Volume::create();
             let launch = field.pullgate(&upstream).data_dir(volume.data_dir());
             populate(&launch, &volume.data_dir().join("cache"), images);
+            // The first time writes everything out, which should not use up the time for rounds.
+            volume.remount_cold();
             medians(&[Pullgate], 3, |_| {
                 volume.remount_cold();
                 let (cold, cold_memory) = upstream.unused_by(|| start(&launch, &samples));
