@@ -177,6 +177,6 @@ fn memory_does_not_grow_with_the_size_of_a_layer_even_behind_a_stalled_reader() 
     site.pull_layer();
     site.gate.wait_until_cached(site.layer());
     site.pull_layer();
-    let growth = site.gate.peak_memory() - before;
+    let growth = site.gate.peak_memory().saturating_sub(before);
     assert!(growth < 32 * MIB, "grew by {growth} bytes");
 }

@@ -151,3 +151,36 @@ fn an_outage_is_not_reported_as_having_no_referrers() {
     site.upstream.stop();
     site.app().referrers(&site.image.manifest).is_error(503);
 }
+
+#[test]
+fn an_upstream_s_unsorted_tags_are_listed_in_lexical_order() {
+    let site = Site::start();
+    site.upstream.answer("/tags/list", Reply::json(200, &json!({ "name": APP, "tags": ["c", "a", "B"] })));
+    assert_eq!(site.app().get("tags/list").json()["tags"], json!(["a", "B", "c"]));
+}
+
+#[test]
+fn every_page_of_an_upstream_s_referrers_arrives() {
+    let site = Site::start();
+    let artifacts = ["first", "second"].map(|kind| Image::referring_to(&site.image.manifest, kind).manifest);
+    let pages = artifacts.each_ref().map(|artifact| Index::listing(vec![artifact.descriptor()]).bytes);
+    site.upstream.on("/referrers/", move |request, reply| match request.parameter("page") {
+        None => {
+            reply.body(pages[0].clone()).header("link", format!(r#"<{}?page=2>; rel="next""#, request.path()))
+        }
+        Some(_) => reply.body(pages[1].clone()),
+    });
+    let listing = site.app().referrers(&site.image.manifest).has_status(200).json();
+    assert_eq!(digests(&listing).len(), artifacts.len());
+}
+
+#[test]
+fn a_filter_is_announced_only_if_it_was_applied() {
+    let site = Site::start();
+    let sbom = Image::referring_to(&site.image.manifest, "application/vnd.test.sbom").manifest;
+    let unfiltered = Index::listing(vec![sbom.descriptor()]);
+    site.upstream.answer("/referrers/", Reply::with_content(200, OCI_INDEX, unfiltered.bytes));
+    let listing =
+        site.app().get(&format!("referrers/{}?artifactType={SIGNATURE}", site.image.manifest.digest));
+    assert_eq!(listing.headers.get("oci-filters-applied").is_some(), digests(&listing.json()).is_empty());
+}

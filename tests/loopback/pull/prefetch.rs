@@ -134,3 +134,13 @@ fn the_bandwidth_limit_does_not_apply_to_hits() {
     site.gate.restart_with(|launch| launch.args(["--bandwidth-limit", "1KiB"]));
     site.pull_layer();
 }
+
+#[test]
+fn an_open_range_from_zero_counts_as_a_pull_and_a_peek_at_a_layer_does_not() {
+    for (range, expected) in [("bytes=0-", [1; 6]), ("bytes=-51", [1, 0, 0, 0, 0, 0])] {
+        let site = six_layers(&[]);
+        site.pull_tag();
+        site.app().blob_call("GET", site.layer()).header("range", range).send().has_status(206);
+        testkit::wait_until("the expected downloads", || downloads(&site) == expected);
+    }
+}

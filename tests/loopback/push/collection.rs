@@ -1,26 +1,32 @@
 //! Unreferenced pushed blobs and abandoned uploads are collected while serving.
 
+use std::time::{SystemTime, UNIX_EPOCH};
+
 use testkit::{Blob, Image, Index, KIB, Pullgate, wait_until};
 
 use crate::site::{MINE, Site, pullgate};
 
-const BRIEF_GRACE: &[&str] = &["--gc-grace", "2s"];
+/// The grace period is cut short only after the pushing, which a busy machine could make outlast it.
+fn shorten_grace(gate: &mut Pullgate) {
+    gate.restart_with(|launch| launch.args(["--gc-grace", "1s"]));
+}
 
 /// Returns once everything that was garbage at the time of the call has had its turn.
 fn wait_for_collection(gate: &Pullgate) {
     let marker = Blob::seeded("marker", 10);
-    gate.repo("dev/marker").upload(&marker).has_status(201);
+    gate.repo("dev/marker").post_call(&marker).send().has_status(201);
     wait_until("a collection", || !gate.kept_file(&marker).exists());
 }
 
 #[test]
-fn unreferenced_blobs_and_abandoned_uploads_go_after_the_grace_period_and_the_rest_stays() {
-    let gate = pullgate().args(BRIEF_GRACE).start();
-    let (mine, image, orphan) = (gate.repo(MINE), Image::small("mine"), Blob::seeded("orphan", KIB));
-    mine.push("v1", &image);
-    mine.upload(&orphan).has_status(201);
+fn unreferenced_blobs_and_abandoned_uploads_go_while_the_rest_is_served() {
+    let mut gate = pullgate().start();
+    let (image, orphan) = (Image::small("mine"), Blob::seeded("orphan", KIB));
+    gate.repo(MINE).push("v1", &image);
+    shorten_grace(&mut gate);
+    let mine = gate.repo(MINE);
+    mine.post_call(&orphan).send().has_status(201);
     let abandoned = mine.start_upload();
-    gate.client().call("PATCH", &abandoned).body("part").send().has_status(202);
 
     wait_until("the garbage to go", || {
         mine.pull("v1", &image);
@@ -31,33 +37,36 @@ fn unreferenced_blobs_and_abandoned_uploads_go_after_the_grace_period_and_the_re
 }
 
 #[test]
-fn blobs_and_children_are_spared_within_the_grace_period_while_collections_run() {
-    let gate = pullgate().args(["--gc-grace", "6s"]).start();
-    let (mine, index) = (gate.repo(MINE), Index::seeded("multi", &["amd64", "arm64"]));
-    let elder = Blob::seeded("elder", 10);
-    mine.upload(&elder).has_status(201);
-    // Whichever collection takes the elder blob finds the others unreferenced but too young.
-    std::thread::sleep(std::time::Duration::from_secs(5));
-    index.images.iter().for_each(|image| mine.push_blobs(image));
-    wait_until("a collection", || !gate.kept_file(&elder).exists());
-    for image in &index.images {
-        mine.put_manifest(&image.manifest.digest, &image.manifest).has_status(201);
+fn blobs_whose_manifest_is_yet_to_come_are_spared_within_the_grace_period() {
+    let mut gate = pullgate().start();
+    let (image, elder) = (Image::small("mine"), Blob::seeded("elder", 10));
+    gate.repo(MINE).push_blobs(&image);
+    gate.repo("dev/elder").upload(&elder).has_status(201);
+    gate.restart_with(|launch| launch.args(["--gc-grace", "8s"]));
+    for (repository, uploaded) in [("dev+elder", UNIX_EPOCH), ("dev+mine", SystemTime::now())] {
+        for link in gate.files(&format!("kept/pushed/{repository}")) {
+            std::fs::File::open(link).unwrap().set_modified(uploaded).unwrap();
+        }
     }
-    mine.put_manifest("v1", &index.manifest).has_status(201);
-    mine.pull_index("v1", &index);
+    wait_until("a collection", || !gate.kept_file(&elder).exists());
+    gate.repo(MINE).put_manifest("v1", &image.manifest).has_status(201);
+    gate.repo(MINE).pull("v1", &image);
 }
 
 #[test]
 fn untagged_manifests_children_and_referrers_are_not_garbage() {
-    let site = Site::with_flags(&[BRIEF_GRACE, &["--cache-size", "1MiB"]].concat());
-    let (mine, index) = (site.gate.repo(MINE), Index::seeded("multi", &["amd64", "arm64"]));
+    let mut site = Site::with_flags(&["--cache-size", "1MiB"]);
+    let (index, successor) = (Index::seeded("multi", &["amd64", "arm64"]), Image::small("successor"));
     let signature = Image::referring_to(&index.manifest, "application/vnd.test.signature");
-    for image in index.images.iter().chain([&signature]) {
-        mine.push_by_digest(image);
+    for image in index.images.iter().chain([&signature, &successor]) {
+        site.gate.repo(MINE).push_by_digest(image);
     }
+    shorten_grace(&mut site.gate);
     wait_for_collection(&site.gate);
-    mine.put_manifest("v1", &index.manifest).has_status(201);
-    mine.push("v1", &Image::small("successor"));
+    let mine = site.gate.repo(MINE);
+    for manifest in [&index.manifest, &successor.manifest] {
+        mine.put_manifest("v1", manifest).has_status(201);
+    }
     site.crowd_out(&site.cache_blob("newest", KIB));
     wait_for_collection(&site.gate);
 
@@ -68,11 +77,12 @@ fn untagged_manifests_children_and_referrers_are_not_garbage() {
 
 #[test]
 fn deleting_a_manifest_frees_the_blobs_that_no_other_repository_uses() {
-    let gate = pullgate().args(BRIEF_GRACE).start();
+    let mut gate = pullgate().start();
     let doomed = Image::small("doomed");
     let survivor = Image::of_layers("survivor", vec![doomed.layers[0].clone()]);
     gate.repo(MINE).push("v1", &doomed);
     gate.repo("dev/other").push("v1", &survivor);
+    shorten_grace(&mut gate);
     gate.repo(MINE).delete_manifest(&doomed.manifest.digest).has_status(202);
 
     let freed = [&doomed.manifest, &doomed.config, &doomed.layers[1]];
@@ -82,16 +92,16 @@ fn deleting_a_manifest_frees_the_blobs_that_no_other_repository_uses() {
 
 #[test]
 fn uploads_left_by_a_killed_process_are_collected() {
-    let mut gate = pullgate().args(BRIEF_GRACE).start();
+    let mut gate = pullgate().start();
     gate.client().call("PATCH", &gate.repo(MINE).start_upload()).body("part").send().has_status(202);
     gate.repo(MINE).upload(&Blob::seeded("orphan", KIB)).has_status(201);
-    gate.restart();
+    shorten_grace(&mut gate);
     wait_until("the leftovers to go", || gate.files("kept").is_empty());
 }
 
 #[test]
 fn a_damaged_manifest_or_link_neither_stops_collection_nor_costs_an_image_its_layers() {
-    let mut gate = pullgate().args(BRIEF_GRACE).start();
+    let mut gate = pullgate().start();
     let (damaged, image) = (Image::small("damaged"), Image::small("sound"));
     gate.repo("dev/damaged").push("v1", &damaged);
     gate.repo(MINE).push("v1", &image);
@@ -99,7 +109,7 @@ fn a_damaged_manifest_or_link_neither_stops_collection_nor_costs_an_image_its_la
     testkit::disk::truncate(&gate.kept_file(&damaged.manifest), 0);
     testkit::disk::truncate(&gate.files("kept/pushed/dev+damaged/tags")[0], 0);
 
-    gate.restart();
+    shorten_grace(&mut gate);
     wait_for_collection(&gate);
     gate.repo(MINE).pull("v1", &image);
     assert!(damaged.blobs().all(|blob| gate.kept_file(blob).exists()));

@@ -131,7 +131,7 @@ fn a_streamed_upload_of_256_mebibytes_takes_no_more_memory_than_a_small_one() {
     blob.bytes.chunks(MIB).chain([&[][..]]).for_each(|chunk| patch.write(encode_chunk(chunk)));
     let accepted = patch.response().has_status(202).has_header("range", format!("0-{}", blob.size() - 1));
     mine.closing_call(accepted.header("location"), &blob).send().has_status(201);
-    let growth = gate.peak_memory() - before;
+    let growth = gate.peak_memory().saturating_sub(before);
     assert!(growth < 32 * MIB, "grew by {growth} bytes");
 }
 

@@ -59,7 +59,7 @@ fn data_of_the_old_registry_is_left_untouched() {
     let mut gate =
         pullgate().data_dir(volume.path()).args(["--gc-grace", "1s", "--cache-size", "1MiB"]).start();
     let unreferenced = testkit::Blob::seeded("unreferenced", 10);
-    gate.repo(MINE).upload(&unreferenced).has_status(201);
+    gate.repo(MINE).post_call(&unreferenced).send().has_status(201);
     wait_until("a collection", || !gate.kept_file(&unreferenced).exists());
     gate.restart();
     for name in old_files {

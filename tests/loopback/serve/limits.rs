@@ -1,5 +1,7 @@
 //! Every limit gives a quick, clear refusal, and lets through what stays within it.
 
+use std::io::Write;
+
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit, setrlimit};
 use testkit::wire::encode_chunk;
 use testkit::{Blob, Image, Index, KIB, MIB, Reply, wait_until};
@@ -211,4 +213,30 @@ fn running_out_of_file_descriptors_slows_the_server_and_costs_it_nothing() {
     assert!(site.gate.is_running());
     site.upstream.stop();
     wait_until("the cache to serve again", || site.app().blob(site.layer()).body == site.layer().bytes);
+}
+
+#[test]
+fn a_client_that_drips_its_headers_for_ever_is_hung_up_on() {
+    let gate = pullgate().args(["--client-timeout", "1s"]).start();
+    let mut connection = std::net::TcpStream::connect(gate.addr()).unwrap();
+    connection.write_all(b"GET /v2/ HTTP/1.1\r\nx-slow: ").unwrap();
+    wait_until("the server to hang up", || connection.write_all(b"x").is_err());
+}
+
+#[test]
+fn tokens_for_made_up_names_do_not_pile_up_in_memory() {
+    const NAMES: usize = 1200;
+    const TOKEN_SIZE: usize = 12 * KIB;
+    let (site, tokens) = (Site::start(), testkit::FakeRegistry::start());
+    tokens.answer("", Reply::json(200, &serde_json::json!({ "token": "t".repeat(TOKEN_SIZE) })));
+    let challenge = Reply::challenge(&format!(r#"Bearer realm="{}""#, tokens.url("/token")));
+    site.upstream
+        .on("", move |request, reply| request.header("authorization").map_or(challenge.clone(), |_| reply));
+    let [before, after] = ["first", "second"].map(|round| {
+        for number in 0..NAMES {
+            hub(&site.gate, &format!("{round}/n{number}")).manifest("v1").has_status(404);
+        }
+        site.gate.peak_memory()
+    });
+    assert!(after < before + NAMES * TOKEN_SIZE / 2, "grew from {before} to {after} bytes");
 }
