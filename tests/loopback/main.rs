@@ -48,6 +48,7 @@ mod spec {
 mod store {
     mod crash;
     mod eviction;
+    mod format;
     mod healing;
 }
 
