@@ -6,7 +6,7 @@ use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit, setrlimit};
 use testkit::wire::encode_chunk;
 use testkit::{Blob, Image, Index, KIB, MIB, Reply, wait_until};
 
-use crate::site::{APP, MINE, NEVER_GIVE_UP, Site, hub, let_background_work_run, pullgate};
+use crate::site::{APP, MINE, NEVER_GIVE_UP, Site, hub, in_parallel, let_background_work_run, pullgate};
 use crate::yaml;
 
 const MAX_MANIFEST: usize = 4_393_216;
@@ -233,9 +233,11 @@ fn tokens_for_made_up_names_do_not_pile_up_in_memory() {
     site.upstream
         .on("", move |request, reply| request.header("authorization").map_or(challenge.clone(), |_| reply));
     let [before, after] = ["first", "second"].map(|round| {
-        for number in 0..NAMES {
-            hub(&site.gate, &format!("{round}/n{number}")).manifest("v1").has_status(404);
-        }
+        in_parallel(4, |first| {
+            for number in (first..NAMES).step_by(4) {
+                hub(&site.gate, &format!("{round}/n{number}")).manifest("v1").has_status(404);
+            }
+        });
         site.gate.peak_memory()
     });
     assert!(after < before + NAMES * TOKEN_SIZE / 2, "grew from {before} to {after} bytes");
