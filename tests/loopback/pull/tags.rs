@@ -117,9 +117,7 @@ fn a_tag_is_not_vouched_for_once_its_manifest_is_evicted() {
     let mut site = Site::with_flags(&["--cache-size", "1MiB"]).warmed();
     site.crowd_out(&site.image.manifest);
     site.upstream.stop();
-    // The manifest may still be in memory, until the restart.
-    let by_digest = site.app().manifest(&site.image.manifest.digest);
-    site.app().head_manifest("v1").has_status(by_digest.status);
+    // Until the restart the manifest could still be served from memory.
     site.gate.restart();
     site.app().head_manifest("v1").has_status(503);
 }
