@@ -1,16 +1,19 @@
 //! HTTP in and out: routes, headers and errors.
 
-mod access_log;
 mod body;
+mod browser;
 mod error;
+mod exchange;
+mod gate;
+mod observe;
 mod query;
 mod range;
 mod reads;
 mod route;
+mod status;
 mod writes;
 
 use std::convert::Infallible;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,19 +24,24 @@ use http::{HeaderValue, Method, Request, StatusCode};
 use hyper::body::Incoming;
 use tower::{Service, ServiceBuilder};
 
-use self::access_log::{AccessLogLayer, Notes};
 use self::body::{Body, RequestBody};
 use self::error::ApiError;
+use self::exchange::{Kind, Notes, Witness};
+use self::gate::Purpose;
+use self::observe::{ObserveLayer, Observed};
 use self::query::Query;
 use self::route::{Resource, Route};
+pub use self::status::Board;
 #[cfg(any(test, fuzzing))]
 pub use self::{
     range::{ByteRange, parse_chunk_range},
     route::Route as ParsedRoute,
 };
-use crate::listen::MAX_HEADER_BYTES;
-use crate::oci::{Code, Name};
-use crate::pull::{Call, Puller, Trace};
+use crate::access::Access;
+use crate::config::Reload;
+use crate::listen::{Client, MAX_HEADER_BYTES};
+use crate::oci::{Code, Host};
+use crate::pull::{Call, Puller};
 use crate::push::Pusher;
 use crate::resolve::Asked;
 use crate::store::Store;
@@ -55,6 +63,9 @@ pub struct Api {
     /// In PEM, if pullgate has a CA of its own.
     pub authority: Option<Bytes>,
     pub client_timeout: Duration,
+    pub access: Option<Access>,
+    pub configuration: Vec<Arc<dyn Reload>>,
+    pub board: Arc<Board>,
 }
 
 /// A request whose path names a repository.
@@ -67,12 +78,11 @@ struct Context<'a> {
 }
 
 impl crate::listen::Application for Api {
-    type Body = access_log::Logged;
+    type Body = Observed;
 
     fn service(
         self: Arc<Self>,
-        client: SocketAddr,
-        mappings: Option<Mappings>,
+        client: Client,
     ) -> impl Service<
         Request<Incoming>,
         Response = http::Response<Self::Body>,
@@ -81,30 +91,23 @@ impl crate::listen::Application for Api {
     > + Clone
     + Send
     + 'static {
-        ServiceBuilder::new().layer(AccessLogLayer::new(client)).service_fn(move |request| {
-            let (api, mappings) = (self.clone(), mappings.clone());
-            async move { Ok(api.respond(request, mappings.as_ref()).await) }
+        let address = client.address.ip().to_canonical().to_string().into();
+        let witness = Arc::new(Witness { client: address, board: self.board.clone() });
+        // One count per connection, so that requests on different cores share none.
+        let connection = Arc::new((self, client));
+        ServiceBuilder::new().layer(ObserveLayer(witness)).service_fn(move |request| {
+            let connection = connection.clone();
+            async move { Ok(connection.0.respond(request, &connection.1).await) }
         })
     }
 }
 
 impl Api {
-    async fn respond(&self, request: Request<Incoming>, mappings: Option<&Mappings>) -> (Response, Notes) {
+    async fn respond(&self, request: Request<Incoming>, client: &Client) -> (Response, Notes) {
         let (head, body) = request.into_parts();
         let mut body = RequestBody::new(body, self.client_timeout);
         let mut notes = Notes::default();
-        let result = match Route::parse(head.uri.path()) {
-            _ if head_bytes(&head) > MAX_HEADER_BYTES => Err(ApiError::new(
-                StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
-                Code::Unsupported,
-                format!("the request's headers are over the limit of {MAX_HEADER_BYTES} bytes"),
-            )),
-            Ok(Route::Repository(name, resource)) => {
-                self.repository(&head, name, &resource, &mut body, mappings, &mut notes.trace).await
-            }
-            Ok(route) => Box::pin(self.general(&head, &route)).await,
-            Err(error) => Err(ApiError::bad_route(error, &head.method)),
-        };
+        let result = self.dispatch(&head, &mut body, client, &mut notes).await;
         body.discard();
         let mut response = result.unwrap_or_else(|error| {
             notes.error = Some(error.to_string());
@@ -119,14 +122,72 @@ impl Api {
         (response, notes)
     }
 
-    async fn general(&self, head: &Parts, route: &Route) -> Result<Response, ApiError> {
-        if !matches!(head.method, Method::GET | Method::HEAD) {
-            return Err(ApiError::wrong_method(&head.method, "GET, HEAD"));
+    async fn dispatch(
+        &self,
+        head: &Parts,
+        body: &mut RequestBody,
+        client: &Client,
+        notes: &mut Notes,
+    ) -> Result<Response, ApiError> {
+        if head_bytes(head) > MAX_HEADER_BYTES {
+            let message = format!("the request's headers are over the limit of {MAX_HEADER_BYTES} bytes");
+            return Err(ApiError::new(
+                StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+                Code::Unsupported,
+                message,
+            ));
         }
+        let route =
+            Route::parse(head.uri.path()).map_err(|error| ApiError::bad_route(error, &head.method))?;
+        notes.kind = Kind::of(&route, &head.method);
+        let from_browser = browser::check(head, |host| self.puller.is_known_as(host));
         match route {
-            Route::Root => Ok(document(TEXT, "pullgate: an OCI registry. The API is at /v2/.\n")),
-            Route::Ping => self.via(head).map(|_| document(JSON, "{}")),
-            Route::Catalog => self.catalog(&Query::of(head)).await,
+            Route::Repository(name, resource) => {
+                from_browser?;
+                let purpose = if notes.kind == Kind::Push { Purpose::Push } else { Purpose::Pull };
+                // Before the login, so that a loop is found even when it would be asked for one.
+                let via = self.via(head)?;
+                notes.user = self.admit(head, client, purpose).await?;
+                let query = Query::of(head);
+                let asked = Asked { name, namespace: query.namespace()?, host: host_of(head) };
+                let call = Call { asked, via, trace: Default::default() };
+                let mut context = Context { head, query, call, mappings: client.mappings.as_ref() };
+                let result = match purpose {
+                    Purpose::Push => Box::pin(self.write(&mut context, &resource, body)).await,
+                    _ => self.read_past_loops(&mut context, &resource).await,
+                };
+                notes.trace = context.call.trace;
+                result
+            }
+            Route::Token => {
+                Box::pin(async {
+                    from_browser?;
+                    self.token(head, client, body).await
+                })
+                .await
+            }
+            _ if !matches!(head.method, Method::GET | Method::HEAD) => {
+                Err(ApiError::wrong_method(&head.method, "GET, HEAD"))
+            }
+            Route::Root => Box::pin(self.status_page(head, client, from_browser.err())).await,
+            Route::Health => Ok(document(TEXT, "ok\n")),
+            route => {
+                Box::pin(async {
+                    from_browser?;
+                    self.general(head, client, &route).await
+                })
+                .await
+            }
+        }
+    }
+
+    async fn general(&self, head: &Parts, client: &Client, route: &Route) -> Result<Response, ApiError> {
+        match route {
+            Route::Metrics => Ok(self.metrics().await),
+            Route::Catalog => {
+                self.admit(head, client, Purpose::Pull).await?;
+                self.catalog(&Query::of(head)).await
+            }
             Route::Authority => {
                 self.authority.clone().map(|pem| document("application/x-pem-file", pem)).ok_or_else(|| {
                     ApiError::new(
@@ -136,43 +197,27 @@ impl Api {
                     )
                 })
             }
-            Route::Health | Route::Repository(..) => Ok(document(TEXT, "ok\n")),
+            _ => {
+                self.via(head)?;
+                self.admit(head, client, Purpose::Ping).await.map(|_| document(JSON, "{}"))
+            }
         }
     }
 
-    async fn repository(
+    async fn read_past_loops(
         &self,
-        head: &Parts,
-        name: Name,
+        context: &mut Context<'_>,
         resource: &Resource,
-        body: &mut RequestBody,
-        mappings: Option<&Mappings>,
-        trace: &mut Trace,
     ) -> Result<Response, ApiError> {
-        let query = Query::of(head);
-        let host =
-            head.uri.authority().map(|it| it.as_str()).or_else(|| head.headers.get(HOST)?.to_str().ok());
-        let asked =
-            Asked { name, namespace: query.namespace()?, host: host.and_then(|host| host.parse().ok()) };
-        let call = Call { asked, via: self.via(head)?, trace: Trace::default() };
-        let mut context = Context { head, query, call, mappings };
-
-        let is_read = matches!(head.method, Method::GET | Method::HEAD)
-            && !matches!(resource, Resource::NewUpload | Resource::Upload(_));
         let mut passes = 0;
-        let result = loop {
-            let result = match is_read {
-                true => self.read(&mut context, resource).await,
-                false => break Box::pin(self.write(&mut context, resource, body)).await,
-            };
+        loop {
             passes += 1;
-            // An endpoint has turned out to be this process, so the name now resolves differently.
-            if passes == MAX_LOOP_DISCOVERIES || !result.as_ref().is_err_and(ApiError::found_loop) {
-                break result;
+            match self.read(context, resource).await {
+                // An endpoint has turned out to be this process, so the name now resolves differently.
+                Err(error) if error.found_loop() && passes < MAX_LOOP_DISCOVERIES => {}
+                result => return result,
             }
-        };
-        *trace = context.call.trace;
-        result
+        }
     }
 
     /// The `Via` for requests made on this one's behalf.
@@ -183,6 +228,11 @@ impl Api {
             Passage::Circular => Err(ApiError::looped()),
         }
     }
+}
+
+/// What the client calls this server.
+fn host_of(head: &Parts) -> Option<Host> {
+    head.uri.authority().map(|it| it.as_str()).or_else(|| head.headers.get(HOST)?.to_str().ok())?.parse().ok()
 }
 
 /// hyper's own limit lets through whatever arrives in one read.

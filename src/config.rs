@@ -1,28 +1,38 @@
-//! What the operator has said, checked once and then immutable.
+//! What the operator has said, checked whole before any of it is used.
 
 mod address;
+mod docker_config;
 mod endpoint;
 mod env_file;
 mod pattern;
 mod registries;
 mod registries_file;
 mod rewrite;
+mod routing;
 mod secret;
+mod security;
 mod settings;
 mod size;
 mod text;
 mod tls;
+mod users;
+mod watched;
 mod yaml;
 
 pub use address::ListenAddress;
+pub use docker_config::{DockerConfig, DockerLogin};
 pub use endpoint::{Endpoint, Scheme};
 pub use env_file::EnvFile;
-pub use pattern::Pattern;
+pub use pattern::{ImagePattern, Pattern};
 pub use registries::{Credentials, HostConfig, Mirror, Registries};
 pub use rewrite::Rewrites;
+pub use routing::{RoutingFlags, hostname};
 pub use secret::Secret;
-pub use settings::{ListenFlags, ServeFlags, Settings, StoreFlags, TlsMode};
+pub use security::{SecurityFlags, TlsMode};
+pub use settings::{ListenFlags, ServeFlags, Settings, StoreFlags};
 pub use size::Size;
 #[cfg(any(test, fuzzing))]
 pub use text::decode_text;
 pub use tls::{Identity, TlsSettings};
+pub use users::Users;
+pub use watched::{Loaded, Reload, Watched};

@@ -63,6 +63,15 @@ pub struct Fills {
     parallel_ranges: bool,
 }
 
+pub struct DownloadReport {
+    pub name: RemoteName,
+    pub digest: Digest,
+    pub received: u64,
+    pub size: Option<u64>,
+    pub readers: usize,
+    pub is_prefetch: bool,
+}
+
 /// [`MAX_FILLS`] has been reached.
 #[derive(Debug)]
 pub struct Busy;
@@ -92,8 +101,33 @@ impl Fills {
         Ok(Reader::new(self.clone(), fill, joined))
     }
 
-    pub fn prefetch(self: &Arc<Self>, order: Order) -> Result<Arc<Fill>, Busy> {
-        self.join(order).map(|(fill, _)| fill)
+    /// The fill, and whether it was under way already.
+    pub fn prefetch(self: &Arc<Self>, order: Order) -> Result<(Arc<Fill>, bool), Busy> {
+        self.join(order)
+    }
+
+    pub fn report(&self) -> Vec<DownloadReport> {
+        let fills: Vec<Arc<Fill>> = self.running.iter().flat_map(|fills| fills.clone()).collect();
+        let report = |fill: &Arc<Fill>| {
+            let progress = fill.progress.borrow();
+            DownloadReport {
+                name: fill.order.name.clone(),
+                digest: fill.order.digest.clone(),
+                received: progress.readable,
+                size: progress
+                    .attempt
+                    .as_ref()
+                    .and_then(|attempt| attempt.size)
+                    .or(fill.order.described_size),
+                readers: fill.progress.receiver_count(),
+                is_prefetch: !fill.order.asked_for.load(Relaxed),
+            }
+        };
+        let mut reports: Vec<_> = fills.iter().map(report).collect();
+        reports.sort_by_cached_key(|report| {
+            (report.is_prefetch, report.name.to_string(), report.digest.clone())
+        });
+        reports
     }
 
     /// The size of a blob that is being downloaded for this repository.

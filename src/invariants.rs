@@ -6,7 +6,10 @@ use std::path::{Component, Path};
 use std::str::FromStr;
 
 use crate::api::{ByteRange, ParsedRoute, parse_chunk_range};
-use crate::config::{Endpoint, EnvFile, ListenAddress, Pattern, Registries, Rewrites, Size, decode_text};
+use crate::config::{
+    DockerConfig, Endpoint, EnvFile, ImagePattern, ListenAddress, Pattern, Registries, Rewrites, Size, Users,
+    decode_text,
+};
 use crate::oci::{Algorithm, Digest, Host, Manifest, Name, Reference, RemoteName};
 use crate::upstream::{Challenge, NoProxy, next_link, parse_content_range, parse_token, summarise};
 
@@ -107,12 +110,17 @@ fn rewrite(bytes: &[u8]) {
     }
 }
 
-/// `registries.yaml` and the env file.
+/// `registries.yaml`, the env file, htpasswd and a Docker config.
 fn files(bytes: &[u8]) {
     // A path in the input would have the fuzzer read this machine's files.
     let Some(text) = decode_text(bytes).ok().filter(|text| !text.contains("_file")) else { return };
     let path = Path::new("f");
-    let errors = [Registries::parse(&text, path).err(), EnvFile::parse(&text, path).err()];
+    assert!(DockerConfig::parse(&text).is_err() || text.trim_start().starts_with('{'));
+    let errors = [
+        Users::parse(&text, path).err(),
+        Registries::parse(&text, path).err(),
+        EnvFile::parse(&text, path).err(),
+    ];
     assert!(errors.iter().flatten().all(|error| error.to_string().starts_with("f:")));
 }
 
@@ -128,6 +136,12 @@ fn values(bytes: &[u8]) {
     assert!(
         text.parse::<ListenAddress>().into_iter().all(|address| address.reachable().port() == address.port())
     );
+    if let (Ok(pattern), Ok(name)) = (
+        format!("r.test/{text}").parse::<ImagePattern>(),
+        format!("r.test/{}", text.replace('*', "x")).parse(),
+    ) {
+        assert!(pattern.matches(&name));
+    }
     if let (Ok(pattern), Ok(name)) = (text.parse::<Pattern>(), text.replace('*', "x").parse()) {
         assert!(pattern.matches(&name));
     }

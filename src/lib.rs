@@ -2,6 +2,7 @@
 //!
 //! The interface is the command line and HTTP; `docs/architecture.md` maps the modules.
 
+mod access;
 mod admin;
 mod api;
 mod buffer;
@@ -14,6 +15,7 @@ pub mod invariants;
 mod listen;
 mod log;
 mod maintenance;
+mod metrics;
 mod oci;
 mod pull;
 mod push;

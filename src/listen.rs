@@ -24,9 +24,21 @@ pub use self::authority::Authority;
 pub use self::bind::{Listener, bind};
 pub use self::connection::MAX_HEADER_BYTES;
 pub use self::tls::Tls;
+use crate::config::Watched;
+use crate::metrics::METRICS;
 use crate::zero_copy::Mappings;
 
 const ACCEPT_RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+/// The other end of a connection.
+pub struct Client {
+    pub address: SocketAddr,
+    pub is_encrypted: bool,
+    /// It showed a certificate from `--client-ca`.
+    pub is_certified: bool,
+    /// Present if the connection can send files without copying them.
+    pub mappings: Option<Mappings>,
+}
 
 /// Makes the service that answers one connection's requests.
 pub trait Application: Send + Sync + 'static {
@@ -34,8 +46,7 @@ pub trait Application: Send + Sync + 'static {
 
     fn service(
         self: Arc<Self>,
-        client: SocketAddr,
-        mappings: Option<Mappings>,
+        client: Client,
     ) -> impl tower::Service<
         http::Request<Incoming>,
         Response = http::Response<Self::Body>,
@@ -47,7 +58,7 @@ pub trait Application: Send + Sync + 'static {
 }
 
 pub struct Options {
-    pub tls: Option<Tls>,
+    pub tls: Option<Arc<Watched<Tls>>>,
     pub client_timeout: Duration,
     pub max_connections: usize,
     pub sendfile: bool,
@@ -91,7 +102,9 @@ impl<A: Application> Server<A> {
                     is_failing = false;
                     let (server, place) = (self.clone(), self.places.clone().try_acquire_owned());
                     self.connections.spawn(async move {
+                        METRICS.connections.inc();
                         server.serve(stream, client, place.is_ok()).await;
+                        METRICS.connections.dec();
                         drop((place, descriptor));
                     });
                 }

@@ -15,7 +15,8 @@ use std::time::Duration;
 use http::HeaderValue;
 
 pub use self::blobs::{Blob, BlobSource, Intent};
-use crate::fill::Fills;
+use crate::config::Watched;
+use crate::fill::{DownloadReport, Fills};
 use crate::oci::{Invalid, RemoteName, Repository};
 use crate::resolve::{Asked, Facts, Remote, Resolver, Route, Target, Unroutable};
 use crate::store::Store;
@@ -46,6 +47,8 @@ pub struct Trace {
     pub route: Option<Route>,
     /// Why a stale copy was served.
     pub trouble: Option<String>,
+    /// This is the first request for a blob that was fetched ahead of it.
+    pub was_prefetched: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,7 +95,7 @@ pub struct Puller {
     store: Arc<Store>,
     upstreams: Arc<Upstreams>,
     fills: Arc<Fills>,
-    resolver: Resolver,
+    resolver: Arc<Watched<Resolver>>,
     policy: Policy,
     held: held::Held,
     manifest_fetches: flights::Flights<manifests::Wanted, manifests::Fetched>,
@@ -115,7 +118,7 @@ impl Puller {
         store: Arc<Store>,
         upstreams: Arc<Upstreams>,
         fills: Arc<Fills>,
-        resolver: Resolver,
+        resolver: Arc<Watched<Resolver>>,
         policy: Policy,
     ) -> Self {
         Self {
@@ -132,14 +135,22 @@ impl Puller {
     }
 
     pub fn resolve(&self, call: &mut Call) -> Result<Target, Invalid> {
-        let target = self.resolver.resolve(&call.asked, self)?;
+        let target = self.resolver.get().resolve(&call.asked, self)?;
         call.trace.target = Some(target.clone());
         Ok(target)
     }
 
+    pub fn is_known_as(&self, host: &crate::oci::Host) -> bool {
+        self.resolver.get().is_known_as(host)
+    }
+
+    pub fn downloads(&self) -> Vec<DownloadReport> {
+        self.fills.report()
+    }
+
     /// The upstream repository that the name would mean had nothing been pushed to it.
     pub fn remote_behind(&self, asked: &Asked) -> Option<Remote> {
-        match self.resolver.resolve_ignoring_pushes(asked, self) {
+        match self.resolver.get().resolve_ignoring_pushes(asked, self) {
             Ok(Target::Remote(remote)) if self.admit(&remote.name).is_ok() => Some(remote),
             _ => None,
         }
@@ -148,7 +159,7 @@ impl Puller {
     /// Finds out whether a listed registry's first endpoint leads back to this process.
     pub async fn look_for_loop(&self, name: &RemoteName, via: &HeaderValue) {
         if let Ok(plan) = self.plan(name, via)
-            && self.resolver.registries.mirrors.contains_key(&name.registry)
+            && self.resolver.get().registries.mirrors.contains_key(&name.registry)
             && !name.registry.is_docker_hub()
             && let Some(first) = plan.routes.first()
         {
@@ -158,14 +169,16 @@ impl Puller {
 
     /// Offline, nothing is dialled anyway, and whatever is held may be served.
     fn admit(&self, name: &RemoteName) -> Result<(), Unroutable> {
-        if self.policy.offline { Ok(()) } else { self.resolver.admit(&name.registry) }
+        let resolver = self.resolver.get();
+        resolver.permit(name)?;
+        if self.policy.offline { Ok(()) } else { resolver.admit(&name.registry) }
     }
 
     fn plan(&self, name: &RemoteName, via: &HeaderValue) -> Result<Plan, PullError> {
         if self.policy.offline {
             return Err(PullError::Offline(name.clone()));
         }
-        Ok(Plan { routes: self.resolver.routes(name, self)?, via: via.clone() })
+        Ok(Plan { routes: self.resolver.get().routes(name, self)?, via: via.clone() })
     }
 
     /// Waits for a fetch for as long as a client can be expected to. The fetch itself goes on.
@@ -185,7 +198,7 @@ impl Puller {
         let spellings =
             [name.to_string(), name.repository.to_string()].into_iter().chain(short.map(str::to_owned));
         let names =
-            spellings.filter_map(|spelling| spelling.parse().ok()).chain(self.resolver.rewritten(name));
+            spellings.filter_map(|spelling| spelling.parse().ok()).chain(self.resolver.get().rewritten(name));
         names.filter(|name| self.store.is_pushed(name)).collect()
     }
 

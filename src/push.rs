@@ -80,7 +80,7 @@ impl Pusher {
             }
             Writes::Offline => {
                 return Err(PushError::NotAllowed(
-                    "this pullgate is offline, and takes pushes only with --allow-push",
+                    "this pullgate is offline, and takes pushes only with a login (--htpasswd) or --allow-push",
                 ));
             }
             Writes::Allowed | Writes::NoDeletes => {}

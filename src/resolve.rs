@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use crate::config::{Endpoint, Mirror, Pattern, Registries, Scheme};
+use crate::config::{Endpoint, ImagePattern, Mirror, Pattern, Registries, RoutingFlags, Scheme};
 use crate::oci::{Host, Invalid, Name, RemoteName, Repository};
 
 /// The parts of a request that choose a registry.
@@ -59,6 +59,14 @@ pub struct Route {
 }
 
 impl Route {
+    /// The repository as the server sees it, with the namespace in the endpoint's path.
+    pub fn server_side_name(&self) -> String {
+        match self.endpoint.namespace() {
+            Some(namespace) => format!("{namespace}/{}", self.repository),
+            None => self.repository.to_string(),
+        }
+    }
+
     /// Who answers here. A mirror speaks for each registry separately, and may only relay its word.
     pub fn supplier(&self) -> String {
         match &self.namespace {
@@ -75,6 +83,8 @@ pub enum Unroutable {
          registries.yaml: mirrors: {{\"{0}\": {{endpoint: [\"https://{0}\"]}}}}"
     )]
     Unlisted(Host),
+    #[error("{0} is refused by {1}")]
+    Forbidden(RemoteName, String),
     #[error("a rewrite rule for {0} gives an {1}")]
     BadRewrite(RemoteName, Invalid),
 }
@@ -86,10 +96,43 @@ pub struct Resolver {
     /// This machine's name, in lower case.
     pub hostname: String,
     pub local: Vec<Pattern>,
+    pub allow: Vec<ImagePattern>,
+    pub deny: Vec<ImagePattern>,
     pub no_default_endpoint: bool,
 }
 
 impl Resolver {
+    pub fn new(flags: &RoutingFlags, registries: Registries, hostname: String) -> Self {
+        Self {
+            registries: Arc::new(registries),
+            aliases: flags.alias.clone(),
+            hostname,
+            local: flags.local.clone(),
+            allow: flags.allow.clone(),
+            deny: flags.deny.clone(),
+            no_default_endpoint: flags.no_default_endpoint,
+        }
+    }
+
+    /// Whether the operator has given this server that name, or sends a registry's traffic to it.
+    pub fn is_known_as(&self, host: &Host) -> bool {
+        host.name() == self.hostname
+            || self.aliases.iter().any(|alias| alias.name() == host.name())
+            || self.registries.mirrors.contains_key(&host.clone().canonical())
+    }
+
+    /// Applies `--allow` and `--deny`, which cached content obeys too.
+    pub fn permit(&self, name: &RemoteName) -> Result<(), Unroutable> {
+        let rule = match self.deny.iter().find(|pattern| pattern.matches(name)) {
+            Some(pattern) => format!("--deny {}", pattern.text),
+            None if self.allow.is_empty() || self.allow.iter().any(|pattern| pattern.matches(name)) => {
+                return Ok(());
+            }
+            None => "--allow, which does not cover it".to_owned(),
+        };
+        Err(Unroutable::Forbidden(name.clone(), rule))
+    }
+
     pub fn resolve(&self, asked: &Asked, facts: &impl Facts) -> Result<Target, Invalid> {
         let is_local = |name: &Repository| facts.is_pushed(name) || self.is_always_local(name);
         self.choose(asked, facts, &is_local)
@@ -197,6 +240,7 @@ impl Resolver {
 
     /// Where to ask, in order. Never empty.
     pub fn routes(&self, name: &RemoteName, facts: &impl Facts) -> Result<Vec<Route>, Unroutable> {
+        self.permit(name)?;
         let registry = &name.registry;
         let route = |endpoint: &Endpoint, repository: &Repository| Route {
             endpoint: endpoint.clone(),

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use crate::api::Api;
-use crate::config::{Settings, Size, TlsMode};
+use crate::access::Access;
+use crate::api::{Api, Board};
+use crate::config::{Reload, RoutingFlags, Settings, Size, TlsMode, Users, Watched, hostname};
 use crate::fill::Fills;
 use crate::listen::{self, Authority, Server, Tls};
 use crate::oci::Host;
@@ -17,6 +18,7 @@ use crate::pull::{Policy, Puller};
 use crate::push::{Pusher, Writes};
 use crate::resolve::Resolver;
 use crate::store::{Limits, Store};
+use crate::task::blocking;
 use crate::upstream::Upstreams;
 use crate::{admin, maintenance};
 
@@ -24,6 +26,7 @@ use crate::{admin, maintenance};
 const MAX_BLOCKING_THREADS: usize = 64;
 /// How long disk work in progress gets once everything else has stopped.
 const DISK_GRACE: Duration = Duration::from_secs(3);
+const FILE_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Serves until SIGTERM or SIGINT.
 pub fn run(settings: &Settings) -> Result<()> {
@@ -31,32 +34,34 @@ pub fn run(settings: &Settings) -> Result<()> {
         cache_size: settings.flags.cache_size.0,
         min_free: settings.flags.min_free.map(|size| size.0),
     };
+    let routing = routing(&settings.flags.routing)?;
     let store = Store::open(&settings.data_dir, limits)?;
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .max_blocking_threads(MAX_BLOCKING_THREADS)
         .enable_all()
         .build()?;
-    let served = runtime.block_on(serve(settings, &store));
+    let served = runtime.block_on(serve(settings, &store, &routing));
     // Downloads are dropped where they stand, and resumed by the next request for them.
     runtime.shutdown_timeout(DISK_GRACE);
     store.save_recency();
     served
 }
 
-async fn serve(settings: &Settings, store: &Arc<Store>) -> Result<()> {
+async fn serve(settings: &Settings, store: &Arc<Store>, routing: &Arc<Watched<Resolver>>) -> Result<()> {
     let flags = &settings.flags;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    // Operators send it to mean "reload", and by default it would end the process.
-    let _hang_up = signal(SignalKind::hangup())?;
+    let hang_up = signal(SignalKind::hangup())?;
     let mut stop_signal = async || {
         tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
     };
 
     let listeners = listen::bind(&settings.listen)?;
     let addresses: Vec<SocketAddr> = listeners.iter().map(|listener| listener.address).collect();
-    let hostname = rustix::system::uname().nodename().to_string_lossy().to_ascii_lowercase();
-    let (tls, authority) = tls(settings, &hostname)?;
-    let api = assemble(settings, store, hostname, authority)?;
+    let (tls, authority) = tls(settings)?;
+    let mut api = assemble(settings, store, routing)?;
+    api.authority = authority.map(|authority| authority.pem.clone().into());
+    api.configuration.extend(tls.clone().map(|tls| tls as Arc<dyn Reload>));
+    tokio::spawn(follow_files(api.configuration.clone(), hang_up));
     let options = listen::Options {
         tls,
         client_timeout: flags.client_timeout,
@@ -68,7 +73,7 @@ async fn serve(settings: &Settings, store: &Arc<Store>) -> Result<()> {
         .inspect_err(|error| tracing::warn!(%error, "commands cannot reach this server"));
     let stopping = CancellationToken::new();
     maintenance::start(store, flags.gc_grace, flags.scrub_interval, &stopping);
-    announce(settings, store, &addresses);
+    announce(settings, store, &routing.get(), &addresses);
 
     stop_signal().await;
     tracing::info!("draining");
@@ -81,51 +86,69 @@ async fn serve(settings: &Settings, store: &Arc<Store>) -> Result<()> {
     Ok(())
 }
 
-/// How to speak TLS, and the PEM of our own CA if there is one.
-fn tls(settings: &Settings, hostname: &str) -> Result<(Option<Tls>, Option<String>)> {
-    Ok(match (&settings.identity, settings.flags.tls) {
-        (Some(identity), _) => (Some(Tls::supplied(identity)?), None),
-        (None, TlsMode::Off) => (None, None),
-        (None, TlsMode::Auto) => {
-            let authority = Authority::open(&settings.data_dir.join("tls"))?;
-            let (pem, names) =
-                (authority.pem.clone(), settings.flags.alias.iter().cloned().chain(hostname.parse::<Host>()));
-            (Some(Tls::automatic(authority, names)), Some(pem))
-        }
+/// Where names are pulled from, following the files that say so.
+pub fn routing(flags: &RoutingFlags) -> Result<Arc<Watched<Resolver>>> {
+    let flags = flags.clone();
+    Watched::new("registries", move || {
+        let (registries, warnings) = flags.load()?;
+        Ok((Resolver::new(&flags, registries, hostname()), warnings))
     })
 }
 
-fn assemble(
-    settings: &Settings,
-    store: &Arc<Store>,
-    hostname: String,
-    authority: Option<String>,
-) -> Result<Api> {
-    let flags = &settings.flags;
-    let upstreams = Arc::new(Upstreams::new(settings.registries.clone(), flags.upstream_timeout)?);
+async fn follow_files(configuration: Vec<Arc<dyn Reload>>, mut hang_up: Signal) {
+    loop {
+        let forced = tokio::time::timeout(FILE_POLL_INTERVAL, hang_up.recv()).await.is_ok();
+        let configuration = configuration.clone();
+        blocking(move || configuration.iter().for_each(|files| files.reload(forced))).await;
+    }
+}
+
+type WatchedTls = Arc<Watched<Tls>>;
+
+/// How to speak TLS, and our own CA if there is one.
+fn tls(settings: &Settings) -> Result<(Option<WatchedTls>, Option<Arc<Authority>>)> {
+    let flags = settings.flags.security.clone();
+    if flags.tls == TlsMode::Off {
+        return Ok((None, None));
+    }
+    let authority = flags
+        .uses_own_authority()
+        .then(|| Authority::open(&settings.data_dir.join("tls")))
+        .transpose()?
+        .map(Arc::new);
+    let names: Vec<Host> = settings.flags.routing.alias.iter().cloned().chain(hostname().parse()).collect();
+    let issuer = authority.clone();
+    let tls = Watched::new("tls", move || Ok((Tls::new(&flags, issuer.as_ref(), &names)?, Vec::new())))?;
+    Ok((Some(tls), authority))
+}
+
+fn assemble(settings: &Settings, store: &Arc<Store>, routing: &Arc<Watched<Resolver>>) -> Result<Api> {
+    let (flags, security) = (&settings.flags, &settings.flags.security);
+    let users = security
+        .htpasswd
+        .clone()
+        .map(|path| Watched::new("htpasswd", move || Users::load(&path)))
+        .transpose()?;
+    let mut configuration: Vec<Arc<dyn Reload>> = vec![routing.clone()];
+    configuration.extend(users.clone().map(|users| users as Arc<dyn Reload>));
+    let upstreams = Arc::new(Upstreams::new(routing.clone(), flags.upstream_timeout)?);
     let fills = Fills::new(
         store.clone(),
         upstreams.clone(),
         flags.bandwidth_limit.map(|rate| rate.0),
         !flags.no_parallel_ranges,
     );
-    let resolver = Resolver {
-        registries: settings.registries.clone(),
-        aliases: flags.alias.clone(),
-        hostname,
-        local: flags.local.clone(),
-        no_default_endpoint: flags.no_default_endpoint,
-    };
     let policy = Policy {
         tag_ttl: flags.tag_ttl,
         strict_tags: flags.strict_tags,
         offline: flags.offline,
         prefetch: !flags.no_prefetch,
     };
-    let puller = Arc::new(Puller::new(store.clone(), upstreams.clone(), Arc::new(fills), resolver, policy));
+    let puller =
+        Arc::new(Puller::new(store.clone(), upstreams.clone(), Arc::new(fills), routing.clone(), policy));
     let writes = if flags.read_only {
         Writes::ReadOnly
-    } else if flags.offline && !flags.allow_push {
+    } else if flags.offline && !flags.allow_push && !security.requires_login() {
         Writes::Offline
     } else if settings.allow_delete {
         Writes::Allowed
@@ -137,15 +160,19 @@ fn assemble(
         puller,
         store: store.clone(),
         upstreams,
-        authority: authority.map(Into::into),
+        authority: None,
+        access: security.requires_login().then(|| Access::new(users, security.anonymous_pull)).transpose()?,
+        configuration,
+        board: Arc::<Board>::default(),
         client_timeout: flags.client_timeout,
     })
 }
 
-fn announce(settings: &Settings, store: &Store, addresses: &[SocketAddr]) {
-    settings.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-    let has_login = settings.registries.configs.values().any(|config| config.credentials.is_some());
-    if has_login && addresses.iter().any(|address| !address.ip().is_loopback()) {
+fn announce(settings: &Settings, store: &Store, routing: &Resolver, addresses: &[SocketAddr]) {
+    let security = &settings.flags.security;
+    let is_open = (!security.requires_login() || security.anonymous_pull)
+        && addresses.iter().any(|address| !address.ip().is_loopback());
+    if is_open && routing.registries.has_credentials() {
         tracing::warn!(
             "upstream credentials meet an open listener: anyone who can reach it can pull what they allow"
         );

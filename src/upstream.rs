@@ -3,6 +3,7 @@
 mod auth;
 mod blobs;
 mod challenge;
+mod credentials;
 mod dns;
 mod failure;
 mod guard;
@@ -12,6 +13,7 @@ mod loops;
 mod manifests;
 mod proxy;
 mod reply;
+mod report;
 mod tls;
 mod token;
 mod transport;
@@ -28,14 +30,15 @@ pub use self::blobs::BlobBody;
 pub use self::failure::{Cause, Failure, Failures};
 use self::health::{Condition, Health};
 pub use self::loops::{LOOP_HEADER, Loops, Passage};
+pub use self::report::EndpointReport;
 pub use self::visit::Visit;
 #[cfg(any(test, fuzzing))]
 pub use self::{
     blobs::parse_content_range, challenge::Challenge, listings::next_link, proxy::NoProxy, reply::summarise,
     token::parse as parse_token,
 };
-use crate::config::{Endpoint, Registries};
-use crate::resolve::Route;
+use crate::config::{Endpoint, Watched};
+use crate::resolve::{Resolver, Route};
 
 /// How long a tag check may take while a held copy could be served instead.
 pub const CHECK_DEADLINE: Duration = Duration::from_secs(2);
@@ -71,9 +74,10 @@ pub enum Need {
 }
 
 pub struct Upstreams {
-    registries: Arc<Registries>,
+    routing: Arc<Watched<Resolver>>,
     transport: transport::Transport,
     logins: auth::Logins,
+    helpers: credentials::Helpers,
     health: Cache<Endpoint, Arc<Health>>,
     pub loops: Loops,
     /// How long an upstream may make no progress.
@@ -81,9 +85,10 @@ pub struct Upstreams {
 }
 
 impl Upstreams {
-    pub fn new(registries: Arc<Registries>, timeout: Duration) -> anyhow::Result<Self> {
+    pub fn new(routing: Arc<Watched<Resolver>>, timeout: Duration) -> anyhow::Result<Self> {
         Ok(Self {
-            registries,
+            routing,
+            helpers: credentials::Helpers::default(),
             transport: transport::Transport::new(proxy::Proxies::from_env()?, timeout),
             logins: auth::Logins::default(),
             health: Cache::new(MAX_REMEMBERED_ENDPOINTS),
@@ -147,7 +152,12 @@ impl Upstreams {
                 visit.patience *= 2;
             }
             match visit.watch(need, operation(visit.clone())).await {
-                Ok(value) => return Ok((value, visit.route)),
+                Ok(value) => {
+                    if plan.routes.first().is_some_and(|first| first.endpoint != visit.route.endpoint) {
+                        visit.report_fallback(failures.iter().map(|(failure, _)| failure));
+                    }
+                    return Ok((value, visit.route));
+                }
                 Err(failure) if failure.cause == Cause::Loop => return Err(Failures(vec![failure])),
                 Err(failure) => failures.push((failure, (index < trusted).then_some(visit))),
             }

@@ -11,7 +11,6 @@ use std::io::{self, IoSlice};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 
 use bytes::Bytes;
 use futures_util::{Stream, stream};
@@ -22,9 +21,6 @@ use parking_lot::Mutex;
 const MIN_BYTES: u64 = 256 << 10;
 /// How much is checked to be in memory at a time.
 const WINDOW_BYTES: usize = 4 << 20;
-
-/// By `sendfile`, since the start.
-pub static BYTES_SENT: AtomicU64 = AtomicU64::new(0);
 
 /// The files that are mapped for one connection.
 #[derive(Clone, Default)]
@@ -120,7 +116,7 @@ pub fn sendfile(
     match rustix::fs::sendfile(socket, file, Some(&mut offset), length)? {
         0 => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the stored file is shorter than it was")),
         sent => {
-            BYTES_SENT.fetch_add(sent as u64, std::sync::atomic::Ordering::Relaxed);
+            crate::metrics::METRICS.sendfile_bytes.inc_by(sent as u64);
             Ok(sent)
         }
     }

@@ -88,7 +88,9 @@ impl ApiError {
             PullError::Name(_) => (StatusCode::BAD_REQUEST, Code::NameInvalid),
             PullError::Unroutable(Unroutable::BadRewrite(..)) => (StatusCode::BAD_REQUEST, Code::NameInvalid),
             PullError::Unroutable(Unroutable::Unlisted(_)) if by_default => (StatusCode::NOT_FOUND, unknown),
-            PullError::Unroutable(Unroutable::Unlisted(_)) => (StatusCode::FORBIDDEN, Code::Denied),
+            PullError::Unroutable(Unroutable::Unlisted(_) | Unroutable::Forbidden(..)) => {
+                (StatusCode::FORBIDDEN, Code::Denied)
+            }
             PullError::Unknown(_) | PullError::Offline(_) => (StatusCode::NOT_FOUND, unknown),
             PullError::UnknownRepository(_) => (StatusCode::NOT_FOUND, Code::NameUnknown),
             PullError::Busy => (StatusCode::TOO_MANY_REQUESTS, Code::TooManyRequests),

@@ -23,6 +23,14 @@ impl<'a> Query<'a> {
         Some(percent_decode_str(value).decode_utf8_lossy()).filter(|value| !value.is_empty())
     }
 
+    pub fn all(&self, name: &str) -> Vec<String> {
+        self.0.split('&').filter_map(|pair| Self(pair).get(name)).map(Cow::into_owned).collect()
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.0.split('&').any(|pair| pair.split('=').next() == Some(name))
+    }
+
     pub fn namespace(&self) -> Result<Option<Host>, ApiError> {
         let parsed = self.get("ns").map(|text| text.parse()).transpose();
         parsed.map_err(|invalid| {

@@ -149,6 +149,12 @@ impl Context<'_> {
             self.call.trace.target,
             Some(Target::Remote(Remote { chosen_by: ChosenBy::Default, .. }))
         );
+        // A rule about Docker Hub's names must not stop a push under one of them.
+        let is_probe = by_default && self.head.method == Method::HEAD;
+        let error = match error {
+            PullError::Unroutable(refusal) if is_probe => PullError::Unknown(refusal.to_string()),
+            error => error,
+        };
         ApiError::of_pull(error, unknown, by_default)
     }
 

@@ -11,7 +11,9 @@ pub enum Route {
     /// Liveness and readiness are the same: nothing listens until the store is open.
     Health,
     Authority,
+    Metrics,
     Ping,
+    Token,
     Catalog,
     Repository(Name, Resource),
 }
@@ -41,6 +43,8 @@ impl Route {
         match &*path {
             "/" => Ok(Self::Root),
             "/healthz" | "/readyz" => Ok(Self::Health),
+            "/metrics" => Ok(Self::Metrics),
+            "/v2/token" => Ok(Self::Token),
             "/ca.crt" => Ok(Self::Authority),
             "/v2" | "/v2/" => Ok(Self::Ping),
             "/v2/_catalog" => Ok(Self::Catalog),

@@ -14,7 +14,6 @@ pub struct Args {
 
 pub fn run(args: Args, warnings: Vec<String>) -> anyhow::Result<()> {
     log::start(&args.log);
-    let mut settings = Settings::load(args.flags)?;
-    settings.warnings.extend(warnings);
-    crate::server::run(&settings)
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    crate::server::run(&Settings::load(args.flags)?)
 }

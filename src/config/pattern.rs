@@ -1,10 +1,10 @@
-//! Patterns over repository names, as `--local` takes them.
+//! Patterns over names, as `--local`, `--allow` and `--deny` take them.
 
 use std::str::FromStr;
 
 use regex::Regex;
 
-use crate::oci::Repository;
+use crate::oci::{Host, RemoteName, Repository};
 
 /// `*` stands for any text, slashes included. A pattern also covers everything beneath what it names.
 #[derive(Clone, Debug)]
@@ -24,14 +24,84 @@ impl FromStr for Pattern {
         if glob.replace('*', "x").parse::<Repository>().is_err() {
             return Err(format!("{text:?} matches no repository name; write it like team/app, team/* or *"));
         }
-        let expression = glob.split('*').map(regex::escape).collect::<Vec<_>>().join(".*");
-        Regex::new(&format!("^{expression}(/|$)")).map(Self).map_err(|error| error.to_string())
+        compile(glob, "(/|$)").map(Self)
+    }
+}
+
+fn compile(glob: &str, end: &str) -> Result<Regex, String> {
+    let expression = glob.split('*').map(regex::escape).collect::<Vec<_>>().join(".*");
+    Regex::new(&format!("^{expression}{end}")).map_err(|error| error.to_string())
+}
+
+/// A registry, and perhaps repositories in it. They are matched apart, so that `*.corp.test` does
+/// not cover `other.test/a.corp.test`. As in an image's name, no registry means Docker Hub.
+#[derive(Clone, Debug)]
+pub struct ImagePattern {
+    pub text: String,
+    registry: Regex,
+    repository: Option<Pattern>,
+}
+
+impl ImagePattern {
+    /// A pattern without a port covers every port, so that adding `:443` gets around nothing.
+    pub fn matches(&self, name: &RemoteName) -> bool {
+        let short =
+            name.repository.as_str().strip_prefix("library/").filter(|_| name.registry.is_docker_hub());
+        let covers = |pattern: &Pattern| {
+            pattern.matches(&name.repository) || short.is_some_and(|short| pattern.0.is_match(short))
+        };
+        (self.registry.is_match(name.registry.as_str()) || self.registry.is_match(name.registry.name()))
+            && self.repository.as_ref().is_none_or(covers)
+    }
+}
+
+impl FromStr for ImagePattern {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let text = text.trim().trim_end_matches('/');
+        let (first, rest) = text.split_once('/').map_or((text, None), |(first, rest)| (first, Some(rest)));
+        let is_host = first.contains(['.', ':']) || matches!(first, "*" | "localhost");
+        let (registry, repository) = if is_host { (first, rest) } else { ("docker.io", Some(text)) };
+        if registry.replace('*', "1").parse::<Host>().is_err() {
+            return Err(format!(
+                "{text:?} names no registry; write it like quay.io, *.example.com or docker.io/rancher/*"
+            ));
+        }
+        let registry = registry
+            .parse()
+            .map_or_else(|_| registry.to_ascii_lowercase(), |host: Host| host.canonical().to_string());
+        Ok(Self {
+            text: text.to_owned(),
+            registry: compile(&registry, "$")?,
+            repository: repository.map(str::parse).transpose()?,
+        })
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn image_patterns_match_registry_and_repository_apart() {
+        for (pattern, name, expected) in [
+            ("quay.test", "quay.test:443/a/b", true),
+            ("quay.test:5000", "quay.test/a", false),
+            ("*.corp.test", "r.corp.test/a", true),
+            ("*.corp.test", "other.test/a.corp.test", false),
+            ("rancher/*", "docker.io/rancher/pause", true),
+            ("rancher/*", "quay.test/rancher/pause", false),
+            ("index.docker.io/alpine", "docker.io/library/alpine", true),
+            ("*/team", "quay.test/team/a", true),
+        ] {
+            assert_eq!(
+                pattern.parse::<ImagePattern>().unwrap().matches(&name.parse().unwrap()),
+                expected,
+                "{pattern} {name}"
+            );
+        }
+    }
 
     #[test]
     fn patterns_match_whole_segments() {

@@ -3,7 +3,10 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::{Endpoint, Rewrites, Secret, TlsSettings};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
+
+use super::{DockerConfig, Endpoint, Rewrites, Secret, TlsSettings};
 use crate::oci::Host;
 
 #[derive(Debug, Default)]
@@ -14,6 +17,8 @@ pub struct Registries {
     pub wildcard: Option<Mirror>,
     /// By the `host[:port]` of an endpoint.
     pub configs: HashMap<Host, Arc<HostConfig>>,
+    /// Logins for hosts that have none under `configs`. Being named here does not list a host.
+    pub docker: DockerConfig,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -30,7 +35,7 @@ pub struct HostConfig {
     pub tls: Option<Arc<TlsSettings>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Credentials {
     Password {
         username: String,
@@ -40,7 +45,22 @@ pub enum Credentials {
     IdentityToken(Secret),
 }
 
+impl Credentials {
+    /// From the base64 of `user:password`.
+    pub fn from_base64(encoded: &str) -> Option<Self> {
+        let encoded: String = encoded.split_whitespace().collect();
+        let decoded = String::from_utf8(STANDARD_NO_PAD.decode(encoded.trim_end_matches('=')).ok()?).ok()?;
+        // `echo user:password | base64` leaves a line break.
+        let (username, password) = decoded.trim_end_matches(['\r', '\n']).split_once(':')?;
+        Some(Self::Password { username: username.to_owned(), password: Secret::new(password) })
+    }
+}
+
 impl Registries {
+    pub fn has_credentials(&self) -> bool {
+        !self.docker.is_empty() || self.configs.values().any(|config| config.credentials.is_some())
+    }
+
     /// The settings for an endpoint on `host`. Keys match literally, except among Docker Hub's names.
     pub fn config_for(&self, host: &Host) -> Option<&Arc<HostConfig>> {
         self.configs.get(host).or_else(|| {

@@ -1,14 +1,12 @@
-//! The flags of `serve`, and the settings that they, the environment and the files add up to.
+//! The flags of `serve`, and the settings that they and the environment add up to.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 
-use super::{Credentials, Identity, ListenAddress, Pattern, Registries, Secret, Size};
-use crate::oci::Host;
+use super::{ListenAddress, RoutingFlags, SecurityFlags, Size};
 
-const DEFAULT_REGISTRIES: &str = "/etc/pullgate/registries.yaml";
 const DEFAULT_PORTS: [u16; 2] = [5000, 5001];
 
 #[derive(Clone, Debug, clap::Args)]
@@ -64,28 +62,12 @@ impl ListenFlags {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum TlsMode {
-    Auto,
-    Off,
-}
-
 #[derive(Clone, Debug, clap::Args)]
 pub struct ServeFlags {
     #[command(flatten)]
     listen: ListenFlags,
-    /// A k3s or RKE2 registries.yaml [default: /etc/pullgate/registries.yaml, if present]
-    #[arg(long, value_name = "FILE")]
-    registries: Option<PathBuf>,
-    /// Dial only listed endpoints, and hosts that they redirect to or take tokens from
-    #[arg(long)]
-    pub no_default_endpoint: bool,
-    /// Another name for this registry, on any port; repeats
-    #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = |text: &str| text.trim().parse::<Host>())]
-    pub alias: Vec<Host>,
-    /// Repositories that are never looked for upstream, such as 'team/*'; repeats
-    #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
-    pub local: Vec<Pattern>,
+    #[command(flatten)]
+    pub routing: RoutingFlags,
     /// Hard cap on cached bytes, unfinished downloads included
     #[arg(long, value_name = "SIZE", default_value = "20GiB")]
     pub cache_size: Size,
@@ -101,21 +83,14 @@ pub struct ServeFlags {
     /// Never dial an upstream
     #[arg(long)]
     pub offline: bool,
-    /// Take pushes while --offline
+    /// Take pushes without a login while --offline
     #[arg(long)]
     pub allow_push: bool,
     /// Refuse pushes and deletes
     #[arg(long)]
     pub read_only: bool,
-    /// With auto, every port speaks both TLS and plain HTTP
-    #[arg(long, value_name = "MODE", default_value = "auto")]
-    pub tls: TlsMode,
-    /// PEM certificate chain to serve, instead of one from pullgate's own CA
-    #[arg(long, value_name = "FILE")]
-    tls_cert: Option<PathBuf>,
-    /// PEM private key of --tls-cert
-    #[arg(long, value_name = "FILE")]
-    tls_key: Option<PathBuf>,
+    #[command(flatten)]
+    pub security: SecurityFlags,
     /// How long an upstream may make no progress
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = positive_duration)]
     pub upstream_timeout: Duration,
@@ -153,32 +128,12 @@ pub struct Settings {
     pub flags: ServeFlags,
     pub listen: Vec<ListenAddress>,
     pub data_dir: PathBuf,
-    pub registries: std::sync::Arc<Registries>,
-    /// The certificate to serve, if the operator gave one.
-    pub identity: Option<Identity>,
     pub allow_delete: bool,
-    pub warnings: Vec<String>,
 }
 
 impl Settings {
     pub fn load(flags: ServeFlags) -> Result<Self> {
-        let default_file = Some(Path::new(DEFAULT_REGISTRIES)).filter(|path| path.exists());
-        let file = flags.registries.as_deref().or(default_file);
-        let (mut registries, warnings) = file.map(Registries::load).transpose()?.unwrap_or_default();
-        if let Some(remote) = variable("REGISTRY_PROXY_REMOTEURL") {
-            let remote = remote.parse().map_err(|why| anyhow!("REGISTRY_PROXY_REMOTEURL: {why}"))?;
-            let password = Secret::new(variable("REGISTRY_PROXY_PASSWORD").unwrap_or_default());
-            let login = variable("REGISTRY_PROXY_USERNAME")
-                .map(|username| Credentials::Password { username, password });
-            registries.add_proxy_remote(remote, login);
-        }
-
-        ensure!(flags.tls_cert.is_some() == flags.tls_key.is_some(), "--tls-cert and --tls-key go together");
-        ensure!(
-            flags.tls_cert.is_none() || flags.tls != TlsMode::Off,
-            "--tls-cert has no use with --tls off"
-        );
-        let files = flags.tls_cert.as_ref().zip(flags.tls_key.as_ref());
+        flags.security.validate()?;
         let allow_delete =
             match variable("REGISTRY_STORAGE_DELETE_ENABLED").map(|word| word.to_lowercase()).as_deref() {
                 None | Some("true" | "yes" | "on" | "1") => true,
@@ -188,16 +143,13 @@ impl Settings {
         Ok(Self {
             listen: flags.listen.addresses()?,
             data_dir: flags.listen.store.data_dir()?,
-            registries: registries.into(),
-            identity: files.map(|(certificate, key)| Identity::read(certificate, key)).transpose()?,
             allow_delete,
-            warnings,
             flags,
         })
     }
 }
 
-fn variable(name: &str) -> Option<String> {
+pub(super) fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 

@@ -1,7 +1,5 @@
 //! Reads text files however an editor saved them.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -10,9 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
 pub fn read_text(path: &Path) -> Result<String> {
-    let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+    let bytes = super::watched::read(path, MAX_FILE_BYTES + 1)
         .with_context(|| format!("cannot read {}", path.display()))?;
     ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "{} is larger than the limit of 1 MiB", path.display());
     decode_text(&bytes).with_context(|| format!("cannot read {}", path.display()))

@@ -12,6 +12,7 @@ use super::download::Download;
 use super::progress::{Attempt, Backing, End, Overflow, Progress};
 use super::writer::Writer;
 use super::{Fill, Fills, Order, parallel};
+use crate::metrics::METRICS;
 use crate::oci::Hasher;
 use crate::resolve::Route;
 use crate::store::{Partial, Provenance};
@@ -44,6 +45,7 @@ struct WrongBytes {
 impl Drop for Job {
     /// Also after a panic, so that no reader waits for ever.
     fn drop(&mut self) {
+        METRICS.downloads.dec();
         let abandoned = || {
             End::Failed(
                 Failure::new(Cause::Broken, &self.fill.order.digest, "the download was abandoned").into(),
@@ -55,6 +57,7 @@ impl Drop for Job {
 
 impl Job {
     pub fn new(fills: Arc<Fills>, fill: Arc<Fill>, slot: OwnedSemaphorePermit) -> Self {
+        METRICS.downloads.inc();
         Self { fills, fill, end: None, _slot: slot }
     }
 
@@ -317,6 +320,7 @@ impl Job {
     }
 
     fn warn_not_cached(&self, error: &std::io::Error) {
+        METRICS.uncached_blobs.inc();
         tracing::warn!(name = %self.order().name, digest = %self.order().digest, %error, "serving a blob without caching it");
     }
 }

@@ -17,7 +17,7 @@ use tower::ServiceExt;
 
 use super::activity::{Activity, Watched};
 use super::socket::Socket;
-use super::{Application, Server, Tls};
+use super::{Application, Client, Server, Tls};
 use crate::zero_copy::Mappings;
 
 const TLS_HANDSHAKE_RECORD: u8 = 0x16;
@@ -39,7 +39,9 @@ impl<A: Application> Server<A> {
         let activity = Arc::new(Activity::default());
         let mut socket = Socket { stream: &mut stream, activity: Some(activity.clone()), mappings: None };
         let ended_cleanly = match (first[0] == TLS_HANDSHAKE_RECORD, &self.options.tls) {
-            (true, Some(tls)) => Box::pin(self.serve_tls(tls, socket, client, activity, has_place)).await,
+            (true, Some(tls)) => {
+                Box::pin(self.serve_tls(tls.snapshot(), socket, client, activity, has_place)).await
+            }
             // Clients fall back to plain HTTP only if the reply to their hello starts with `HTTP/`.
             (true, None) => {
                 refuse(
@@ -53,8 +55,13 @@ impl<A: Application> Server<A> {
             (false, _) if !has_place => refuse_as_full(socket).await,
             (false, _) => {
                 socket.mappings = Mappings::new().filter(|_| self.options.sendfile);
-                let mappings = socket.mappings.clone();
-                self.serve_http1(socket, client, activity, mappings).await
+                let client = Client {
+                    address: client,
+                    is_encrypted: false,
+                    is_certified: false,
+                    mappings: socket.mappings.clone(),
+                };
+                self.serve_http1(socket, client, activity).await
             }
         };
         if !ended_cleanly {
@@ -75,7 +82,7 @@ impl<A: Application> Server<A> {
     /// Like the two below, false if the client may have sent more than was read.
     async fn serve_tls(
         &self,
-        tls: &Tls,
+        tls: Arc<Tls>,
         socket: Socket<'_>,
         client: SocketAddr,
         activity: Arc<Activity>,
@@ -95,8 +102,10 @@ impl<A: Application> Server<A> {
         if !has_place {
             return refuse_as_full(stream).await;
         }
+        let is_certified = stream.get_ref().1.peer_certificates().is_some();
+        let client = Client { address: client, is_encrypted: true, is_certified, mappings: None };
         if stream.get_ref().1.alpn_protocol() != Some(b"h2") {
-            return self.serve_http1(stream, client, activity, None).await;
+            return self.serve_http1(stream, client, activity).await;
         }
         stream.get_mut().0.activity = None;
         let activity = Arc::new(Activity::multiplexed());
@@ -104,34 +113,31 @@ impl<A: Application> Server<A> {
             .max_header_list_size(MAX_HEADER_BYTES as u32)
             .max_concurrent_streams(MAX_STREAMS)
             .max_frame_size(256 << 10)
-            .serve_connection(TokioIo::new(stream), self.service(client, activity.clone(), None));
+            .serve_connection(TokioIo::new(stream), self.service(client, activity.clone()));
         self.drive(pin!(connection), &activity, |connection| connection.graceful_shutdown()).await
     }
 
     async fn serve_http1(
         &self,
         io: impl AsyncRead + AsyncWrite + Unpin,
-        client: SocketAddr,
+        client: Client,
         activity: Arc<Activity>,
-        mappings: Option<Mappings>,
     ) -> bool {
-        let connection =
-            http1().serve_connection(TokioIo::new(io), self.service(client, activity.clone(), mappings));
+        let connection = http1().serve_connection(TokioIo::new(io), self.service(client, activity.clone()));
         self.drive(pin!(connection), &activity, |connection| connection.graceful_shutdown()).await
     }
 
     fn service(
         &self,
-        client: SocketAddr,
+        client: Client,
         activity: Arc<Activity>,
-        mappings: Option<Mappings>,
     ) -> impl hyper::service::Service<
         http::Request<Incoming>,
         Response = http::Response<Watched<A::Body>>,
         Error = Infallible,
         Future: Send + 'static,
     > + use<A> {
-        let service = self.application.clone().service(client, mappings);
+        let service = self.application.clone().service(client);
         hyper::service::service_fn(move |request| {
             let turn = activity.our_turn();
             // Boxed, so that an idle connection does not hold the room for it.

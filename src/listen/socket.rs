@@ -86,7 +86,6 @@ impl AsyncWrite for Socket<'_> {
 mod tests {
     use std::convert::Infallible;
     use std::io::Write;
-    use std::sync::atomic::Ordering::Relaxed;
 
     use futures_util::TryStreamExt;
     use http_body_util::StreamBody;
@@ -135,7 +134,7 @@ mod tests {
         let received = exchange(&content, content.len() as u64).await;
         let body_start = received.windows(4).position(|window| window == b"\r\n\r\n").unwrap() + 4;
         assert!(received[body_start..].starts_with(&content[10..]) && received.ends_with(&content[10..]));
-        assert_eq!(crate::zero_copy::BYTES_SENT.load(Relaxed), 2 * (content.len() as u64 - 10));
+        assert_eq!(crate::metrics::METRICS.sendfile_bytes.get(), 2 * (content.len() as u64 - 10));
 
         let received = exchange(&content, 1000).await;
         assert!(received.len() < 2000);

@@ -5,15 +5,18 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use anyhow::Context;
 use quick_cache::sync::Cache;
-use rustls::ServerConfig;
-use rustls::server::Acceptor;
+use rustls::pki_types::CertificateDer;
+use rustls::server::danger::ClientCertVerifier;
+use rustls::server::{Acceptor, WebPkiClientVerifier};
+use rustls::{RootCertStore, ServerConfig};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::LazyConfigAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use super::Authority;
-use crate::config::Identity;
+use crate::config::{Identity, SecurityFlags};
 use crate::oci::Host;
 
 /// Clients can ask for any number of names under `.localhost`.
@@ -26,7 +29,8 @@ pub enum Tls {
 }
 
 pub struct Issuer {
-    authority: Authority,
+    authority: Arc<Authority>,
+    clients: Arc<dyn ClientCertVerifier>,
     /// In every certificate.
     names: Vec<String>,
     /// By the address dialled, and the name asked for if it is under `.localhost`.
@@ -34,16 +38,27 @@ pub struct Issuer {
 }
 
 impl Tls {
-    pub fn supplied(identity: &Identity) -> anyhow::Result<Self> {
-        server_config(identity).map(Self::Supplied)
-    }
-
-    /// Issues certificates for loopback, the address dialled, and `own_names`.
-    pub fn automatic(authority: Authority, own_names: impl IntoIterator<Item = Host>) -> Self {
-        let own_names = own_names.into_iter().map(|host| host.name().trim_matches(['[', ']']).to_owned());
+    /// Serves the operator's certificate, or else ones from `authority` for loopback, the address
+    /// dialled, and `own_names`.
+    pub fn new(
+        flags: &SecurityFlags,
+        authority: Option<&Arc<Authority>>,
+        own_names: &[Host],
+    ) -> anyhow::Result<Self> {
+        let clients = client_verifier(flags.client_authorities()?)?;
+        if let Some(identity) = flags.identity()? {
+            return server_config(&identity, clients).map(Self::Supplied);
+        }
+        let authority = authority.context("there is no certificate to serve")?.clone();
+        let own_names = own_names.iter().map(|host| host.name().trim_matches(['[', ']']));
         let names =
-            ["localhost", "127.0.0.1", "::1"].map(str::to_owned).into_iter().chain(own_names).collect();
-        Self::Automatic(Box::new(Issuer { authority, names, issued: Cache::new(MAX_CERTIFICATES) }))
+            ["localhost", "127.0.0.1", "::1"].into_iter().chain(own_names).map(str::to_owned).collect();
+        Ok(Self::Automatic(Box::new(Issuer {
+            authority,
+            clients,
+            names,
+            issued: Cache::new(MAX_CERTIFICATES),
+        })))
     }
 
     pub(super) async fn accept<S: AsyncRead + AsyncWrite + Unpin>(
@@ -82,17 +97,34 @@ impl Issuer {
             self.names.iter().cloned().chain([key.0.to_string()]).chain(key.1.clone()).collect();
         names.sort();
         names.dedup();
-        let config = server_config(&self.authority.issue(names)?)?;
+        let config = server_config(&self.authority.issue(names)?, self.clients.clone())?;
         self.issued.insert(key, (SystemTime::now(), config.clone()));
         Ok(config)
     }
 }
 
-fn server_config(identity: &Identity) -> anyhow::Result<Arc<ServerConfig>> {
+/// A certificate is optional here: probes have none, and a password may do instead.
+fn client_verifier(authorities: Vec<CertificateDer<'static>>) -> anyhow::Result<Arc<dyn ClientCertVerifier>> {
+    if authorities.is_empty() {
+        return Ok(WebPkiClientVerifier::no_client_auth());
+    }
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(authorities);
+    let builder = WebPkiClientVerifier::builder_with_provider(
+        roots.into(),
+        rustls::crypto::aws_lc_rs::default_provider().into(),
+    );
+    builder.allow_unauthenticated().build().context("--client-ca holds no usable CA")
+}
+
+fn server_config(
+    identity: &Identity,
+    clients: Arc<dyn ClientCertVerifier>,
+) -> anyhow::Result<Arc<ServerConfig>> {
     let builder = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
     let mut config = builder
         .with_safe_default_protocol_versions()?
-        .with_no_client_auth()
+        .with_client_cert_verifier(clients)
         .with_cert_resolver(identity.resolver());
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     Ok(Arc::new(config))

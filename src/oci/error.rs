@@ -15,6 +15,7 @@ pub enum Code {
     NameInvalid,
     NameUnknown,
     SizeInvalid,
+    Unauthorized,
     Denied,
     Unsupported,
     #[serde(rename = "TOOMANYREQUESTS")]

@@ -83,6 +83,9 @@ impl Puller {
             Target::Remote(remote) => self.admit(&remote.name),
             Target::Local(_) => Ok(()),
         };
+        if let (Target::Remote(remote), false) = (&target, intent.is_head) {
+            call.trace.was_prefetched = self.claim_prefetch(&remote.name, digest);
+        }
         let use_cache = admitted.is_ok();
         let look = move |store: &Arc<Store>| {
             look_up(store, &target, &key, use_cache, intent.is_head).map(|found| (found, target))

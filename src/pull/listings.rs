@@ -65,7 +65,7 @@ impl Puller {
             call.trace.outcome = Some(Outcome::Hit);
             return Ok(tags);
         }
-        let (rewritten, key, puller) = (self.resolver.rewritten(&name)?, name.clone(), self.clone());
+        let (rewritten, key, puller) = (self.resolver.get().rewritten(&name)?, name.clone(), self.clone());
         let held = self
             .store
             .run(move |store| store.held_tags(&key, |record| puller.is_current(record, &rewritten)));

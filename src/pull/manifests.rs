@@ -173,7 +173,7 @@ impl Puller {
         pointer: Pointer,
         is_probe: bool,
     ) -> Result<Arc<Manifest>, PullError> {
-        let rewritten = self.resolver.rewritten(name)?;
+        let rewritten = self.resolver.get().rewritten(name)?;
         let held =
             self.held.tag(name, &pointer).await.filter(|(tag, _)| self.is_current(&tag.record, &rewritten));
         if let Some((tag, manifest)) = &held

@@ -26,6 +26,8 @@ pub struct Prefetcher {
     running: Arc<Semaphore>,
     waiting: Arc<Semaphore>,
     considered: Cache<(RemoteName, Digest), Instant>,
+    /// Started, and not asked for since.
+    unclaimed: Cache<(RemoteName, Digest), ()>,
 }
 
 impl Default for Prefetcher {
@@ -35,11 +37,17 @@ impl Default for Prefetcher {
             running: permits(MAX_RUNNING),
             waiting: permits(MAX_WAITING_IMAGES),
             considered: Cache::new(2048),
+            unclaimed: Cache::new(2048),
         }
     }
 }
 
 impl Puller {
+    /// Whether the blob was fetched ahead of this request.
+    pub(super) fn claim_prefetch(&self, name: &RemoteName, digest: &Digest) -> bool {
+        self.prefetcher.unclaimed.remove(&(name.clone(), digest.clone())).is_some()
+    }
+
     pub(super) fn prefetch_config(self: &Arc<Self>, plan: &Plan, name: &RemoteName, manifest: &Manifest) {
         let config = manifest
             .config
@@ -106,7 +114,11 @@ impl Puller {
                 described_size,
                 asked_for: false.into(),
             };
-            let Ok(fill) = self.fills.prefetch(order) else { return };
+            let key = (name.clone(), order.digest.clone());
+            let Ok((fill, joined)) = self.fills.prefetch(order) else { return };
+            if !joined {
+                self.prefetcher.unclaimed.insert(key, ());
+            }
             tokio::spawn(async move {
                 fill.retired().await;
                 drop(turn);

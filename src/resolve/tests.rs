@@ -21,7 +21,7 @@ fn resolver(yaml: &str) -> Resolver {
         aliases: vec!["alias.test".parse().unwrap()],
         hostname: "box".into(),
         local: vec!["team".parse().unwrap()],
-        no_default_endpoint: false,
+        ..Resolver::default()
     }
 }
 

@@ -13,6 +13,7 @@ use super::Store;
 use super::files::{self, Durability, present};
 use super::layout::Tier;
 use super::ledger::{BLOCK, Item, Lease, Moment, on_disk};
+use crate::metrics::METRICS;
 use crate::oci::{Digest, Hasher, MAX_MANIFEST_BYTES, Manifest, RemoteName};
 
 /// A base layer can be in a thousand repositories. Beyond that the oldest links are dropped.
@@ -173,6 +174,10 @@ impl Store {
                     );
                     return Ok(Some(blob));
                 }
+                METRICS
+                    .damaged_blobs
+                    .get_or_create(&[("tier", if blob.tier == Tier::Kept { "kept" } else { "cache" })])
+                    .inc();
                 if blob.tier == Tier::Kept {
                     tracing::error!(%digest, "pushed content is damaged and was set aside; push it again");
                     files::rename(

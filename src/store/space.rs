@@ -8,6 +8,7 @@ use super::layout::Tier;
 use super::ledger::{Item, Moment, Reservation};
 use super::{Store, files, partial};
 use crate::config::Size;
+use crate::metrics::METRICS;
 
 const MAX_DEFAULT_FLOOR: u64 = 2 << 30;
 
@@ -63,10 +64,15 @@ impl Store {
         Ok(())
     }
 
+    /// The file system's free and total bytes.
+    pub fn disk_space(&self) -> io::Result<(u64, u64)> {
+        let disk = rustix::fs::statvfs(self.layout.root())?;
+        Ok([disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize)).into())
+    }
+
     /// By how much `bytes` more would exceed the cap, and undercut the floor.
     fn shortfall(&self, bytes: u64) -> io::Result<(u64, u64)> {
-        let disk = rustix::fs::statvfs(self.layout.root())?;
-        let [free, size] = [disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize));
+        let (free, size) = self.disk_space()?;
         let floor = self.limits.min_free.unwrap_or((size / 20).min(MAX_DEFAULT_FLOOR));
         // Some FUSE file systems report no size at all.
         let under_floor =
@@ -104,6 +110,8 @@ impl Store {
         let Some(space) = self.ledger.take_idle(item, used) else { return Ok(0) };
         self.remove_item(item)
             .inspect_err(|_| self.ledger.set(item.clone(), space.bytes(), Moment::now()))?;
+        METRICS.evictions.inc();
+        METRICS.evicted_bytes.inc_by(space.bytes());
         Ok(space.bytes())
     }
 

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Store;
 use super::files::{self, Durability};
-use super::layout::{tag_file, tag_from_file};
+use super::layout::{repository_from_file, tag_file, tag_from_file};
 use super::ledger::{BLOCK, Item, Moment};
-use crate::oci::{Digest, RemoteName, Repository, Tag};
+use crate::oci::{Digest, Host, RemoteName, Repository, Tag};
 
 /// The file, and a directory that it may be alone in.
 const TAG_COST: u64 = 2 * BLOCK;
@@ -96,6 +96,22 @@ impl Store {
         });
         tags.sort();
         Ok(tags)
+    }
+
+    /// Every upstream repository with its tags, sorted, from directory listings alone.
+    pub fn tag_names(&self) -> io::Result<Vec<(RemoteName, Vec<Tag>)>> {
+        let mut found = Vec::new();
+        for registry in files::list(&self.layout.held_tags(), |name| name.parse::<Host>().ok())? {
+            for repository in
+                files::list(&self.layout.held_tags().join(registry.as_str()), repository_from_file)?
+            {
+                let name = RemoteName { registry: registry.clone(), repository };
+                let mut tags = files::list(&self.layout.held_tags_of(&name), tag_from_file)?;
+                tags.sort();
+                found.push((name, tags));
+            }
+        }
+        Ok(found)
     }
 
     pub(super) fn index_tags(&self) -> io::Result<()> {

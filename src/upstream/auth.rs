@@ -27,8 +27,8 @@ const MAX_TOKENS_PER_REQUEST: usize = 32;
 /// How long to wait to learn whether a refused token worked for another request.
 const VERDICT_TIME: Duration = Duration::from_secs(1);
 
-/// The origin differs from the endpoint's after a redirect.
-type SessionKey = (Endpoint, Origin, Repository);
+/// The origin differs from the endpoint's after a redirect. A new login gets a new token.
+type SessionKey = (Endpoint, Origin, Repository, Option<Credentials>);
 
 pub struct Logins(Cache<SessionKey, Arc<Mutex<Session>>>);
 
@@ -79,7 +79,12 @@ pub async fn send(
     request: Request,
     credentials: Option<&Credentials>,
 ) -> Result<Response, Failure> {
-    let key = (visit.route.endpoint.clone(), request.url.origin(), visit.route.repository.clone());
+    let key = (
+        visit.route.endpoint.clone(),
+        request.url.origin(),
+        visit.route.repository.clone(),
+        credentials.cloned(),
+    );
     let login = Login { visit, url: &request.url, credentials, key, began: Instant::now() };
     let basic = credentials.and_then(token::basic);
     let mut use_basic = basic.is_some() && visit.health.wants_basic.load(Relaxed);
@@ -119,7 +124,11 @@ pub async fn send(
                     .and_then(|it| if let Challenge::Bearer(bearer) = it { Some(bearer) } else { None });
                 token = login.token(bearer, Some(refused)).await?;
             }
-            _ => return Err(reply::failure(response, &visit.secrets(authorization.as_ref())).await),
+            _ => {
+                return Err(
+                    reply::failure(response, &token::secrets(credentials, authorization.as_ref())).await
+                );
+            }
         }
         if credentials.is_some() {
             visit.health.wants_basic.store(use_basic, Relaxed);

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use http::header::{CONTENT_RANGE, RANGE};
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
+use prometheus_client::metrics::counter::Counter;
 use reqwest::Response;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
@@ -30,13 +31,18 @@ pub struct BlobBody {
     chunks: Pin<Box<dyn Stream<Item = std::io::Result<Bytes>> + Send + Sync>>,
     url: Url,
     stall_timeout: std::time::Duration,
+    fetched: Counter,
     slot: Option<OwnedSemaphorePermit>,
 }
 
 impl BlobBody {
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, Failure> {
         match timeout(self.stall_timeout, self.chunks.next()).await {
-            Ok(chunk) => chunk.transpose().map_err(|error| self.failure(Cause::Broken, &error.to_string())),
+            Ok(Some(Ok(chunk))) => {
+                self.fetched.inc_by(chunk.len() as u64);
+                Ok(Some(chunk))
+            }
+            Ok(end) => end.transpose().map_err(|error| self.failure(Cause::Broken, &error.to_string())),
             Err(_) => {
                 Err(self
                     .failure(Cause::Silent, &format!("the download stalled for {:?}", self.stall_timeout)))
@@ -167,6 +173,7 @@ impl Visit {
             chunks: Box::pin(reply::chunks(response)),
             url,
             stall_timeout: self.upstreams.timeout,
+            fetched: self.fetched_bytes(),
             slot,
         })
     }

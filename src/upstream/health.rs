@@ -69,9 +69,13 @@ impl Default for Health {
 
 impl Health {
     pub fn condition(&self) -> Condition {
-        let now = Instant::now();
-        let mut state = self.state.lock();
-        state.last_wanted = Some(now);
+        self.state.lock().last_wanted = Some(Instant::now());
+        self.peek()
+    }
+
+    /// The condition, without counting as a reason to keep probing.
+    pub fn peek(&self) -> Condition {
+        let (now, state) = (Instant::now(), self.state.lock());
         match (state.wait_until, state.down) {
             (Some(until), _) if now < until => Condition::Waiting(Cause::Throttled { until }),
             (_, Some(cause)) => Condition::Down(cause),
@@ -111,6 +115,7 @@ impl Visit {
                 operation.await
             }
         };
+        self.count_result(result.as_ref().err());
         match &result {
             Err(Failure { cause: Cause::Throttled { until }, .. }) => self.mark_waiting(*until),
             Err(failure) if failure.cause.is_endpoint_down() => self.mark_down(began, failure),

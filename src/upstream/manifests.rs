@@ -39,6 +39,7 @@ impl Visit {
         let mut buffer = Buffer::new(MAX_MANIFEST_BYTES);
         reply::read_document(&mut response, &mut buffer, self.patience).await?;
         let bytes = buffer.to_bytes();
+        self.fetched_bytes().inc_by(bytes.len() as u64);
         let (url, headers) = (response.url(), response.headers());
         let expected = match reference {
             Reference::Digest(digest) => Some(digest.clone()),

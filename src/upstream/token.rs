@@ -33,6 +33,18 @@ pub fn basic(credentials: &Credentials) -> Option<HeaderValue> {
     sensitive(&format!("Basic {}", STANDARD.encode(format!("{username}:{}", password.expose()))))
 }
 
+/// What a server must not get into our messages by echoing it.
+pub fn secrets(credentials: Option<&Credentials>, authorization: Option<&HeaderValue>) -> Vec<String> {
+    let sent = authorization.and_then(|value| value.to_str().ok()?.split_once(' ')).map(|(_, secret)| secret);
+    let configured = credentials.map(|credentials| match credentials {
+        Credentials::Password { password: secret, .. } | Credentials::IdentityToken(secret) => {
+            secret.expose()
+        }
+    });
+    // Blanking a very short one would point at it, by mangling the words around it.
+    sent.into_iter().chain(configured).filter(|secret| secret.len() >= 4).map(str::to_owned).collect()
+}
+
 fn sensitive(text: &str) -> Option<HeaderValue> {
     let mut value = HeaderValue::from_str(text).ok()?;
     value.set_sensitive(true);
@@ -58,8 +70,9 @@ pub async fn fetch(
             "the login would travel unencrypted; to allow that, name the token server's host under configs";
         return Err(Failure::at(&realm, Cause::LoginRefused, why).after(asked, "token from"));
     }
-    let request = request(realm, challenge, &challenge.pull_scope(&visit.scope_name()), credentials);
-    let secrets = visit.secrets(request.headers.get(AUTHORIZATION));
+    let request =
+        request(realm, challenge, &challenge.pull_scope(&visit.route.server_side_name()), credentials);
+    let secrets = secrets(credentials, request.headers.get(AUTHORIZATION));
     let exchange = async {
         let mut response = visit.follow_redirects(request).await?;
         if !response.status().is_success() {

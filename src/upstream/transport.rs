@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use dashmap::DashMap;
 use http::{HeaderMap, Method};
+use quick_cache::sync::Cache;
 use reqwest::{Client, Response};
 use tokio::time::timeout;
 use url::Url;
@@ -17,6 +17,8 @@ use crate::config::TlsSettings;
 
 /// Below the minute after which load balancers and NAT gateways tend to forget a connection.
 const POOL_IDLE_TIME: Duration = Duration::from_secs(50);
+/// Each reload brings new TLS settings, and so new clients.
+const MAX_CLIENTS: usize = 128;
 const POOL_IDLE_PER_HOST: usize = 32;
 /// Behind a proxy there may be no DNS at all, and each request would wait for it.
 const PROXIED_LOOKUP_TIME: Duration = Duration::from_secs(1);
@@ -37,7 +39,7 @@ pub struct Path {
 }
 
 /// Clients do not share connections, so one that was never checked cannot serve a guarded request.
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 struct ClientKey {
     /// The address of the settings, which the client keeps alive.
     tls: Option<usize>,
@@ -46,7 +48,7 @@ struct ClientKey {
 }
 
 pub struct Transport {
-    clients: DashMap<ClientKey, Client>,
+    clients: Cache<ClientKey, Client>,
     proxies: Proxies,
     dns: Dns,
     connect_timeout: Duration,
@@ -55,7 +57,12 @@ pub struct Transport {
 impl Transport {
     pub fn new(proxies: Proxies, connect_timeout: Duration) -> Self {
         // DNS gives up first, so that the error names it.
-        Self { clients: DashMap::new(), proxies, dns: Dns::new(connect_timeout * 4 / 5), connect_timeout }
+        Self {
+            clients: Cache::new(MAX_CLIENTS),
+            proxies,
+            dns: Dns::new(connect_timeout * 4 / 5),
+            connect_timeout,
+        }
     }
 
     pub async fn send(&self, request: Request, path: &Path) -> Result<Response, Failure> {
@@ -132,7 +139,7 @@ impl Transport {
                 None => builder.build()?,
             })
         };
-        Ok(self.clients.entry(key).or_try_insert_with(build)?.clone())
+        self.clients.get_or_insert_with(&key, build)
     }
 }
 

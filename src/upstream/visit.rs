@@ -8,6 +8,7 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use reqwest::Response;
 use url::Url;
 
+use super::credentials::Answer;
 use super::failure::{Cause, Failure};
 use super::health::Health;
 use super::transport::{Path, Request};
@@ -59,15 +60,33 @@ impl Visit {
         second
     }
 
+    /// After a refusal the login is looked up afresh, in case it has just been rotated.
+    pub(super) async fn ask_url(&self, request: Request) -> Result<Response, Failure> {
+        let mut login = self.upstreams.credentials(&self.route, false).await;
+        let mut result = self.ask_as(request.clone(), login.credentials.as_ref()).await;
+        if result.as_ref().is_err_and(|failure| matches!(failure.cause, Cause::Denied | Cause::LoginRefused))
+        {
+            let refused = std::mem::replace(&mut login, self.upstreams.credentials(&self.route, true).await);
+            if login.credentials != refused.credentials {
+                result = Box::pin(self.ask_as(request, login.credentials.as_ref())).await;
+            }
+        }
+        result.map_err(|failure| self.with_advice(failure, &login))
+    }
+
     /// Credentials go only to the endpoint's own scheme, host and port, decided anew at each hop.
-    pub(super) async fn ask_url(&self, mut request: Request) -> Result<Response, Failure> {
+    async fn ask_as(
+        &self,
+        mut request: Request,
+        credentials: Option<&Credentials>,
+    ) -> Result<Response, Failure> {
         let asked = request.url.clone();
         request.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         for hop in 0..=MAX_REDIRECTS {
-            let credentials = self.credentials().filter(|_| self.is_home(&request.url));
+            let credentials = credentials.filter(|_| self.is_home(&request.url));
             let mut response = match auth::send(self, request.clone(), credentials).await {
                 Ok(response) => response,
-                Err(failure) if hop == 0 => return Err(self.with_advice(failure)),
+                Err(failure) if hop == 0 => return Err(failure),
                 Err(mut failure) => {
                     // Storage refuses a signed URL that has expired. The registry will sign another.
                     let is_signed = request.url.query_pairs().any(|(name, _)| name != "ns");
@@ -75,7 +94,7 @@ impl Visit {
                         failure.cause =
                             if request.method == Method::GET { Cause::Broken } else { Cause::Rejected };
                     }
-                    return Err(self.with_advice(failure.after(&asked, "redirected to")));
+                    return Err(failure.after(&asked, "redirected to"));
                 }
             };
             if self.is_loop(&response) {
@@ -112,7 +131,7 @@ impl Visit {
     }
 
     pub(super) async fn send_once(&self, mut request: Request) -> Result<Response, Failure> {
-        let tls_of = |host: &Host| self.upstreams.registries.config_for(host)?.tls.clone();
+        let tls_of = |host: &Host| self.upstreams.routing.get().registries.config_for(host)?.tls.clone();
         let own_tls = host_of(&request.url).and_then(|host| tls_of(&host));
         let endpoint = &self.route.endpoint;
         let tls = own_tls.or_else(|| tls_of(endpoint.host()));
@@ -120,6 +139,7 @@ impl Visit {
         let path = Path { tls, guarded: self.route.guarded, patience: self.patience };
         let response = self.upstreams.transport.send(request, &path).await?;
         self.health.note_answer();
+        self.note_quota(response.headers());
         if self.is_loop(&response) && !self.route.guarded && self.is_home(response.url()) {
             self.upstreams.loops.remember(endpoint);
         }
@@ -127,7 +147,7 @@ impl Visit {
     }
 
     pub(super) fn is_listed(&self, url: &Url) -> bool {
-        host_of(url).is_some_and(|host| self.upstreams.registries.lists(&host))
+        host_of(url).is_some_and(|host| self.upstreams.routing.get().registries.lists(&host))
     }
 
     pub(super) fn is_home(&self, url: &Url) -> bool {
@@ -138,32 +158,7 @@ impl Visit {
         self.upstreams.loops.is_own_refusal(response.headers())
     }
 
-    fn credentials(&self) -> Option<&Credentials> {
-        self.upstreams.registries.config_for(self.route.endpoint.host())?.credentials.as_ref()
-    }
-
-    /// What a server must not get into our messages by echoing it.
-    pub(super) fn secrets(&self, authorization: Option<&HeaderValue>) -> Vec<String> {
-        let sent =
-            authorization.and_then(|value| value.to_str().ok()?.split_once(' ')).map(|(_, secret)| secret);
-        let configured = self.credentials().map(|credentials| match credentials {
-            Credentials::Password { password: secret, .. } | Credentials::IdentityToken(secret) => {
-                secret.expose()
-            }
-        });
-        // Blanking a very short one would point at it, by mangling the words around it.
-        sent.into_iter().chain(configured).filter(|secret| secret.len() >= 4).map(str::to_owned).collect()
-    }
-
-    /// The repository as the server sees it.
-    pub(super) fn scope_name(&self) -> String {
-        match self.route.endpoint.namespace() {
-            Some(namespace) => format!("{namespace}/{}", self.route.repository),
-            None => self.route.repository.to_string(),
-        }
-    }
-
-    fn with_advice(&self, failure: Failure) -> Failure {
+    fn with_advice(&self, failure: Failure, login: &Answer) -> Failure {
         let host = self.route.endpoint.host();
         match failure.cause {
             Cause::Guarded => {
@@ -171,7 +166,10 @@ impl Visit {
                 let yaml = format!("mirrors: {{\"{registry}\": {{endpoint: [\"https://{host}\"]}}}}");
                 failure.with_note(format!("to allow it, add to registries.yaml: {yaml}"))
             }
-            Cause::Denied if self.credentials().is_none() => {
+            Cause::Denied | Cause::LoginRefused if let Some(problem) = &login.problem => {
+                failure.with_note(problem)
+            }
+            Cause::Denied if login.credentials.is_none() => {
                 failure.with_note(format!("it may not exist, or need a login under configs.\"{host}\".auth"))
             }
             _ => failure,

@@ -1,0 +1,65 @@
+//! Keeps web pages from using a visitor's browser to reach a pullgate that only the visitor can.
+
+use http::header::{ACCEPT_LANGUAGE, ORIGIN, USER_AGENT};
+use http::request::Parts;
+use http::{Method, StatusCode};
+
+use super::error::ApiError;
+use super::host_of;
+use crate::oci::{Code, Host};
+
+/// `is_ours` says whether the operator knows this server by a name.
+pub fn check(head: &Parts, is_ours: impl FnOnce(&Host) -> bool) -> Result<(), ApiError> {
+    let header =
+        |name| head.headers.get(name).map(|value: &http::HeaderValue| value.to_str().unwrap_or_default());
+    let (site, origin) = (header(SEC_FETCH_SITE), header(ORIGIN));
+    // A script can change `Accept-Language`, but cannot leave it out. Registry clients do not send it.
+    let is_browser = site.is_some()
+        || origin.is_some()
+        || header(ACCEPT_LANGUAGE).is_some()
+        || header(USER_AGENT).is_some_and(|agent| agent.starts_with("Mozilla/"));
+    if !is_browser {
+        return Ok(());
+    }
+    let refuse = |message: &str| Err(ApiError::new(StatusCode::FORBIDDEN, Code::Denied, message));
+    let host = host_of(head);
+    let origin =
+        origin.map(|origin| origin.split_once("://").and_then(|(_, host)| host.parse::<Host>().ok()));
+    let follows_link = head.method == Method::GET && head.uri.path() == "/" && origin.is_none();
+    if (site.is_some_and(|site| !matches!(site, "same-origin" | "none")) && !follows_link)
+        || origin.is_some_and(|origin| origin.is_none() || origin != host)
+    {
+        return refuse("requests from other web sites are refused");
+    }
+    // A site can point its own name at our address, and then looks to the browser like its own origin.
+    match host {
+        Some(host) if host.ip().is_some() || host.is_localhost_name() || is_ours(&host) => Ok(()),
+        _ => refuse("a browser must use one of this pullgate's own names; add this one with --alias"),
+    }
+}
+
+const SEC_FETCH_SITE: http::HeaderName = http::HeaderName::from_static("sec-fetch-site");
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_page_of_our_own_gets_through() {
+        for (path, host, header, allowed) in [
+            ("/v2/", "any.test", ("user-agent", "containerd/2"), true),
+            ("/v2/", "localhost:5000", ("origin", "http://localhost:5000"), true),
+            ("/v2/", "ours.test", ("sec-fetch-site", "none"), true),
+            ("/", "127.0.0.1:5000", ("sec-fetch-site", "cross-site"), true),
+            ("/v2/", "127.0.0.1:5000", ("sec-fetch-site", "cross-site"), false),
+            ("/v2/", "localhost:5000", ("origin", "http://localhost:3000"), false),
+            ("/v2/", "localhost:5000", ("origin", "null"), false),
+            ("/v2/", "rebound.test:5000", ("accept-language", "en"), false),
+            ("/", "rebound.test:5000", ("user-agent", "Mozilla/5.0"), false),
+        ] {
+            let request = http::Request::get(path).header("host", host).header(header.0, header.1).body(());
+            let verdict = check(&request.unwrap().into_parts().0, |host| host.name() == "ours.test");
+            assert_eq!(verdict.is_ok(), allowed, "{host}{path} {header:?}");
+        }
+    }
+}

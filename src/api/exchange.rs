@@ -1,0 +1,200 @@
+//! One request and its reply, reported to the log, the metrics and the status page when it ends.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use http::{Method, StatusCode};
+use tracing::Level;
+
+use super::route::{Resource, Route};
+use super::status::{Board, Pull};
+use crate::metrics::METRICS;
+use crate::pull::{Outcome, Trace};
+use crate::resolve::Target;
+
+/// nginx's status for a client that left before there was one.
+const CLIENT_LEFT: u16 = 499;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Kind {
+    Manifest,
+    Blob,
+    List,
+    Push,
+    /// Probes, scrapes and the status page, which come by the clock.
+    Monitoring,
+    #[default]
+    Other,
+}
+
+impl Kind {
+    pub fn of(route: &Route, method: &Method) -> Self {
+        match route {
+            Route::Root | Route::Health | Route::Metrics => Self::Monitoring,
+            Route::Authority | Route::Ping | Route::Token => Self::Other,
+            Route::Repository(..) if !matches!(*method, Method::GET | Method::HEAD) => Self::Push,
+            Route::Repository(_, Resource::NewUpload | Resource::Upload(_)) => Self::Push,
+            Route::Repository(_, Resource::Manifest(_)) => Self::Manifest,
+            Route::Repository(_, Resource::Blob(_)) => Self::Blob,
+            Route::Catalog | Route::Repository(_, Resource::Tags | Resource::Referrers(_)) => Self::List,
+        }
+    }
+
+    fn label(self) -> &'static str {
+        match self {
+            Self::Manifest => "manifest",
+            Self::Blob => "blob",
+            Self::List => "list",
+            Self::Push => "push",
+            Self::Monitoring | Self::Other => "other",
+        }
+    }
+}
+
+/// What the handler knows.
+#[derive(Default)]
+pub struct Notes {
+    pub kind: Kind,
+    pub user: Option<String>,
+    pub trace: Trace,
+    pub error: Option<String>,
+}
+
+/// What a connection's exchanges have in common.
+pub struct Witness {
+    pub client: Arc<str>,
+    pub board: Arc<Board>,
+}
+
+pub struct Exchange {
+    pub witness: Arc<Witness>,
+    pub method: Method,
+    pub path: String,
+    pub began: Instant,
+    pub status: Option<StatusCode>,
+    /// For a streamed reply: how long its headers took, and the length that they gave.
+    pub streamed: Option<(Duration, u64)>,
+    pub sent: u64,
+    pub notes: Notes,
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        let now = Instant::now();
+        let name = self.notes.trace.target.as_ref().map(|target| match target {
+            Target::Local(repository) => repository.as_str().to_owned(),
+            Target::Remote(remote) => {
+                [remote.name.registry.as_str(), remote.name.repository.as_str()].join("/")
+            }
+        });
+        self.log(name.as_deref(), now);
+        self.count(now);
+        if let (Kind::Manifest, Some(name)) = (self.notes.kind, &name) {
+            self.show(name, now);
+        }
+    }
+}
+
+impl Exchange {
+    fn status(&self) -> u16 {
+        self.status.map_or(CLIENT_LEFT, |status| status.as_u16())
+    }
+
+    /// How a request that succeeded was answered.
+    fn outcome(&self) -> Option<Outcome> {
+        self.notes.trace.outcome.filter(|_| self.status() < 400)
+    }
+
+    fn error(&self) -> Option<&str> {
+        let has_left =
+            self.status.is_none() || self.streamed.is_some_and(|(_, promised)| self.sent < promised);
+        self.notes
+            .error
+            .as_deref()
+            .or(self.notes.trace.trouble.as_deref())
+            .or(has_left.then_some("the client left"))
+    }
+
+    fn log(&self, name: Option<&str>, now: Instant) {
+        let trace = &self.notes.trace;
+        macro_rules! log {
+            ($level:expr) => {
+                tracing::event!(
+                    $level,
+                    message = "request",
+                    method = self.method.as_str(),
+                    path = self.path,
+                    status = self.status(),
+                    bytes = self.sent,
+                    ms = (now - self.began).as_millis() as u64,
+                    client = &*self.witness.client,
+                    user = self.notes.user,
+                    name,
+                    endpoint = trace.route.as_ref().map(|route| route.endpoint.as_str()),
+                    upstream_name = trace.route.as_ref().map(|route| route.repository.as_str()),
+                    cache = trace.outcome.map(cache_result),
+                    error = self.error(),
+                )
+            };
+        }
+        let is_our_trouble =
+            |status: StatusCode| status.is_server_error() && status != StatusCode::LOOP_DETECTED;
+        if trace.trouble.is_some() || self.status.is_some_and(is_our_trouble) {
+            log!(Level::WARN);
+        } else if self.notes.kind == Kind::Monitoring && self.notes.error.is_none() {
+            log!(Level::DEBUG);
+        } else {
+            log!(Level::INFO);
+        }
+    }
+
+    fn count(&self, now: Instant) {
+        // The first client of a prefetched blob found it here, but it was downloaded for that client.
+        let was_prefetched = self.notes.trace.was_prefetched;
+        let cache = self
+            .outcome()
+            .map_or("none", |outcome| if was_prefetched { "prefetched" } else { cache_result(outcome) });
+        let wait = self.streamed.map_or(now - self.began, |(wait, _)| wait);
+        METRICS.note_request(self.notes.kind.label(), cache, self.status(), wait);
+        if let (Kind::Manifest | Kind::Blob, Some(outcome)) = (self.notes.kind, self.outcome()) {
+            METRICS.served_bytes.get_or_create(&[("cache", cache)]).inc_by(self.sent);
+            self.witness.board.count(outcome != Outcome::Miss && !was_prefetched, self.sent, now);
+        }
+    }
+
+    fn show(&self, name: &str, now: Instant) {
+        let reference = self.path.rsplit('/').next().unwrap_or_default();
+        let route = self.notes.trace.route.as_ref();
+        let describe = || Pull {
+            when: now,
+            client: self.witness.client.clone(),
+            name: name.to_owned(),
+            reference: format!("{}{reference}", if reference.contains(':') { '@' } else { ':' }),
+            result: self.outcome().map_or("failed", cache_result),
+            endpoint: route.map(|route| route.endpoint.to_string()),
+            rewritten: route
+                .map(|route| route.repository.to_string())
+                .filter(|sent| name.split_once('/').is_none_or(|(_, asked)| asked != sent)),
+            error: self.error().map(crate::oci::excerpt),
+        };
+        self.witness.board.note_pull(
+            &self.witness.client,
+            name,
+            reference,
+            self.error().is_none(),
+            now,
+            describe,
+        );
+    }
+}
+
+fn cache_result(outcome: Outcome) -> &'static str {
+    match outcome {
+        Outcome::Hit => "hit",
+        Outcome::Miss => "miss",
+        Outcome::Collapsed => "collapsed",
+        Outcome::Revalidated => "revalidated",
+        Outcome::Stale => "stale",
+        Outcome::Local => "local",
+    }
+}

@@ -1,0 +1,105 @@
+//! `/` and `/metrics`: what the server is doing.
+
+mod board;
+mod page;
+
+use askama::Template;
+use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS};
+use http::request::Parts;
+use http::{HeaderValue, StatusCode};
+
+pub use self::board::{Board, Pull};
+use self::page::{Details, Page};
+use super::error::ApiError;
+use super::gate::{Purpose, scheme_of};
+use super::query::Query;
+use super::{Api, Response, document, host_of};
+use crate::listen::Client;
+use crate::metrics::{METRICS, level};
+use crate::oci::Code;
+
+const MAX_SEARCH_CHARS: usize = 200;
+
+impl Api {
+    /// Always 200, for probes, unless `?login` asks to be challenged. `refusal` is the browser guard's.
+    pub(super) async fn status_page(
+        &self,
+        head: &Parts,
+        client: &Client,
+        refusal: Option<ApiError>,
+    ) -> Result<Response, ApiError> {
+        let query = Query::of(head);
+        let (mut notice, mut offers_login, mut details) =
+            (refusal.map(|refusal| refusal.to_string()), false, None);
+        if notice.is_none() {
+            match self.admit(head, client, Purpose::Look).await {
+                Ok(_) => details = Some(self.details(head, client, &query).await),
+                Err(challenge) if query.has("login") => return Err(challenge),
+                Err(refusal) => {
+                    (offers_login, notice) =
+                        (refusal.status() == StatusCode::UNAUTHORIZED, Some(refusal.to_string()))
+                }
+            }
+        }
+        let html = Page { notice, offers_login, details }.render();
+        let html =
+            html.map_err(|error| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, Code::Unavailable, error))?;
+        let mut response = document("text/html; charset=utf-8", html);
+        response.headers_mut().extend([
+            (CONTENT_SECURITY_POLICY, page::POLICY.clone()),
+            (CACHE_CONTROL, HeaderValue::from_static("no-store")),
+            (REFERRER_POLICY, HeaderValue::from_static("no-referrer")),
+            (X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff")),
+        ]);
+        Ok(response)
+    }
+
+    async fn details(&self, head: &Parts, client: &Client, query: &Query<'_>) -> Details {
+        let search: String = query
+            .get("q")
+            .unwrap_or_default()
+            .replace('+', " ")
+            .trim()
+            .chars()
+            .take(MAX_SEARCH_CHARS)
+            .collect();
+        let (images, more_images) = self.board.images(&self.store, &search).await;
+        Details {
+            traffic: self.board.traffic(),
+            cached: self.store.cached_bytes(),
+            cap: self.store.cache_size(),
+            problems: self.configuration.iter().filter_map(|files| files.problem()).collect(),
+            downloads: self.puller.downloads(),
+            pulls: self.board.pulls(),
+            endpoints: self.upstreams.report(),
+            search,
+            images,
+            more_images,
+            scheme: scheme_of(head, client),
+            host: host_of(head)
+                .filter(|host| !host.is_unspecified())
+                .map_or_else(|| "localhost:5000".to_owned(), |host| host.to_string()),
+        }
+    }
+
+    pub(super) async fn metrics(&self) -> Response {
+        if let Ok((free, size)) = self.store.run(|store| store.disk_space()).await {
+            METRICS.disk_free_bytes.set(level(free));
+            METRICS.disk_size_bytes.set(level(size));
+        }
+        METRICS.cache_bytes.set(level(self.store.cached_bytes()));
+        METRICS.cache_limit_bytes.set(level(self.store.cache_size()));
+        let reports = self.upstreams.report();
+        // One scrape at a time, since this family is rebuilt to forget endpoints that are no longer listed.
+        static SCRAPING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+        let _alone = SCRAPING.lock();
+        METRICS.endpoint_up.clear();
+        for report in reports.iter().filter(|report| report.is_labelled) {
+            METRICS
+                .endpoint_up
+                .get_or_create(&[("endpoint", report.endpoint.to_string())])
+                .set((report.is_up != Some(false)).into());
+        }
+        document("application/openmetrics-text; version=1.0.0; charset=utf-8", METRICS.encode())
+    }
+}

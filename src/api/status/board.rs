@@ -1,0 +1,176 @@
+//! The recent past, kept in memory for the status page.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use crate::store::Store;
+
+const MAX_PULLS: usize = 25;
+/// A pull is several requests. Those that follow within this time do not get a row each.
+const PULL_TIME: Duration = Duration::from_secs(10);
+const MAX_IMAGES_SHOWN: usize = 100;
+/// Anyone may load the page, so a list of the tags is reused for this many times as long as it took.
+const IMAGE_LIST_REUSE: u32 = 20;
+pub const MINUTES: usize = 60;
+
+#[derive(Clone, Debug)]
+pub struct Pull {
+    pub when: Instant,
+    pub client: Arc<str>,
+    pub name: String,
+    /// With its `:` or `@`.
+    pub reference: String,
+    pub result: &'static str,
+    pub endpoint: Option<String>,
+    /// The name asked for at the endpoint, if it is another.
+    pub rewritten: Option<String>,
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    /// Bytes that no upstream had to send for that client.
+    pub saved: u64,
+    pub served: u64,
+    pub hits: u64,
+    pub requests: u64,
+}
+
+pub struct Traffic {
+    pub uptime: Duration,
+    pub total: Tally,
+    /// The last hour, oldest first.
+    pub minutes: Vec<Tally>,
+}
+
+#[derive(Clone)]
+pub struct Image {
+    pub name: String,
+    pub is_pushed: bool,
+    pub tags: Vec<String>,
+}
+
+#[derive(Default)]
+struct History {
+    total: Tally,
+    minutes: VecDeque<(u64, Tally)>,
+}
+
+pub struct Board {
+    began: Instant,
+    history: Mutex<History>,
+    pulls: Mutex<VecDeque<Pull>>,
+    /// With the time until which it may be reused.
+    images: tokio::sync::Mutex<Option<(Instant, Arc<[Image]>)>>,
+}
+
+impl Default for Board {
+    fn default() -> Self {
+        Self {
+            began: Instant::now(),
+            history: Mutex::default(),
+            pulls: Mutex::default(),
+            images: Default::default(),
+        }
+    }
+}
+
+impl Board {
+    /// Counts one manifest or blob that was served.
+    pub fn count(&self, is_hit: bool, bytes: u64, now: Instant) {
+        let minute = (now - self.began).as_secs() / 60;
+        let history = &mut *self.history.lock();
+        if history.minutes.back().is_none_or(|(last, _)| *last < minute) {
+            history.minutes.retain(|(earlier, _)| earlier + MINUTES as u64 > minute);
+            history.minutes.push_back((minute, Tally::default()));
+        }
+        for tally in
+            history.minutes.back_mut().map(|(_, tally)| tally).into_iter().chain([&mut history.total])
+        {
+            tally.served += bytes;
+            tally.saved += if is_hit { bytes } else { 0 };
+            tally.requests += 1;
+            tally.hits += u64::from(is_hit);
+        }
+    }
+
+    /// `describe` is called only if the request is not part of a pull that is listed already.
+    pub fn note_pull(
+        &self,
+        client: &str,
+        name: &str,
+        reference: &str,
+        is_routine: bool,
+        now: Instant,
+        describe: impl FnOnce() -> Pull,
+    ) {
+        let is_digest = reference.contains(':');
+        let is_same = |pull: &Pull| {
+            let same_reference = pull.reference.get(1..) == Some(reference);
+            let is_covered =
+                if is_routine { is_digest || same_reference } else { same_reference && pull.error.is_some() };
+            is_covered && now - pull.when < PULL_TIME && *pull.client == *client && pull.name == name
+        };
+        let mut pulls = self.pulls.lock();
+        if !pulls.iter().any(is_same) {
+            pulls.truncate(MAX_PULLS - 1);
+            pulls.push_front(describe());
+        }
+    }
+
+    pub fn pulls(&self) -> Vec<Pull> {
+        self.pulls.lock().iter().cloned().collect()
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        let (history, uptime) = (self.history.lock(), self.began.elapsed());
+        let mut minutes = vec![Tally::default(); MINUTES];
+        for (minute, tally) in &history.minutes {
+            let age = (uptime.as_secs() / 60).saturating_sub(*minute) as usize;
+            MINUTES.checked_sub(age + 1).into_iter().for_each(|index| minutes[index] = *tally);
+        }
+        Traffic { uptime, total: history.total, minutes }
+    }
+
+    /// The images whose name or tag holds every word of `search`, and how many more there are.
+    pub async fn images(&self, store: &Arc<Store>, search: &str) -> (Vec<Image>, usize) {
+        let mut cached = self.images.lock().await;
+        let all = match cached.clone().filter(|(until, _)| Instant::now() < *until) {
+            Some((_, all)) => all,
+            None => {
+                let began = Instant::now();
+                let all: Arc<[Image]> =
+                    store.run(|store| list_images(store)).await.unwrap_or_default().into();
+                cached.insert((Instant::now() + began.elapsed() * IMAGE_LIST_REUSE, all)).1.clone()
+            }
+        };
+        drop(cached);
+        let words: Vec<String> = search.split_whitespace().map(str::to_lowercase).collect();
+        let mut found = all.iter().filter_map(|image| {
+            let is_wanted = |tag: &&String| {
+                words.iter().all(|word| format!("{}:{tag}", image.name).to_lowercase().contains(word))
+            };
+            let tags: Vec<String> = image.tags.iter().filter(is_wanted).cloned().collect();
+            (!tags.is_empty()).then(|| Image { name: image.name.clone(), is_pushed: image.is_pushed, tags })
+        });
+        (found.by_ref().take(MAX_IMAGES_SHOWN).collect(), found.count())
+    }
+}
+
+fn list_images(store: &Store) -> std::io::Result<Vec<Image>> {
+    let image = |name: String, is_pushed, tags: Vec<crate::oci::Tag>| Image {
+        name,
+        is_pushed,
+        tags: tags.iter().map(ToString::to_string).collect(),
+    };
+    let mut images = Vec::new();
+    for repository in store.catalog()? {
+        images.push(image(repository.to_string(), true, store.pushed_tags(&repository)?));
+    }
+    images.extend(store.tag_names()?.into_iter().map(|(name, tags)| image(name.to_string(), false, tags)));
+    images.sort_by(|left, right| left.name.cmp(&right.name));
+    Ok(images)
+}

@@ -1,0 +1,165 @@
+//! Configuration that follows its files.
+//!
+//! Files are compared by content, which sees through the swap of symbolic links by which
+//! Kubernetes updates a mounted Secret.
+
+use std::cell::RefCell;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use arc_swap::{ArcSwap, Guard};
+use parking_lot::Mutex;
+
+use crate::metrics::METRICS;
+use crate::oci::{Algorithm, Digest};
+
+/// An editor may empty a file before it writes it, and an empty file is valid.
+const SETTLING_TIME: Duration = Duration::from_millis(100);
+
+/// A value, and warnings about the files that it was read from.
+pub type Loaded<T> = Result<(T, Vec<String>)>;
+
+#[derive(Clone, PartialEq)]
+struct Source {
+    path: PathBuf,
+    limit: u64,
+    /// `None` if it could not be read.
+    content: Option<Digest>,
+}
+
+thread_local! {
+    /// What the load in progress on this thread has read. Files name other files, so only a load knows.
+    static SOURCES: RefCell<Option<Vec<Source>>> = const { RefCell::new(None) };
+}
+
+/// Reads up to `limit` bytes of a configuration file, and has it watched.
+pub(super) fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    let (bytes, source) = read_source(path, limit);
+    SOURCES.with_borrow_mut(|sources| sources.iter_mut().for_each(|sources| sources.push(source.clone())));
+    bytes
+}
+
+fn read_source(path: &Path, limit: u64) -> (io::Result<Vec<u8>>, Source) {
+    let mut bytes = Vec::new();
+    let bytes = File::open(path).and_then(|file| file.take(limit).read_to_end(&mut bytes)).map(|_| bytes);
+    let content = bytes.as_ref().ok().map(|bytes| Digest::of(Algorithm::Sha256, bytes));
+    (bytes, Source { path: path.to_owned(), limit, content })
+}
+
+fn recording<T>(load: impl FnOnce() -> T) -> (T, Vec<Source>) {
+    SOURCES.set(Some(Vec::new()));
+    (load(), SOURCES.take().unwrap_or_default())
+}
+
+pub struct Watched<T> {
+    /// For logs and metrics.
+    name: &'static str,
+    current: ArcSwap<T>,
+    load: Box<dyn Fn() -> Loaded<T> + Send + Sync>,
+    sources: Mutex<Vec<Source>>,
+    problem: Mutex<Option<String>>,
+}
+
+impl<T> Watched<T> {
+    pub fn new(
+        name: &'static str,
+        load: impl Fn() -> Loaded<T> + Send + Sync + 'static,
+    ) -> Result<Arc<Self>> {
+        let (loaded, sources) = recording(&load);
+        let (value, warnings) = loaded?;
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        METRICS.note_configuration(name, true);
+        let (current, sources) = (ArcSwap::from_pointee(value), Mutex::new(sources));
+        Ok(Arc::new(Self { name, current, load: Box::new(load), sources, problem: Mutex::new(None) }))
+    }
+
+    /// Cheap, and not for keeping across an await.
+    pub fn get(&self) -> Guard<Arc<T>> {
+        self.current.load()
+    }
+
+    pub fn snapshot(&self) -> Arc<T> {
+        self.current.load_full()
+    }
+}
+
+pub trait Reload: Send + Sync {
+    /// Loads again if a file has changed, or in any case if `forced`. Waits for the disk.
+    fn reload(&self, forced: bool);
+    /// Why the files as they are now are not in use.
+    fn problem(&self) -> Option<String>;
+}
+
+impl<T: Send + Sync> Reload for Watched<T> {
+    fn reload(&self, forced: bool) {
+        let mut sources = self.sources.lock();
+        // A pipe, as from `--registries <(…)`, has nothing more to give.
+        if sources.iter().any(|source| source.path.metadata().is_ok_and(|it| !it.is_file() && !it.is_dir())) {
+            return;
+        }
+        let look =
+            || sources.iter().map(|source| read_source(&source.path, source.limit).1).collect::<Vec<_>>();
+        if !forced {
+            let found = look();
+            if found == *sources {
+                return;
+            }
+            std::thread::sleep(SETTLING_TIME);
+            if look() != found {
+                return;
+            }
+        }
+        let loaded;
+        (loaded, *sources) = recording(&self.load);
+        METRICS.note_reload(self.name, loaded.is_ok());
+        *self.problem.lock() = match loaded {
+            Ok((value, warnings)) => {
+                self.current.store(Arc::new(value));
+                tracing::info!(configuration = self.name, "reloaded");
+                warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+                None
+            }
+            Err(error) => {
+                let error = format!("{error:#}");
+                tracing::error!(
+                    configuration = self.name,
+                    error,
+                    "cannot reload; the old configuration stays in use"
+                );
+                Some(error)
+            }
+        };
+    }
+
+    fn problem(&self) -> Option<String> {
+        self.problem.lock().clone()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::text::read_text;
+
+    #[test]
+    fn a_file_that_another_names_is_followed_even_from_before_it_exists() {
+        let directory = tempfile::tempdir().unwrap();
+        let root = directory.path().to_owned();
+        let write = |name: &str, text: &str| std::fs::write(directory.path().join(name), text).unwrap();
+        write("pointer", "a");
+        write("a", "first");
+        let load = move || Ok((read_text(&root.join(read_text(&root.join("pointer"))?))?, Vec::new()));
+        let watched = Watched::new("test", load).unwrap();
+
+        write("pointer", "b");
+        watched.reload(false);
+        assert!(**watched.get() == "first" && watched.problem().is_some());
+        write("b", "second");
+        watched.reload(false);
+        assert!(**watched.get() == "second" && watched.problem().is_none());
+    }
+}

@@ -1,0 +1,96 @@
+//! What `/metrics` reports. No label takes its value from a client, so every set is bounded.
+
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::Histogram;
+use prometheus_client::registry::Registry;
+
+pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
+
+type Labels<const N: usize> = [(&'static str, &'static str); N];
+/// A listed endpoint, Docker Hub, or `other`.
+type EndpointLabels<const N: usize> = [(&'static str, String); N];
+
+const SECONDS: [f64; 12] = [0.001, 0.005, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 25.0];
+
+macro_rules! metrics {
+    ($($name:ident: $type:ty = $make:expr, $help:literal;)*) => {
+        pub struct Metrics {
+            registry: Registry,
+            $(#[doc = $help] pub $name: $type,)*
+        }
+
+        impl Metrics {
+            fn new() -> Self {
+                let mut registry = Registry::with_prefix("pullgate");
+                $(
+                    let $name: $type = $make;
+                    registry.register(stringify!($name), $help, $name.clone());
+                )*
+                Self { registry, $($name,)* }
+            }
+        }
+    };
+}
+
+metrics! {
+    requests: Family<Labels<3>, Counter> = Family::default(), "Requests, by kind, cache result and class of status";
+    request_duration_seconds: Family<Labels<1>, Histogram, fn() -> Histogram> =
+        Family::new_with_constructor(|| Histogram::new(SECONDS)), "Time until the headers of a reply, by kind";
+    served_bytes: Family<Labels<1>, Counter> = Family::default(), "Bytes of manifests and blobs sent to clients, by cache result";
+    sendfile_bytes: Counter = Counter::default(), "Bytes sent without being copied";
+    connections: Gauge = Gauge::default(), "Open client connections";
+    login_failures: Counter = Counter::default(), "Wrong passwords from clients";
+    fetched_bytes: Family<EndpointLabels<1>, Counter> = Family::default(), "Bytes of manifests and blobs received, by endpoint";
+    upstream_operations: Family<EndpointLabels<2>, Counter> = Family::default(), "Fetches and checks, by endpoint and result";
+    endpoint_up: Family<EndpointLabels<1>, Gauge> = Family::default(), "0 while an endpoint is down or has asked us to wait";
+    fallbacks: Family<EndpointLabels<1>, Counter> = Family::default(), "Answers from an endpoint that is not the first for its registry";
+    upstream_quota_remaining: Family<EndpointLabels<1>, Gauge> = Family::default(), "Pulls left, as Docker Hub last reported";
+    upstream_quota_limit: Family<EndpointLabels<1>, Gauge> = Family::default(), "Pulls allowed, as Docker Hub last reported";
+    downloads: Gauge = Gauge::default(), "Blob downloads in progress";
+    uncached_blobs: Counter = Counter::default(), "Blobs served without being cached, for lack of room or a failing disk";
+    cache_bytes: Gauge = Gauge::default(), "Bytes under the cap";
+    cache_limit_bytes: Gauge = Gauge::default(), "The cap";
+    disk_free_bytes: Gauge = Gauge::default(), "Free space on the file system of the data directory";
+    disk_size_bytes: Gauge = Gauge::default(), "Size of the file system of the data directory";
+    evictions: Counter = Counter::default(), "Blobs, tags and unfinished downloads evicted";
+    evicted_bytes: Counter = Counter::default(), "Bytes evicted";
+    damaged_blobs: Family<Labels<1>, Counter> = Family::default(), "Stored blobs found damaged, by tier";
+    reloads: Family<Labels<2>, Counter> = Family::default(), "Reloads, by configuration and result";
+    configuration_ok: Family<Labels<1>, Gauge> = Family::default(), "0 while a broken file is being ignored";
+}
+
+impl Metrics {
+    /// In the OpenMetrics text format.
+    pub fn encode(&self) -> String {
+        let mut text = String::new();
+        let _ = prometheus_client::encoding::text::encode(&mut text, &self.registry);
+        text
+    }
+
+    pub fn note_request(&self, kind: &'static str, cache: &'static str, status: u16, wait: Duration) {
+        let class = ["1xx", "2xx", "3xx", "4xx", "5xx"][usize::from(status / 100).clamp(1, 5) - 1];
+        self.requests.get_or_create(&[("kind", kind), ("cache", cache), ("status", class)]).inc();
+        self.request_duration_seconds.get_or_create(&[("kind", kind)]).observe(wait.as_secs_f64());
+    }
+
+    pub fn note_configuration(&self, name: &'static str, is_ok: bool) {
+        self.configuration_ok.get_or_create(&[("configuration", name)]).set(is_ok.into());
+    }
+
+    pub fn note_reload(&self, name: &'static str, is_ok: bool) {
+        self.reloads
+            .get_or_create(&[("configuration", name), ("result", if is_ok { "ok" } else { "error" })])
+            .inc();
+        self.note_configuration(name, is_ok);
+    }
+}
+
+/// Gauges are signed.
+pub fn level(value: u64) -> i64 {
+    value.try_into().unwrap_or(i64::MAX)
+}

@@ -1,0 +1,32 @@
+// Keeps the page current by fetching it again. Without this it still works, as a form.
+const search = document.getElementById("search");
+let newest = 0;
+
+async function refresh() {
+  const ticket = ++newest;
+  let fresh = null;
+  try {
+    // Built from parts, because `fetch` refuses a URL that holds a login.
+    const url = `${location.origin}${location.pathname}?q=${encodeURIComponent(search.value)}`;
+    const reply = await fetch(url, { signal: AbortSignal.timeout(10000) });
+    fresh = new DOMParser().parseFromString(await reply.text(), "text/html");
+  } catch {
+    // Reported below.
+  }
+  if (ticket !== newest) return;
+  document.getElementById("lost").hidden = Boolean(fresh?.getElementById("now"));
+  for (const part of document.querySelectorAll("[data-live]")) {
+    const replacement = fresh?.getElementById(part.id);
+    const selection = getSelection();
+    const isBeingCopied = !selection.isCollapsed && part.contains(selection.anchorNode);
+    if (replacement && !isBeingCopied) part.replaceWith(replacement);
+  }
+}
+
+async function keepFresh() {
+  if (!document.hidden) await refresh();
+  setTimeout(keepFresh, 2000);
+}
+
+search.addEventListener("input", refresh);
+setTimeout(keepFresh, 2000);
