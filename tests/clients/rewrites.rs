@@ -3,7 +3,7 @@
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use aws_lc_rs::rand::SystemRandom;
-use aws_lc_rs::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair};
+use aws_lc_rs::signature::{ECDSA_P384_SHA384_FIXED_SIGNING, EcdsaKeyPair};
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
@@ -21,13 +21,13 @@ const STORED_AS: &str = "docker-internal/rancher/pause";
 fn signed_token(signer: &Identity, repository: &str) -> String {
     let encode = |document: Value| BASE64_URL_SAFE_NO_PAD.encode(document.to_string());
     let certificate = CertificateDer::from_pem_file(&signer.cert_file).unwrap();
-    let header = encode(json!({ "alg": "ES256", "x5c": [BASE64_STANDARD.encode(certificate)] }));
+    let header = encode(json!({ "alg": "ES384", "x5c": [BASE64_STANDARD.encode(certificate)] }));
     let expiry = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs() + 600;
     let access = json!({ "type": "repository", "name": repository, "actions": ["pull"] });
     let claims = encode(json!({ "iss": "tokens", "aud": UPSTREAM, "exp": expiry, "access": [access] }));
 
     let key = PrivatePkcs8KeyDer::from_pem_file(&signer.key_file).unwrap();
-    let key = EcdsaKeyPair::from_pkcs8(&ECDSA_P256_SHA256_FIXED_SIGNING, key.secret_pkcs8_der()).unwrap();
+    let key = EcdsaKeyPair::from_pkcs8(&ECDSA_P384_SHA384_FIXED_SIGNING, key.secret_pkcs8_der()).unwrap();
     let signature = key.sign(&SystemRandom::new(), format!("{header}.{claims}").as_bytes()).unwrap();
     format!("{header}.{claims}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature))
 }
