@@ -1,5 +1,6 @@
 //! The command line. Results go to standard output, and everything else to standard error.
 
+mod check;
 mod healthcheck;
 mod serve;
 mod setup;
@@ -20,6 +21,8 @@ enum Command {
     Serve(Box<serve::Args>),
     /// Print the configuration that sends a client's pulls through pullgate
     Setup(setup::Args),
+    /// Read the configuration as serve would, and report its mistakes
+    Check(Box<check::Args>),
     /// Hash everything stored, remove damaged cached blobs, and report damaged pushed ones
     Verify(verify::Args),
     /// Succeed if the server on this machine answers
@@ -46,6 +49,7 @@ fn execute() -> anyhow::Result<()> {
     match Command::from_arg_matches(&definition.get_matches())? {
         Command::Serve(args) => serve::run(*args, warnings),
         Command::Setup(args) => setup::run(&args),
+        Command::Check(args) => check::run(*args, warnings),
         Command::Verify(args) => verify::run(&args),
         Command::Healthcheck(args) => healthcheck::run(&args),
     }

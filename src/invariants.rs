@@ -100,7 +100,7 @@ fn rewrite(bytes: &[u8]) {
     let mut rewrites = Rewrites::default();
     if let [pattern, replacement, name] = text.splitn(3, '\n').collect::<Vec<_>>()[..]
         && name.parse::<crate::oci::Repository>().is_ok()
-        && rewrites.push(pattern, replacement).is_ok()
+        && rewrites.push(pattern, replacement, 1).is_ok()
     {
         let rewritten = rewrites.apply(name);
         assert!(

@@ -257,7 +257,7 @@ impl Resolver {
         for (index, endpoint) in
             listed.iter().enumerate().filter(|(_, endpoint)| !facts.is_this_process(endpoint))
         {
-            let is_fallback = index > 0 && index + 1 == listed.len() && endpoint.is_default_of(registry);
+            let is_fallback = mirror.is_some_and(|mirror| mirror.is_fallback(index, registry));
             routes.push(route(endpoint, if is_fallback { &name.repository } else { &rewritten }));
             if verbatim && let Some(Ok(bare)) = rewritten.as_str().strip_prefix("library/").map(str::parse) {
                 routes.push(route(endpoint, &bare));

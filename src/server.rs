@@ -169,13 +169,8 @@ fn assemble(settings: &Settings, store: &Arc<Store>, routing: &Arc<Watched<Resol
 }
 
 fn announce(settings: &Settings, store: &Store, routing: &Resolver, addresses: &[SocketAddr]) {
-    let security = &settings.flags.security;
-    let is_open = (!security.requires_login() || security.anonymous_pull)
-        && addresses.iter().any(|address| !address.ip().is_loopback());
-    if is_open && routing.registries.has_credentials() {
-        tracing::warn!(
-            "upstream credentials meet an open listener: anyone who can reach it can pull what they allow"
-        );
+    if let Some(warning) = settings.flags.exposure(&routing.registries) {
+        tracing::warn!("{warning}");
     }
     let (cached, cap) = (Size(store.cached_bytes()), Size(store.cache_size()));
     tracing::info!(version = env!("CARGO_PKG_VERSION"), %cached, %cap, "storing in {}", store.directory().display());

@@ -29,6 +29,13 @@ pub struct Mirror {
     pub verbatim: bool,
 }
 
+impl Mirror {
+    /// Whether the endpoint at `index` is the registry itself as the last resort, which gets no rewrite.
+    pub fn is_fallback(&self, index: usize, registry: &Host) -> bool {
+        index > 0 && index + 1 == self.endpoints.len() && self.endpoints[index].is_default_of(registry)
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct HostConfig {
     pub credentials: Option<Credentials>,

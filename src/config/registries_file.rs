@@ -1,17 +1,29 @@
 //! Reads `registries.yaml`, the format of k3s and RKE2.
 
+mod keys;
+mod logins;
+mod names;
+mod report;
+mod rules;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::anyhow;
+use anyhow::bail;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 
+use self::report::Report;
 use super::text::read_text;
 use super::tls::read_certificates;
-use super::yaml::{self, Entry, Node, Remark};
-use super::{Credentials, Endpoint, HostConfig, Identity, Mirror, Registries, Secret, TlsSettings};
-use crate::oci::Host;
+use super::yaml::{self, Entry, Node, Remark, Value};
+use super::{
+    Credentials, Endpoint, Finding, HostConfig, Identity, Mirror, Registries, Secret, Severity, TlsSettings,
+};
+use crate::oci::{Host, excerpt};
+
+/// Anything longer is more likely a key in base64, which an error must not quote.
+const MAX_PATH_BYTES: usize = 280;
 
 impl Registries {
     /// The file's meaning, and warnings about what it probably does not mean.
@@ -20,26 +32,44 @@ impl Registries {
     }
 
     pub fn parse(text: &str, path: &Path) -> anyhow::Result<(Self, Vec<String>)> {
-        let located = |remark: Remark| format!("{}:{}: {}", path.display(), remark.line, remark.message);
-        let mut reader = Reader { directory: path.parent().unwrap_or(path), warnings: Vec::new() };
-        let registries =
-            yaml::parse(text).and_then(|root| reader.file(&root)).map_err(|e| anyhow!(located(e)))?;
-        reader.warnings.sort_by_key(|warning| warning.line);
-        Ok((registries, reader.warnings.into_iter().map(located).collect()))
+        let (registries, findings) = read(text, path);
+        let of = |severity| findings.iter().filter(move |finding| finding.severity == severity);
+        if let Some(error) = of(Severity::Error).next() {
+            bail!("{error}");
+        }
+        of(Severity::Note).for_each(|note| tracing::info!("{note}"));
+        Ok((registries, of(Severity::Warning).map(Finding::to_string).collect()))
+    }
+
+    /// All that there is to say about the file, where [`Self::load`] stops at the first error.
+    pub fn review(path: &Path) -> Vec<Finding> {
+        match read_text(path) {
+            Ok(text) => read(&text, path).1,
+            Err(error) => vec![Finding::unplaced(Severity::Error, error)],
+        }
     }
 }
 
-struct Reader<'a> {
+fn read(text: &str, path: &Path) -> (Registries, Vec<Finding>) {
+    let mut reader = Reader { directory: path.parent().unwrap_or(path).to_owned(), ..Reader::default() };
+    let root = yaml::parse(text).inspect_err(|error| reader.report.show_apparent_key(error.line, text));
+    let result = root.and_then(|root| reader.file(&root));
+    reader.report.attempt(result);
+    (reader.registries, reader.report.into_findings(text, path))
+}
+
+#[derive(Default)]
+struct Reader {
     /// Relative paths start here.
-    directory: &'a Path,
-    warnings: Vec<Remark>,
+    directory: PathBuf,
+    registries: Registries,
+    endpoint_lines: logins::Lines,
+    config_lines: logins::Lines,
+    search: names::Search,
+    report: Report,
 }
 
-impl Reader<'_> {
-    fn warn(&mut self, line: u64, message: impl std::fmt::Display) {
-        self.warnings.push(Remark::new(line, message));
-    }
-
+impl Reader {
     /// The values of the `known` keys of a mapping. k3s ignores other keys, so they only get a warning.
     fn fields<'n, const N: usize>(
         &mut self,
@@ -49,129 +79,187 @@ impl Reader<'_> {
     ) -> Result<[Option<&'n Node>; N], Remark> {
         let mut found = [None; N];
         for entry in node.entries(what)? {
-            match known.iter().position(|key| *key == entry.key) {
-                Some(index) => found[index] = Some(&entry.node),
-                None => {
-                    // `password:secret`, without the space, is all key.
-                    let key = entry.key.split([':', '=']).next().unwrap_or_default();
-                    let nearest = nearest(key, known).unwrap_or_default();
-                    let stray_value = what == "auth" && strsim::levenshtein(key, nearest) > 4;
-                    let key = if stray_value { String::new() } else { format!(" {key:?}") };
-                    self.warn(
-                        entry.line,
-                        format!("unknown key{key} in {what} is ignored; did you mean {nearest:?}?"),
-                    );
-                }
+            let Some(index) = known.iter().position(|key| *key == entry.key) else {
+                self.unknown_key(entry, what, &known);
+                continue;
+            };
+            found[index] = Some(&entry.node);
+            if keys::AUTH.contains(&known[index]) {
+                self.report.show_key(entry.line, &entry.key);
+            } else {
+                self.report.show(entry.line, &entry.key);
             }
         }
         Ok(found)
     }
 
-    fn file(&mut self, root: &Node) -> Result<Registries, Remark> {
-        let [mirrors, configs, auths] = self.fields(root, "the file", ["mirrors", "configs", "auths"])?;
-        let mut registries = Registries::default();
-        for entry in entries(mirrors, "mirrors")? {
-            self.add_mirror(entry, &mut registries)?;
+    fn unknown_key(&mut self, entry: &Entry, what: &str, known: &[&str]) {
+        // `password:secret`, without the space, is all key.
+        let key = entry.key.split([':', '=', ' ']).next().unwrap_or_default();
+        let nearest = keys::nearest(key, known.iter().copied()).unwrap_or_default();
+        let advice = match keys::parent_of(key) {
+            Some(_) if key == nearest => "put a colon and a space after it".into(),
+            Some(parent) => format!("it belongs {parent}"),
+            None => format!("did you mean {nearest:?}?"),
+        };
+        // A comma in an unquoted password makes a key of the rest.
+        let may_be_secret = known.contains(&"auth")
+            && keys::parent_of(key).is_none()
+            && matches!(entry.node.value, Value::Null)
+            && strsim::levenshtein(key, nearest) > 2;
+        let named = if may_be_secret { String::new() } else { format!(" {:?}", excerpt(key)) };
+        self.report.warn(entry.line, format!("unknown key{named} in {what} is ignored; {advice}"));
+        if !may_be_secret {
+            self.report.show_key(entry.line, key);
         }
-        for entry in entries(configs, "configs")? {
-            self.add_config(entry, &mut registries)?;
-        }
-        for entry in entries(auths, "auths")? {
-            self.warn(entry.line, "auths is deprecated; move this to configs.<host>.auth");
-            let credentials = self.auth(&entry.node)?;
-            let config = Arc::make_mut(registries.configs.entry(host_key(entry)?).or_default());
-            config.credentials = config.credentials.take().or(credentials);
-        }
-        Ok(registries)
     }
 
-    fn add_mirror(&mut self, entry: &Entry, registries: &mut Registries) -> Result<(), Remark> {
-        let mirror = self.mirror(entry)?;
+    /// Reads each entry of a mapping, whatever is wrong with the others.
+    fn each(
+        &mut self,
+        node: Option<&Node>,
+        what: &str,
+        mut read: impl FnMut(&mut Self, &Entry) -> Result<(), Remark>,
+    ) {
+        let entries = node.and_then(|node| self.report.attempt(node.entries(what)));
+        for entry in entries.unwrap_or_default() {
+            self.report.show(entry.line, &entry.key);
+            let result = read(self, entry);
+            self.report.attempt(result);
+        }
+    }
+
+    fn file(&mut self, root: &Node) -> Result<(), Remark> {
+        let [mirrors, configs, auths] = self.fields(root, "the file", keys::FILE)?;
+        self.each(mirrors, "mirrors", Self::add_mirror);
+        self.each(configs, "configs", Self::add_config);
+        self.each(auths, "auths", Self::add_deprecated_auth);
+        logins::review(&self.registries, &self.endpoint_lines, &self.config_lines, &mut self.report);
+        Ok(())
+    }
+
+    fn add_mirror(&mut self, entry: &Entry) -> Result<(), Remark> {
         if entry.key == "*" {
-            registries.wildcard = Some(mirror);
+            self.registries.wildcard = Some(self.mirror(None, entry)?);
             return Ok(());
         }
-        let host = host_key(entry)?;
-        let registry = host.clone().canonical();
-        if registries.mirrors.contains_key(&registry) {
-            self.warn(entry.line, format!("{registry} is listed more than once; only one entry is used"));
+        let Some(registry) = self.host(entry)?.map(Host::canonical) else { return Ok(()) };
+        let mirror = self.mirror(Some(&registry), entry)?;
+        if self.registries.mirrors.contains_key(&registry) {
+            self.report
+                .warn(entry.line, format!("{registry} is listed more than once; only one entry is used"));
             // k3d adds Docker Hub under its URL; the entry that k3s reads is the one that counts.
             if entry.key != registry.as_str() {
                 return Ok(());
             }
         }
-        registries.mirrors.insert(registry, mirror);
+        self.note_spelling(entry, &registry);
+        self.registries.mirrors.insert(registry, mirror);
         Ok(())
     }
 
-    fn mirror(&mut self, entry: &Entry) -> Result<Mirror, Remark> {
-        let [endpoints, rules] = self.fields(&entry.node, "a mirror", ["endpoint", "rewrite"])?;
+    fn mirror(&mut self, registry: Option<&Host>, entry: &Entry) -> Result<Mirror, Remark> {
+        let [endpoints, rules] = self.fields(&entry.node, "a mirror", keys::MIRROR)?;
         let mut mirror = Mirror::default();
+        if let Some(Node { line, value: Value::Text(_) }) = endpoints {
+            self.report.note(*line, "this is read as a list of one; k3s takes only a list, as in [\"URL\"]");
+        }
         for node in endpoints.map_or(&[][..], Node::items) {
-            let Some(text) = node.text("an endpoint")? else { continue };
-            let endpoint: Endpoint = text.parse().map_err(|why| Remark::new(node.line, why))?;
-            if endpoint.lacks_api_root() {
-                let advice = "its path replaces /v2; write a namespace as https://host/v2/namespace";
-                self.warn(node.line, format!("{endpoint} has no /v2, because {advice}"));
-            }
-            if !mirror.endpoints.contains(&endpoint) {
-                mirror.endpoints.push(endpoint);
-            }
+            let endpoint = self.endpoint(node);
+            let endpoint = self.report.attempt(endpoint).flatten();
+            mirror.endpoints.extend(endpoint.filter(|endpoint| !mirror.endpoints.contains(endpoint)));
         }
-        for rule in entries(rules, "rewrite")? {
+        self.each(rules, "rewrite", |reader, rule| {
             let replacement = rule.node.text("a replacement")?.unwrap_or_default();
-            let added = mirror.rewrites.push(&rule.key, replacement);
-            added.map_err(|why| Remark::new(rule.line, format!("rewrite rule \"{}\": {why}", rule.key)))?;
-        }
+            reader.report.show(rule.line, replacement);
+            mirror.rewrites.push(&rule.key, replacement, rule.line).map_err(|why| {
+                Remark::new(
+                    rule.line,
+                    format!("rewrite rule \"{}\": {why}; k3s would skip or misapply it", rule.key),
+                )
+            })
+        });
         if mirror.endpoints.is_empty() && !mirror.rewrites.is_empty() {
-            self.warn(entry.line, "rewrites apply only to listed endpoints, and this mirror lists none");
+            self.report
+                .warn(entry.line, "rewrites apply only to listed endpoints, and this mirror lists none");
         }
+        rules::review(registry, &mirror, &mut self.search, &mut self.report);
         Ok(mirror)
     }
 
-    fn add_config(&mut self, entry: &Entry, registries: &mut Registries) -> Result<(), Remark> {
+    fn endpoint(&mut self, node: &Node) -> Result<Option<Endpoint>, Remark> {
+        let Some(text) = node.text("an endpoint")? else { return Ok(None) };
+        self.report.show(node.line, text);
+        let endpoint: Endpoint = text.parse().map_err(|why| Remark::new(node.line, why))?;
+        if endpoint.lacks_api_root() {
+            let advice = "its path replaces /v2; write a namespace as https://host/v2/namespace";
+            self.report.warn(node.line, format!("{endpoint} has no /v2, because {advice}"));
+        }
+        self.endpoint_lines.entry(endpoint.host().clone()).or_insert(node.line);
+        Ok(Some(endpoint))
+    }
+
+    fn add_config(&mut self, entry: &Entry) -> Result<(), Remark> {
         if entry.key == "*" {
-            self.warn(entry.line, "configs.\"*\" is ignored, as in k3s; name each endpoint's host");
+            self.report.warn(entry.line, "configs.\"*\" is ignored, as in k3s; name each endpoint's host");
             return Ok(());
         }
-        let host = host_key(entry)?;
-        let [auth, tls] = self.fields(&entry.node, "a configs entry", ["auth", "tls"])?;
+        let Some(host) = self.host(entry)? else { return Ok(()) };
+        self.note_spelling(entry, &if host.is_docker_hub() { Host::docker_hub_api() } else { host.clone() });
+        let [auth, tls] = self.fields(&entry.node, "a configs entry", keys::CONFIG)?;
+        let (credentials, tls) = (auth.map(|node| self.auth(node)), tls.map(|node| self.tls(node)));
         let config = HostConfig {
-            credentials: auth.map(|node| self.auth(node)).transpose()?.flatten(),
-            tls: tls.map(|node| self.tls(node)).transpose()?.map(Arc::new),
+            credentials: credentials.and_then(|result| self.report.attempt(result)).flatten(),
+            tls: tls.and_then(|result| self.report.attempt(result)).map(Arc::new),
         };
-        let bare = registries.endpoints().map(Endpoint::host).map(Host::as_str);
-        if let Some(nearest) = nearest(host.as_str(), bare)
-            && !registries.endpoints().any(|endpoint| endpoint.is_on(&host))
-        {
-            // Settings put under a registry's name were usually meant for its mirror.
-            let own_mirror =
-                registries.mirrors.get(&host.clone().canonical()).and_then(|m| m.endpoints.first());
-            let meant = own_mirror.map_or(nearest, |endpoint| endpoint.host().as_str());
-            let effect = "so it applies only when that host is asked directly";
-            self.warn(
-                entry.line,
-                format!("configs key {host} matches no endpoint, {effect}; did you mean {meant}?"),
-            );
-        }
-        if registries.configs.insert(host.clone(), Arc::new(config)).is_some() {
+        self.config_lines.insert(host.clone(), entry.line);
+        if self.registries.configs.insert(host.clone(), Arc::new(config)).is_some() {
             return Err(Remark::new(entry.line, format!("{host} is under configs twice; merge the entries")));
         }
         Ok(())
     }
 
+    fn add_deprecated_auth(&mut self, entry: &Entry) -> Result<(), Remark> {
+        self.report.warn(entry.line, "auths is deprecated; move this to configs.<host>.auth");
+        let Some(host) = self.host(entry)? else { return Ok(()) };
+        let credentials = self.auth(&entry.node)?;
+        let config = Arc::make_mut(self.registries.configs.entry(host).or_default());
+        config.credentials = config.credentials.take().or(credentials);
+        Ok(())
+    }
+
+    /// The host that a key names, or none for a key of the format that is indented wrongly.
+    fn host(&mut self, entry: &Entry) -> Result<Option<Host>, Remark> {
+        let Some(parent) = keys::parent_of(&entry.key) else { return host_key(entry).map(Some) };
+        self.report.show_key(entry.line, &entry.key);
+        self.report.warn(
+            entry.line,
+            format!("{:?} is ignored where a host should be; it belongs {parent}", entry.key),
+        );
+        Ok(None)
+    }
+
+    fn note_spelling(&mut self, entry: &Entry, meant: &Host) {
+        if entry.key != meant.as_str() {
+            self.report.note(entry.line, format!("this is read as {meant}; k3s needs it written exactly so"));
+        }
+    }
+
     fn auth(&mut self, node: &Node) -> Result<Option<Credentials>, Remark> {
-        let keys = ["username", "password", "auth", "identity_token", "identitytoken"];
-        let [username, password, encoded, token, json_token] = self.fields(node, "auth", keys)?;
+        let [username, password, encoded, token, json_token] = self.fields(node, "auth", keys::AUTH)?;
         let (username, password) = (text(username, "username")?, text(password, "password")?);
         let login = |username: &str, password: &str| Credentials::Password {
             username: username.to_owned(),
             password: Secret::new(password),
         };
+        if let Some(node) = json_token {
+            self.report.note(node.line, "k3s knows this key only as identity_token");
+        }
         // The order is containerd's.
         if let Some(username) = username {
             if password.is_none() {
-                self.warn(node.line, "the password is empty; put one that starts with # or ! in quotes");
+                self.report
+                    .warn(node.line, "the password is empty; put one that starts with # or ! in quotes");
             }
             return Ok(Some(login(username, password.unwrap_or_default())));
         }
@@ -195,8 +283,7 @@ impl Reader<'_> {
     }
 
     fn tls(&mut self, node: &Node) -> Result<TlsSettings, Remark> {
-        let keys = ["ca_file", "cert_file", "key_file", "insecure_skip_verify"];
-        let [authorities, certificate, key, skip_verify] = self.fields(node, "tls", keys)?;
+        let [authorities, certificate, key, skip_verify] = self.fields(node, "tls", keys::TLS)?;
         let mut settings = TlsSettings::default();
         if let Some((line, path)) = self.path(authorities, "ca_file")? {
             settings.authorities = read_certificates(&path).map_err(|error| Remark::new(line, error))?;
@@ -220,13 +307,18 @@ impl Reader<'_> {
         Ok(settings)
     }
 
-    fn path(&self, node: Option<&Node>, what: &str) -> Result<Option<(u64, PathBuf)>, Remark> {
-        Ok(node.zip(text(node, what)?).map(|(node, path)| (node.line, self.directory.join(path))))
+    fn path(&mut self, node: Option<&Node>, what: &str) -> Result<Option<(u64, PathBuf)>, Remark> {
+        let Some((node, written)) = node.zip(text(node, what)?) else { return Ok(None) };
+        if written.contains("-----BEGIN") || written.contains('\n') || written.len() > MAX_PATH_BYTES {
+            return Err(Remark::new(node.line, format!("{what} must name a file, not hold its contents")));
+        }
+        self.report.show(node.line, written);
+        if Path::new(written).is_relative() {
+            self.report
+                .note(node.line, "this path starts at this file's directory; k3s needs an absolute one");
+        }
+        Ok(Some((node.line, self.directory.join(written))))
     }
-}
-
-fn entries<'n>(node: Option<&'n Node>, what: &str) -> Result<&'n [Entry], Remark> {
-    node.map_or(Ok(&[]), |node| node.entries(what))
 }
 
 fn text<'n>(node: Option<&'n Node>, what: &str) -> Result<Option<&'n str>, Remark> {
@@ -246,10 +338,6 @@ fn host_key(entry: &Entry) -> Result<Host, Remark> {
         return Err(Remark::new(entry.line, format!("{key:?} has a path, but {advice}")));
     }
     host.parse().map_err(|error| Remark::new(entry.line, error))
-}
-
-fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    candidates.into_iter().min_by_key(|candidate| (strsim::damerau_levenshtein(word, candidate), *candidate))
 }
 
 #[cfg(test)]

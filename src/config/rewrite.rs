@@ -9,17 +9,36 @@ const MAX_COMPILED_BYTES: usize = 1 << 20;
 
 /// Rules in file order. The first that matches applies, and no other.
 #[derive(Clone, Debug, Default)]
-pub struct Rewrites(Vec<(Regex, String)>);
+pub struct Rewrites(Vec<Rule>);
+
+#[derive(Clone, Debug)]
+pub struct Rule {
+    regex: Regex,
+    pub replacement: String,
+    /// Where it stands in `registries.yaml`.
+    pub line: u64,
+}
+
+impl Rule {
+    pub fn pattern(&self) -> &str {
+        self.regex.as_str()
+    }
+
+    /// Replaces every match, as Go's `ReplaceAllString` does in k3s. The result may not be a valid name.
+    pub fn apply<'a>(&self, repository: &'a str) -> Cow<'a, str> {
+        self.regex.replace_all(repository, &self.replacement)
+    }
+}
 
 impl Rewrites {
-    pub fn push(&mut self, pattern: &str, replacement: &str) -> Result<(), String> {
+    pub fn push(&mut self, pattern: &str, replacement: &str, line: u64) -> Result<(), String> {
         let regex = RegexBuilder::new(pattern).size_limit(MAX_COMPILED_BYTES).build().map_err(|error| {
             // The library draws the pattern over several lines, and ends with the reason.
             let error = error.to_string();
             format!("bad pattern: {}", error.lines().last().unwrap_or_default().trim_start_matches("error: "))
         })?;
         check_replacement(&regex, replacement)?;
-        self.0.push((regex, replacement.to_owned()));
+        self.0.push(Rule { regex, replacement: replacement.to_owned(), line });
         Ok(())
     }
 
@@ -27,10 +46,16 @@ impl Rewrites {
         self.0.is_empty()
     }
 
-    /// Replaces every match, as Go's `ReplaceAllString` does in k3s. The result may not be a valid name.
+    pub fn rules(&self) -> &[Rule] {
+        &self.0
+    }
+
+    pub fn rule_for(&self, repository: &str) -> Option<&Rule> {
+        self.0.iter().find(|rule| rule.regex.is_match(repository))
+    }
+
     pub fn apply<'a>(&self, repository: &'a str) -> Cow<'a, str> {
-        let rule = self.0.iter().find(|(regex, _)| regex.is_match(repository));
-        rule.map_or(repository.into(), |(regex, replacement)| regex.replace_all(repository, replacement))
+        self.rule_for(repository).map_or(repository.into(), |rule| rule.apply(repository))
     }
 }
 
@@ -79,7 +104,7 @@ mod tests {
 
     fn rules(list: &[(&str, &str)]) -> Result<Rewrites, String> {
         let mut rewrites = Rewrites::default();
-        list.iter().try_for_each(|(pattern, replacement)| rewrites.push(pattern, replacement))?;
+        list.iter().try_for_each(|(pattern, replacement)| rewrites.push(pattern, replacement, 1))?;
         Ok(rewrites)
     }
 

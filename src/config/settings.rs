@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 
-use super::{ListenAddress, RoutingFlags, SecurityFlags, Size};
+use super::{ListenAddress, Registries, RoutingFlags, SecurityFlags, Size};
 
 const DEFAULT_PORTS: [u16; 2] = [5000, 5001];
 
@@ -121,6 +121,17 @@ pub struct ServeFlags {
     /// Copy blobs through memory instead of using sendfile
     #[arg(long)]
     pub no_sendfile: bool,
+}
+
+impl ServeFlags {
+    /// A warning, if strangers could make use of the upstream logins.
+    pub fn exposure(&self, registries: &Registries) -> Option<&'static str> {
+        let is_open = (!self.security.requires_login() || self.security.anonymous_pull)
+            && self.listen.addresses().ok()?.iter().any(|address| !address.ips().0.is_loopback());
+        (is_open && registries.has_credentials()).then_some(
+            "upstream credentials meet an open listener: anyone who can reach it can pull what they allow",
+        )
+    }
 }
 
 #[derive(Debug)]

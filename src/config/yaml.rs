@@ -44,6 +44,10 @@ impl Remark {
 }
 
 pub fn parse(source: &str) -> Result<Node, Remark> {
+    if let Some((cause, line)) = source.lines().zip(1..).find_map(|(text, line)| Some((pasted(text)?, line)))
+    {
+        return Err(Remark::new(line, cause));
+    }
     let options = serde_saphyr::options! {
         with_snippet: false,
         // An alias counts as all that it expands to, so these bound alias bombs too.
@@ -53,6 +57,23 @@ pub fn parse(source: &str) -> Result<Node, Remark> {
     match serde_saphyr::from_str_with_options::<Spanned<Raw>>(source, options) {
         Ok(raw) => Ok(node(raw, source)),
         Err(error) => Err(explain(&error, source)),
+    }
+}
+
+/// What a web page or a chat leaves in a line. YAML would take most of it for part of a value.
+fn pasted(line: &str) -> Option<&'static str> {
+    let content = line.trim_start_matches([' ', '\t', '-']);
+    let value = content.split_once(':').filter(|_| !content.starts_with('#')).map_or("", |(_, value)| value);
+    match [content, value.trim_start_matches([' ', '['])].map(|text| text.chars().next()) {
+        _ if line.starts_with("```") => Some("this is a Markdown fence; remove it, and the one at the end"),
+        _ if content.trim().is_empty() => None,
+        starts if starts.contains(&Some('\u{a0}')) => {
+            Some("the line has a no-break space; type its spaces again")
+        }
+        starts if starts.contains(&Some('“')) || starts.contains(&Some('‘')) => {
+            Some("the line has curly quotes; use straight ones")
+        }
+        _ => None,
     }
 }
 

@@ -1,8 +1,14 @@
 //! The pullgate binary, driven from outside against fake registries on loopback. Needs no root, network
 //! or other registry software.
 
+mod command;
 mod site;
 mod yaml;
+
+/// Running it: the commands that explain, reloads, access, metrics and the status page.
+mod operate {
+    mod check;
+}
 
 /// Names, tags, manifests and blobs on their way to a client.
 mod pull {

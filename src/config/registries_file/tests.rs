@@ -65,6 +65,10 @@ fn errors_give_the_line_and_the_cause() {
     for (text, line, cause) in [
         ("mirrors:\n\tdocker.io:\n", 2, "tab"),
         ("mirrors:\n  *:\n    endpoint: [m]\n", 2, "quotes"),
+        ("```yaml\nmirrors:\n```\n", 1, "Markdown"),
+        ("mirrors:\n\u{a0} docker.io:\n", 2, "no-break space"),
+        ("configs:\n  a:\n    auth:\n      username:\u{a0}u\n", 4, "no-break space"),
+        ("configs:\n  a:\n    auth:\n      password: “p”\n", 4, "curly quotes"),
         ("mirrors:\n  - docker.io\n", 2, "mapping"),
         ("mirrors:\n  a:\n  a:\n", 3, "duplicate"),
         ("mirrors:\n  docker.io/rancher:\n", 2, "has a path"),
@@ -117,4 +121,136 @@ fn an_alias_bomb_is_refused() {
 fn docker_hubs_login_may_stand_under_any_of_its_names() {
     let (registries, _) = parse("configs:\n  docker.io:\n    auth: {username: u, password: p}\n").unwrap();
     assert_eq!(registries.config_for(&Host::docker_hub_api()).unwrap().credentials, login("u", "p"));
+}
+
+/// Each as `SEVERITY LINE: MESSAGE | QUOTED LINE`.
+fn findings(text: &str) -> Vec<String> {
+    let describe = |finding: Finding| {
+        let place = finding.place.unwrap();
+        format!("{} {}: {} | {}", finding.severity, place.line, finding.message, place.text.trim())
+    };
+    read(text, Path::new("registries.yaml")).1.into_iter().map(describe).collect()
+}
+
+/// `expected` has, for each finding, how it starts and something that it says.
+#[track_caller]
+fn assert_finds(text: &str, expected: &[(&str, &str)]) {
+    let found = findings(text);
+    let fits =
+        |(found, (start, words)): (&String, &(&str, &str))| found.starts_with(start) && found.contains(words);
+    assert!(found.len() == expected.len() && found.iter().zip(expected).all(fits), "{text}\n{found:#?}");
+}
+
+/// The first rule is on line 5.
+fn hub_rules(rules: &[&str]) -> String {
+    format!(
+        "mirrors:\n  docker.io:\n    endpoint: [m.test]\n    rewrite:\n      {}\n",
+        rules.join("\n      ")
+    )
+}
+
+#[test]
+fn a_rule_that_no_name_can_match_is_found() {
+    for (rule, why) in [
+        ("'^Rancher/(.*)': x/$1", "lower case"),
+        ("'^/rancher/(.*)': x/$1", "leading slash"),
+        ("'(.*):latest': x/$1", "a tag"),
+        ("'^nginx$': x/nginx", "library/nginx"),
+        ("'^docker[.]io/(.*)': x/$1", "without the registry"),
+    ] {
+        assert_finds(&hub_rules(&[rule]), &[("warning 5: this rule never matches", why)]);
+    }
+    assert_finds(&hub_rules(&["'^nginx$': x/nginx"]).replace("docker.io", "quay.io"), &[]);
+    assert_finds(&hub_rules(&["'(?i)^Rancher/(.*)': x/$1", "'^library/': ''"]), &[]);
+}
+
+#[test]
+fn a_rule_is_shadowed_only_if_earlier_ones_leave_it_no_name() {
+    let (all, rancher) = ("'(.*)': hub/$1", "'^rancher/(.*)': x/$1");
+    assert_finds(&hub_rules(&[all, rancher]), &[("warning 6: this rule is shadowed", "by line 5;")]);
+    assert_finds(&hub_rules(&[rancher, all]), &[("note 6", "line 5 both match names like rancher/a;")]);
+    let halves = ["'^rancher/([a-m].*)': a/$1", "'^other/': b/", "'^rancher/([^a-m].*)': c/$1", rancher];
+    assert_finds(&hub_rules(&halves), &[("warning 8: this rule is shadowed", "by line 5 or line 7;")]);
+}
+
+#[test]
+fn a_rule_that_gives_no_valid_name_is_shown_with_an_example() {
+    assert_finds(&hub_rules(&["'^rancher/(.*)': /x/$1"]), &[("warning 5", "rancher/a into \"/x/a\"")]);
+}
+
+#[test]
+fn rules_too_intricate_to_examine_are_accepted_without_remark() {
+    assert_finds(&hub_rules(&["'a.{40}$': x", "'^rancher/': x/"]), &[]);
+}
+
+#[test]
+fn an_endpoint_without_the_login_of_its_neighbours_is_found() {
+    let file = |endpoints: &str, key: &str| {
+        format!(
+            "mirrors:\n  docker.io:\n    endpoint: [{endpoints}]\nconfigs:\n  {key}:\n    auth: {{auth: dTpw}}\n"
+        )
+    };
+    assert_finds(&file("a.test, b.test", "a.test"), &[("warning 3: b.test has no login", "a.test has")]);
+    assert_finds(&file("a.test, registry-1.docker.io", "a.test"), &[]);
+    assert_finds(&file("a.test, registry-1.docker.io", "registry-1.docker.io"), &[]);
+    for key in ["qa-oci.corp.test", "oci.corp.test:443"] {
+        let expected = [("warning 3: oci.corp.test has no login", key), ("warning 5", "mean oci.corp.test?")];
+        assert_finds(&file("oci.corp.test", key), &expected);
+    }
+}
+
+#[test]
+fn what_k3s_reads_differently_gets_a_note() {
+    for (text, start, words) in [
+        ("mirrors:\n  https://Index.Docker.io/:\n", "note 2", "read as docker.io;"),
+        ("configs:\n  docker.io:\n", "note 2", "read as registry-1.docker.io;"),
+        ("mirrors:\n  a.test:\n    endpoint: m.test\n", "note 3", "only a list"),
+        ("configs:\n  a.test:\n    auth: {identitytoken: t}\n", "note 3", "identity_token"),
+        ("mirrors:\n  a.test:\n    endpoint: [a.test]\n    rewrite: {a: b}\n", "note 4", "own endpoint"),
+        (&hub_rules(&[r#""^a\\.b/(.*)": x/$1"#]), "note 5", r#"\d | "^a\\.b/(.*)": x/$1"#),
+    ] {
+        assert_finds(text, &[(start, words)]);
+    }
+    assert_finds("mirrors:\n  a.test:\n    endpoint: [m.test, a.test]\n    rewrite: {a: b}\n", &[]);
+}
+
+#[test]
+fn a_key_at_the_wrong_depth_is_told_where_it_belongs() {
+    assert_finds("mirrors:\n  a.test:\n  endpoint: [m.test]\n", &[("warning 3", "under mirrors.<registry>")]);
+    assert_finds("configs:\n  a.test:\n    username: u\n", &[("warning 3", "under configs.<host>.auth")]);
+}
+
+#[test]
+fn every_mistake_is_reported_with_its_line_quoted() {
+    let text =
+        hub_rules(&["'(': a", "b: $1 # old"]) + "configs:\n  m.test:\n    tls: {ca_file: /missing.pem}\n";
+    let expected =
+        [("error 5", "| '(': a"), ("error 6", "| b: $1"), ("error 9", "| tls: {ca_file: /missing.pem}")];
+    assert_finds(&text, &expected);
+    assert_finds("mirrors:\n\tdocker.io:\n", &[("error 2", "| docker.io:")]);
+}
+
+#[test]
+fn no_quoted_line_holds_a_secret() {
+    for text in [
+        "configs:\n  m:\n    auth:\n      pwd: hunter2\n",
+        "configs:\n  m:\n    auth:\n      password hunter2: x\n",
+        "configs:\n  m:\n    auth:\n      password: |\n        hunter2\n",
+        "configs:\n  m:\n    auth:\n      password: a\n        hunter2: b\n",
+        "configs:\n  m:\n    auth:\n    password: hunter2\n",
+        "configs:\n  m: {password: a,hunter2}\n",
+        "configs:\n  password: hunter2\n",
+        "configs:\n  M: # was hunter2\n",
+        "configs:\n  m:\n    tls: {key_file: '-----BEGIN PRIVATE KEY----- hunter2'}\n",
+        "x-secret: &secret hunter2\n",
+        "mirrors:\n  a:\n    endpoint: ['https://u:hunter2@m', 'https://m/?token=hunter2']\n",
+        r#"{"configs": {"M": {"auth": {"username": "u", "password": "hunter2"}}}}"#,
+    ] {
+        let said = findings(text).concat();
+        assert!(!said.is_empty() && !said.contains("hunter2"), "{text}\n{said}");
+    }
+    assert_finds(
+        "configs:\n  m:\n    auth:\n      password: password\n",
+        &[("error 4", "| password: <hidden>")],
+    );
 }

@@ -1,0 +1,71 @@
+//! `pullgate check`: reads the configuration as `serve` would, and says what is wrong with it.
+
+use std::io::{self, Write};
+
+use anyhow::{Result, ensure};
+use serde_json::json;
+
+use crate::config::{Finding, Registries, ServeFlags, Settings, Severity, Users};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// Fail on warnings too
+    #[arg(long)]
+    strict: bool,
+    /// Print the findings as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten, next_help_heading = "As for serve")]
+    flags: ServeFlags,
+}
+
+pub fn run(args: Args, mut warnings: Vec<String>) -> Result<()> {
+    let file = args.flags.routing.registries_file().map(ToOwned::to_owned);
+    let mut findings = file.as_deref().map(Registries::review).unwrap_or_default();
+    let errors =
+        load(args.flags).into_iter().filter_map(|loaded| loaded.map(|more| warnings.extend(more)).err());
+    let mut others: Vec<_> = errors.map(|error| Finding::unplaced(Severity::Error, error)).collect();
+    others.extend(warnings.iter().map(|warning| Finding::unplaced(Severity::Warning, warning)));
+    others.retain(|other| findings.iter().all(|finding| finding.to_string() != other.message));
+    findings.extend(others);
+
+    let count = |severity| findings.iter().filter(|finding| finding.severity == severity).count();
+    let [errors, warnings, notes] = [Severity::Error, Severity::Warning, Severity::Note].map(count);
+    let mut out = io::stdout().lock();
+    if args.json {
+        writeln!(out, "{}", json!({ "registries": file, "findings": findings }))?;
+    } else {
+        findings.iter().try_for_each(|finding| print(&mut out, finding))?;
+        let read = file.map_or("no registries.yaml".into(), |file| file.display().to_string());
+        writeln!(out, "read {read}; errors: {errors}, warnings: {warnings}, differences from k3s: {notes}")?;
+    }
+    ensure!(errors == 0, "serve would not start with this configuration");
+    ensure!(warnings == 0 || !args.strict, "there are warnings, and --strict is set");
+    Ok(())
+}
+
+/// Each thing that `serve` loads before it listens, with the warnings that it would log.
+fn load(flags: ServeFlags) -> [Result<Vec<String>>; 5] {
+    let (routing, security) = (&flags.routing, &flags.security);
+    let exposure = |registries| flags.exposure(&registries).map(str::to_owned);
+    [
+        routing
+            .load()
+            .map(|(registries, warnings)| warnings.into_iter().chain(exposure(registries)).collect()),
+        security.identity().map(|_| Vec::new()),
+        security.client_authorities().map(|_| Vec::new()),
+        security.htpasswd.as_deref().map_or(Ok(Vec::new()), |path| Ok(Users::load(path)?.1)),
+        Settings::load(flags).map(|_| Vec::new()),
+    ]
+}
+
+fn print(out: &mut impl Write, Finding { severity, place, message }: &Finding) -> io::Result<()> {
+    match place {
+        Some(place) => {
+            writeln!(out, "{}:{}: {severity}: {message}", place.file.display(), place.line)?;
+            writeln!(out, "{:>5} | {}\n", place.line, place.text)
+        }
+        None => writeln!(out, "{severity}: {message}\n"),
+    }
+}

@@ -1,0 +1,95 @@
+//! Finds rewrite rules that cannot do what they seem to, or that k3s would apply differently.
+
+use super::names::{Names, Search, Undecidable};
+use super::report::Report;
+use crate::config::{Mirror, Rule};
+use crate::oci::{Host, Repository};
+
+/// Reviews the rules of the mirror for `registry`, or for `"*"`.
+pub fn review(registry: Option<&Host>, mirror: &Mirror, search: &mut Search, report: &mut Report) {
+    let Some(first) = mirror.rewrites.rules().first() else { return };
+    let rewritten_at_home = mirror.endpoints.iter().enumerate().find(|(index, endpoint)| {
+        let registry = registry.unwrap_or(endpoint.host());
+        endpoint.is_default_of(registry) && !mirror.is_fallback(*index, registry)
+    });
+    if let Some((_, endpoint)) = rewritten_at_home {
+        let registry = endpoint.host().clone().canonical();
+        let k3s = "k3s never rewrites on a registry's own endpoint";
+        report.note(first.line, format!("names on {registry} are rewritten for {endpoint} too; {k3s}"));
+    }
+
+    let mut review = Review { registry, earlier: Vec::new(), search, report };
+    for rule in mirror.rewrites.rules() {
+        if rule.pattern().contains('\\') {
+            let advice = "write [.] for \\. and [0-9] for \\d";
+            review.report.note(rule.line, format!("in k3s a backslash here breaks hosts.toml; {advice}"));
+        }
+        // A rule that cannot be examined is only left out of what is said about the others.
+        let _ = review.examine(rule);
+    }
+}
+
+struct Review<'a> {
+    registry: Option<&'a Host>,
+    earlier: Vec<(u64, Names)>,
+    search: &'a mut Search,
+    report: &'a mut Report,
+}
+
+impl Review<'_> {
+    fn examine(&mut self, rule: &Rule) -> Result<(), Undecidable> {
+        let names = self.search.names_matching(rule.pattern())?;
+        let valid = Names::valid(self.registry.is_some_and(Host::is_docker_hub));
+        if let Some(why) = self.why_idle(rule, &names, valid)? {
+            self.report.warn(rule.line, format!("this rule never matches: {why}"));
+            return Ok(());
+        }
+
+        let mut rivals = Vec::new();
+        for (line, other) in &self.earlier {
+            rivals.extend(self.search.example(&[valid, &names, other], &[])?.map(|both| (line, other, both)));
+        }
+        let taken: Vec<_> = rivals.iter().map(|(_, names, _)| *names).collect();
+        let Some(name) = self.search.example(&[valid, &names], &taken)? else {
+            let lines: Vec<_> = rivals.iter().map(|(line, ..)| format!("line {line}")).collect();
+            let why = format!("every name that it matches is taken first by {}", lines.join(" or "));
+            self.report.warn(rule.line, format!("this rule is shadowed: {why}; move it up"));
+            return Ok(());
+        };
+        if let Some((line, _, both)) = rivals.first() {
+            let order = "pullgate takes the first, and k3s either, at random";
+            let message = format!("this rule and that on line {line} both match names like {both}; {order}");
+            self.report.note(rule.line, message);
+        }
+        let result = rule.apply(&name);
+        if result.parse::<Repository>().is_err() {
+            self.report.warn(
+                rule.line,
+                format!("this rule turns {name} into {result:?}, which is not a valid name"),
+            );
+        }
+        self.earlier.push((rule.line, names));
+        Ok(())
+    }
+
+    fn why_idle(
+        &mut self,
+        rule: &Rule,
+        names: &Names,
+        valid: &Names,
+    ) -> Result<Option<&'static str>, Undecidable> {
+        let literal = rule.pattern().replace(['^', '\\', '[', ']', '('], "");
+        let starts_with_registry = self.registry.is_some_and(|it| literal.starts_with(&format!("{it}/")));
+        Ok(if starts_with_registry {
+            Some("it is given the repository alone, without the registry")
+        } else if self.search.example(&[valid, names], &[])?.is_some() {
+            None
+        } else if self.search.example(&[Names::valid(false), names], &[])?.is_some() {
+            Some("on Docker Hub a one-part name such as nginx has become library/nginx by then")
+        } else {
+            Some(
+                "it is given the repository alone, in lower case, without a registry, a tag or a leading slash",
+            )
+        })
+    }
+}
