@@ -10,29 +10,37 @@ use std::net::{SocketAddr, TcpStream};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use rustls::pki_types::ServerName;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{ClientConfig, ClientConnection, StreamOwned};
 
 pub use self::repo::Repo;
 pub use self::response::{Response, assert_mentions};
 use crate::wire::{Headers, Remainder, Stream, encode_head, read_head};
-use crate::{PATIENCE, Pullgate};
+use crate::{Identity, PATIENCE, Pullgate};
 
 #[derive(Clone)]
 pub struct Client {
     addr: SocketAddr,
     host: String,
+    authorization: Option<String>,
     tls: Option<(Arc<ClientConfig>, ServerName<'static>)>,
 }
 
 impl Client {
     pub fn new(addr: SocketAddr) -> Self {
-        Self { addr, host: addr.to_string(), tls: None }
+        Self { addr, host: addr.to_string(), authorization: None, tls: None }
     }
 
     /// Sends another `Host` header, to the same address.
     pub fn host(self, host: impl ToString) -> Self {
         Self { host: host.to_string(), ..self }
+    }
+
+    /// Sends this `Authorization` header with every request.
+    pub fn authorized(self, value: impl ToString) -> Self {
+        Self { authorization: Some(value.to_string()), ..self }
     }
 
     /// Speaks TLS, and requires a certificate for `name` from the CA in `ca_pem`.
@@ -45,12 +53,23 @@ impl Client {
         Self { tls: Some((Arc::new(config), ServerName::try_from(name).unwrap().to_owned())), ..self }
     }
 
+    /// Presents a certificate, if TLS is spoken and the server asks for one.
+    pub fn presenting(mut self, identity: &Identity) -> Self {
+        let chain = CertificateDer::pem_file_iter(&identity.cert_file).unwrap().map(Result::unwrap).collect();
+        let key = PrivateKeyDer::from_pem_file(&identity.key_file).unwrap();
+        let certified = CertifiedKey::from_der(chain, key, &crate::ca::provider()).unwrap();
+        let (config, _) = self.tls.as_mut().expect("call tls first");
+        Arc::make_mut(config).client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(certified));
+        self
+    }
+
     pub fn repo(&self, name: &str) -> Repo {
         Repo::new(self.clone(), name)
     }
 
     pub fn call(&self, method: &str, target: &str) -> Call {
-        let headers = Headers(vec![("host".into(), self.host.clone())]);
+        let mut headers = Headers(vec![("host".into(), self.host.clone())]);
+        self.authorization.iter().for_each(|value| headers.append("authorization", value));
         Call {
             client: self.clone(),
             method: method.into(),

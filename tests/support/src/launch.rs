@@ -215,9 +215,17 @@ impl Pullgate {
 
     /// Sends SIGTERM without waiting for the exit.
     pub fn terminate(&mut self) {
+        self.signal(Signal::TERM);
+    }
+
+    pub fn hang_up(&mut self) {
+        self.signal(Signal::HUP);
+    }
+
+    fn signal(&mut self, signal: Signal) {
         // The id of a process that has been reaped may belong to another by now.
         if self.is_running() {
-            kill_process(Pid::from_child(&self.child), Signal::TERM).unwrap();
+            kill_process(Pid::from_child(&self.child), signal).unwrap();
         }
     }
 
