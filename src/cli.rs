@@ -1,6 +1,8 @@
 //! The command line. Results go to standard output, and everything else to standard error.
 
 mod check;
+mod doctor;
+mod explain;
 mod healthcheck;
 mod serve;
 mod setup;
@@ -8,10 +10,13 @@ mod variables;
 mod verify;
 
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use clap::{CommandFactory, FromArgMatches};
 
-use crate::config::EnvFile;
+use crate::config::{DialFlags, EnvFile, RoutingFlags};
+use crate::resolve::Resolver;
+use crate::upstream::Upstreams;
 
 /// A pull-through OCI registry proxy with rewrites, a streaming cache and pushes
 #[derive(clap::Parser)]
@@ -23,6 +28,10 @@ enum Command {
     Setup(setup::Args),
     /// Read the configuration as serve would, and report its mistakes
     Check(Box<check::Args>),
+    /// Show where an image would be pulled from, why, and what is held of it
+    Explain(Box<explain::Args>),
+    /// Test each endpoint, the disk and this node's runtime, and say what to try
+    Doctor(Box<doctor::Args>),
     /// Hash everything stored, remove damaged cached blobs, and report damaged pushed ones
     Verify(verify::Args),
     /// Succeed if the server on this machine answers
@@ -50,7 +59,21 @@ fn execute() -> anyhow::Result<()> {
         Command::Serve(args) => serve::run(*args, warnings),
         Command::Setup(args) => setup::run(&args),
         Command::Check(args) => check::run(*args, warnings),
+        Command::Explain(args) => explain::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
         Command::Verify(args) => verify::run(&args),
         Command::Healthcheck(args) => healthcheck::run(&args),
     }
+}
+
+/// The server's view of the upstreams, for a command that looks at them by itself.
+fn load_upstreams(
+    routing: &RoutingFlags,
+    dial: &DialFlags,
+) -> anyhow::Result<(Arc<Resolver>, Arc<Upstreams>)> {
+    let watched = crate::server::routing(routing)?;
+    // No log has been started, and a warning is often the very answer that is being looked for.
+    routing.load()?.1.iter().for_each(|warning| eprintln!("warning: {warning}"));
+    let resolver = watched.get().clone();
+    Ok((resolver, Arc::new(Upstreams::new(watched, dial.upstream_timeout)?)))
 }

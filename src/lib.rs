@@ -8,6 +8,7 @@ mod api;
 mod buffer;
 mod cli;
 mod config;
+mod diagnosis;
 mod fill;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]

@@ -191,15 +191,8 @@ impl Puller {
         Ok(tokio::time::timeout(patience, fetch).await.unwrap_or_else(|_| Err(plan.unanswered(patience)))?)
     }
 
-    /// Offline, a site may have loaded an image by pushing it. These are the names it may have used.
     fn pushed_stand_ins(&self, name: &RemoteName) -> Vec<Repository> {
-        let short =
-            name.repository.as_str().strip_prefix("library/").filter(|_| name.registry.is_docker_hub());
-        let spellings =
-            [name.to_string(), name.repository.to_string()].into_iter().chain(short.map(str::to_owned));
-        let names =
-            spellings.filter_map(|spelling| spelling.parse().ok()).chain(self.resolver.get().rewritten(name));
-        names.filter(|name| self.store.is_pushed(name)).collect()
+        self.resolver.get().stand_ins(name).filter(|name| self.store.is_pushed(name)).collect()
     }
 
     /// Looks in each of [`Self::pushed_stand_ins`] for what an offline miss did not find.

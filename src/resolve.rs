@@ -191,7 +191,7 @@ impl Resolver {
         }
     }
 
-    fn is_our_name(&self, registry: &Host, asked: &Asked, facts: &impl Facts) -> bool {
+    pub fn is_our_name(&self, registry: &Host, asked: &Asked, facts: &impl Facts) -> bool {
         let same_name = |other: &Host| other.name() == registry.name();
         if self.aliases.iter().any(same_name) {
             return true;
@@ -216,7 +216,7 @@ impl Resolver {
         mirror.is_some_and(|mirror| mirror.endpoints.iter().any(|endpoint| facts.is_this_process(endpoint)))
     }
 
-    fn mirror(&self, registry: &Host) -> Option<&Mirror> {
+    pub fn mirror(&self, registry: &Host) -> Option<&Mirror> {
         self.registries.mirrors.get(registry).or(self.registries.wildcard.as_ref())
     }
 
@@ -227,6 +227,15 @@ impl Resolver {
         };
         let rewritten = mirror.rewrites.apply(name.repository.as_str());
         rewritten.parse().map_err(|invalid| Unroutable::BadRewrite(name.clone(), invalid))
+    }
+
+    /// Offline, a site may have loaded an image by pushing it. These are the names it may have used.
+    pub fn stand_ins(&self, name: &RemoteName) -> impl Iterator<Item = Repository> + use<> {
+        let short =
+            name.repository.as_str().strip_prefix("library/").filter(|_| name.registry.is_docker_hub());
+        let spellings =
+            [name.to_string(), name.repository.to_string()].into_iter().chain(short.map(str::to_owned));
+        spellings.filter_map(|spelling| spelling.parse().ok()).chain(self.rewritten(name))
     }
 
     /// Fails for a registry that may not be dialled. Cheaper than [`Self::routes`].

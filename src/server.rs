@@ -30,12 +30,8 @@ const FILE_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Serves until SIGTERM or SIGINT.
 pub fn run(settings: &Settings) -> Result<()> {
-    let limits = Limits {
-        cache_size: settings.flags.cache_size.0,
-        min_free: settings.flags.min_free.map(|size| size.0),
-    };
     let routing = routing(&settings.flags.routing)?;
-    let store = Store::open(&settings.data_dir, limits)?;
+    let store = Store::open(&settings.data_dir, Limits::from(&settings.flags.cache))?;
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .max_blocking_threads(MAX_BLOCKING_THREADS)
         .enable_all()
@@ -131,7 +127,7 @@ fn assemble(settings: &Settings, store: &Arc<Store>, routing: &Arc<Watched<Resol
         .transpose()?;
     let mut configuration: Vec<Arc<dyn Reload>> = vec![routing.clone()];
     configuration.extend(users.clone().map(|users| users as Arc<dyn Reload>));
-    let upstreams = Arc::new(Upstreams::new(routing.clone(), flags.upstream_timeout)?);
+    let upstreams = Arc::new(Upstreams::new(routing.clone(), flags.dial.upstream_timeout)?);
     let fills = Fills::new(
         store.clone(),
         upstreams.clone(),
@@ -141,14 +137,14 @@ fn assemble(settings: &Settings, store: &Arc<Store>, routing: &Arc<Watched<Resol
     let policy = Policy {
         tag_ttl: flags.tag_ttl,
         strict_tags: flags.strict_tags,
-        offline: flags.offline,
+        offline: flags.dial.offline,
         prefetch: !flags.no_prefetch,
     };
     let puller =
         Arc::new(Puller::new(store.clone(), upstreams.clone(), Arc::new(fills), routing.clone(), policy));
     let writes = if flags.read_only {
         Writes::ReadOnly
-    } else if flags.offline && !flags.allow_push && !security.requires_login() {
+    } else if flags.dial.offline && !flags.allow_push && !security.requires_login() {
         Writes::Offline
     } else if settings.allow_delete {
         Writes::Allowed

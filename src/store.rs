@@ -6,6 +6,7 @@
 mod blobs;
 mod collect;
 mod files;
+mod inspect;
 mod layout;
 mod ledger;
 mod open;
@@ -26,12 +27,13 @@ use parking_lot::{Mutex, MutexGuard, RwLock};
 
 pub use self::blobs::{Provenance, StoredBlob};
 pub use self::files::write_private;
-pub use self::open::OpenError;
+pub use self::inspect::{Holding, Inspection, Share};
+pub use self::open::{OpenError, advice_on_directory};
 pub use self::partial::{Partial, Spool};
 pub use self::pushed::PutError;
 pub use self::read::read_chunk;
 pub use self::scrub::Verification;
-pub use self::space::Limits;
+pub use self::space::{Limits, disk_space};
 pub use self::tags::{Pointer, TagRecord};
 pub use self::uploads::{Upload, UploadError};
 use crate::oci::{Digest, Repository};

@@ -5,6 +5,7 @@ mod blobs;
 mod challenge;
 mod credentials;
 mod dns;
+mod examine;
 mod failure;
 mod guard;
 mod health;
@@ -27,6 +28,7 @@ use quick_cache::sync::Cache;
 use tokio::time::{Instant, sleep, sleep_until};
 
 pub use self::blobs::BlobBody;
+pub use self::examine::is_pullgate;
 pub use self::failure::{Cause, Failure, Failures};
 use self::health::{Condition, Health};
 pub use self::loops::{LOOP_HEADER, Loops, Passage};

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use crate::config::{Finding, Registries, ServeFlags, Settings, Severity, Users};
+use crate::config::{Finding, ServeFlags, Settings, Severity, Users};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -22,7 +22,7 @@ pub struct Args {
 
 pub fn run(args: Args, mut warnings: Vec<String>) -> Result<()> {
     let file = args.flags.routing.registries_file().map(ToOwned::to_owned);
-    let mut findings = file.as_deref().map(Registries::review).unwrap_or_default();
+    let mut findings = args.flags.routing.review();
     let errors =
         load(args.flags).into_iter().filter_map(|loaded| loaded.map(|more| warnings.extend(more)).err());
     let mut others: Vec<_> = errors.map(|error| Finding::unplaced(Severity::Error, error)).collect();

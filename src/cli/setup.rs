@@ -14,8 +14,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+pub use self::containerd::{HOSTS_DIR, REGISTRY_TABLE_V2, REGISTRY_TABLE_V3};
 use self::plan::Plan;
-use self::request::{Address, Request};
+pub use self::request::Address;
+use self::request::Request;
 use crate::oci::Host;
 
 #[derive(Debug, clap::Args)]

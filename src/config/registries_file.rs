@@ -18,7 +18,8 @@ use super::text::read_text;
 use super::tls::read_certificates;
 use super::yaml::{self, Entry, Node, Remark, Value};
 use super::{
-    Credentials, Endpoint, Finding, HostConfig, Identity, Mirror, Registries, Secret, Severity, TlsSettings,
+    Credentials, Endpoint, Finding, HostConfig, Identity, Loaded, Mirror, Registries, Secret, Severity,
+    TlsSettings,
 };
 use crate::oci::{Host, excerpt};
 
@@ -26,13 +27,18 @@ use crate::oci::{Host, excerpt};
 const MAX_PATH_BYTES: usize = 280;
 
 impl Registries {
-    /// The file's meaning, and warnings about what it probably does not mean.
-    pub fn load(path: &Path) -> anyhow::Result<(Self, Vec<String>)> {
-        Self::parse(&read_text(path)?, path)
+    /// Adds the file's meaning, and warns about what it probably does not mean.
+    pub fn with_file(self, path: &Path) -> Loaded<Self> {
+        self.with_text(&read_text(path)?, path)
     }
 
-    pub fn parse(text: &str, path: &Path) -> anyhow::Result<(Self, Vec<String>)> {
-        let (registries, findings) = read(text, path);
+    #[cfg(any(test, fuzzing))]
+    pub fn parse(text: &str, path: &Path) -> Loaded<Self> {
+        Self::default().with_text(text, path)
+    }
+
+    fn with_text(self, text: &str, path: &Path) -> Loaded<Self> {
+        let (registries, findings) = read(self, text, path);
         let of = |severity| findings.iter().filter(move |finding| finding.severity == severity);
         if let Some(error) = of(Severity::Error).next() {
             bail!("{error}");
@@ -41,17 +47,18 @@ impl Registries {
         Ok((registries, of(Severity::Warning).map(Finding::to_string).collect()))
     }
 
-    /// All that there is to say about the file, where [`Self::load`] stops at the first error.
-    pub fn review(path: &Path) -> Vec<Finding> {
+    /// All that there is to say about the file, where [`Self::with_file`] stops at the first error.
+    pub fn review(self, path: &Path) -> Vec<Finding> {
         match read_text(path) {
-            Ok(text) => read(&text, path).1,
+            Ok(text) => read(self, &text, path).1,
             Err(error) => vec![Finding::unplaced(Severity::Error, error)],
         }
     }
 }
 
-fn read(text: &str, path: &Path) -> (Registries, Vec<Finding>) {
-    let mut reader = Reader { directory: path.parent().unwrap_or(path).to_owned(), ..Reader::default() };
+fn read(registries: Registries, text: &str, path: &Path) -> (Registries, Vec<Finding>) {
+    let mut reader =
+        Reader { directory: path.parent().unwrap_or(path).to_owned(), registries, ..Reader::default() };
     let root = yaml::parse(text).inspect_err(|error| reader.report.show_apparent_key(error.line, text));
     let result = root.and_then(|root| reader.file(&root));
     reader.report.attempt(result);

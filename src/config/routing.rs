@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use anyhow::anyhow;
 
 use super::settings::variable;
-use super::{Credentials, DockerConfig, ImagePattern, Loaded, Pattern, Registries, Secret};
+use super::{Credentials, DockerConfig, Finding, ImagePattern, Loaded, Pattern, Registries, Secret};
 use crate::oci::Host;
 
 const DEFAULT_REGISTRIES: &str = "/etc/pullgate/registries.yaml";
@@ -51,8 +51,11 @@ impl RoutingFlags {
     }
 
     pub fn load(&self) -> Loaded<Registries> {
-        let (mut registries, warnings) =
-            self.registries_file().map(Registries::load).transpose()?.unwrap_or_default();
+        let logins = self.docker_logins()?;
+        let (mut registries, warnings) = match self.registries_file() {
+            Some(file) => logins.with_file(file)?,
+            None => (logins, Vec::new()),
+        };
         if let Some(remote) = variable("REGISTRY_PROXY_REMOTEURL") {
             let remote = remote.parse().map_err(|why| anyhow!("REGISTRY_PROXY_REMOTEURL: {why}"))?;
             let password = Secret::new(variable("REGISTRY_PROXY_PASSWORD").unwrap_or_default());
@@ -60,9 +63,19 @@ impl RoutingFlags {
                 .map(|username| Credentials::Password { username, password });
             registries.add_proxy_remote(remote, login);
         }
-        registries.docker =
-            self.docker_config.as_deref().map(DockerConfig::load).transpose()?.unwrap_or_default();
         Ok((registries, warnings))
+    }
+
+    /// Everything that there is to say about `registries.yaml`.
+    pub fn review(&self) -> Vec<Finding> {
+        let review = |file| self.docker_logins().unwrap_or_default().review(file);
+        self.registries_file().map(review).unwrap_or_default()
+    }
+
+    /// Read first, so that no endpoint is said to lack a login that it has here.
+    fn docker_logins(&self) -> anyhow::Result<Registries> {
+        let docker = self.docker_config.as_deref().map(DockerConfig::load).transpose()?.unwrap_or_default();
+        Ok(Registries { docker, ..Registries::default() })
     }
 }
 

@@ -63,26 +63,41 @@ impl ListenFlags {
 }
 
 #[derive(Clone, Debug, clap::Args)]
-pub struct ServeFlags {
-    #[command(flatten)]
-    listen: ListenFlags,
-    #[command(flatten)]
-    pub routing: RoutingFlags,
+pub struct CacheFlags {
     /// Hard cap on cached bytes, unfinished downloads included
     #[arg(long, value_name = "SIZE", default_value = "20GiB")]
     pub cache_size: Size,
     /// Disk space that the cache leaves free [default: 5% of the file system, at most 2GiB]
     #[arg(long, value_name = "SIZE")]
     pub min_free: Option<Size>,
+}
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct DialFlags {
+    /// Never dial an upstream
+    #[arg(long)]
+    pub offline: bool,
+    /// How long an upstream may make no progress
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = positive_duration)]
+    pub upstream_timeout: Duration,
+}
+
+#[derive(Clone, Debug, clap::Args)]
+pub struct ServeFlags {
+    #[command(flatten)]
+    listen: ListenFlags,
+    #[command(flatten)]
+    pub routing: RoutingFlags,
+    #[command(flatten)]
+    pub cache: CacheFlags,
     /// How long a tag is trusted without asking the upstream
     #[arg(long, value_name = "TIME", default_value = "0s", value_parser = duration)]
     pub tag_ttl: Duration,
     /// Do not serve a held tag that the upstream now denies or has deleted
     #[arg(long)]
     pub strict_tags: bool,
-    /// Never dial an upstream
-    #[arg(long)]
-    pub offline: bool,
+    #[command(flatten)]
+    pub dial: DialFlags,
     /// Take pushes without a login while --offline
     #[arg(long)]
     pub allow_push: bool,
@@ -91,9 +106,6 @@ pub struct ServeFlags {
     pub read_only: bool,
     #[command(flatten)]
     pub security: SecurityFlags,
-    /// How long an upstream may make no progress
-    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = positive_duration)]
-    pub upstream_timeout: Duration,
     /// How long a client may be idle or stalled
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = positive_duration)]
     pub client_timeout: Duration,

@@ -102,6 +102,10 @@ impl StoredBlob {
     pub fn came_from(&self, supplier: &str) -> bool {
         self.record.suppliers.iter().any(|known| known == supplier)
     }
+
+    pub(super) fn first_supplier(&self) -> Option<String> {
+        self.record.suppliers.first().cloned()
+    }
 }
 
 pub(super) fn has_digest(mut file: &File, digest: &Digest) -> io::Result<bool> {

@@ -22,11 +22,11 @@ pub enum OpenError {
          pullgate, or pass another --data-dir", path.display()
     )]
     Format { path: PathBuf, found: String },
-    #[error("cannot use the data directory {}: {error}; {}", path.display(), advice(path, error))]
+    #[error("cannot use the data directory {}: {error}; {}", path.display(), advice_on_directory(path, error))]
     Unusable { path: PathBuf, error: io::Error },
 }
 
-fn advice(path: &Path, error: &io::Error) -> String {
+pub fn advice_on_directory(path: &Path, error: &io::Error) -> String {
     let (user, group) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
     let path_text = path.display();
     match (error.kind(), fs::metadata(path)) {
@@ -67,7 +67,13 @@ impl Store {
         if !found.is_empty() && found != FORMAT {
             return Err(OpenError::Format { path: path(), found: crate::oci::excerpt(&found) });
         }
-        let store = Self {
+        let store = Self::unindexed(root, limits, lock);
+        store.prepare(found.is_empty()).map_err(unusable)?;
+        Ok(Arc::new(store))
+    }
+
+    pub(super) fn unindexed(root: PathBuf, limits: Limits, lock: File) -> Self {
+        Self {
             layout: Layout(root),
             limits,
             ledger: Arc::default(),
@@ -78,9 +84,7 @@ impl Store {
             spared: Default::default(),
             uploads: Default::default(),
             _lock: lock,
-        };
-        store.prepare(found.is_empty()).map_err(unusable)?;
-        Ok(Arc::new(store))
+        }
     }
 
     /// Whether `directory` has ever been a store.

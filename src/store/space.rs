@@ -7,7 +7,7 @@ use std::path::Path;
 use super::layout::Tier;
 use super::ledger::{Item, Moment, Reservation};
 use super::{Store, files, partial};
-use crate::config::Size;
+use crate::config::{CacheFlags, Size};
 use crate::metrics::METRICS;
 
 const MAX_DEFAULT_FLOOR: u64 = 2 << 30;
@@ -22,6 +22,23 @@ pub struct Limits {
 impl Limits {
     /// For commands that look at a store without knowing what its server allows.
     pub const NONE: Self = Self { cache_size: u64::MAX, min_free: Some(0) };
+
+    /// The bytes to leave free on a file system of `size`.
+    pub fn floor(&self, size: u64) -> u64 {
+        self.min_free.unwrap_or((size / 20).min(MAX_DEFAULT_FLOOR))
+    }
+}
+
+impl From<&CacheFlags> for Limits {
+    fn from(flags: &CacheFlags) -> Self {
+        Self { cache_size: flags.cache_size.0, min_free: flags.min_free.map(|size| size.0) }
+    }
+}
+
+/// The free and total bytes of the file system that holds `path`.
+pub fn disk_space(path: &Path) -> io::Result<(u64, u64)> {
+    let disk = rustix::fs::statvfs(path)?;
+    Ok([disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize)).into())
 }
 
 /// What to evict next, from the end. An item used since it was listed is skipped, so the order is exact.
@@ -66,14 +83,13 @@ impl Store {
 
     /// The file system's free and total bytes.
     pub fn disk_space(&self) -> io::Result<(u64, u64)> {
-        let disk = rustix::fs::statvfs(self.layout.root())?;
-        Ok([disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize)).into())
+        disk_space(self.layout.root())
     }
 
     /// By how much `bytes` more would exceed the cap, and undercut the floor.
     fn shortfall(&self, bytes: u64) -> io::Result<(u64, u64)> {
         let (free, size) = self.disk_space()?;
-        let floor = self.limits.min_free.unwrap_or((size / 20).min(MAX_DEFAULT_FLOOR));
+        let floor = self.limits.floor(size);
         // Some FUSE file systems report no size at all.
         let under_floor =
             if size == 0 { 0 } else { (floor + self.ledger.unwritten() + bytes).saturating_sub(free) };

@@ -165,7 +165,8 @@ impl Login<'_> {
         let Some(challenge) = challenge.or(session.challenge.take()) else { return Ok(None) };
         session.token = None;
         // After a failure the challenge stays forgotten, in case the server's has changed.
-        let issued = token::fetch(self.visit, self.url, &challenge, self.credentials).await;
+        let scope = challenge.pull_scope(&self.visit.route.server_side_name());
+        let issued = token::fetch(self.visit, self.url, &challenge, Some(&scope), self.credentials).await;
         let issued =
             issued.inspect_err(|failure| session.failure = Some((Instant::now(), failure.clone())))?;
         let now = Instant::now();

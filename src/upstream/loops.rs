@@ -42,6 +42,11 @@ impl Default for Loops {
 }
 
 impl Loops {
+    /// For a request that no client caused.
+    pub fn own_via(&self) -> HeaderValue {
+        self.own_via.clone()
+    }
+
     pub fn passage(&self, headers: &HeaderMap) -> Passage {
         let lines = headers.get_all(VIA).iter().filter_map(|line| line.to_str().ok());
         // Only pullgates are passed on: other proxies' names are the site's own business.

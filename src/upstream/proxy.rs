@@ -11,6 +11,7 @@ use url::Url;
 
 use crate::oci::Host;
 
+#[derive(Default)]
 pub struct Proxies {
     https: Option<Url>,
     http: Option<Url>,
@@ -50,6 +51,7 @@ fn proxy(name: &str) -> Result<Option<Url>> {
     url.map(Some).with_context(|| format!("{name} must be an http:// or https:// URL"))
 }
 
+#[derive(Default)]
 pub struct NoProxy(Vec<Exemption>);
 
 enum Exemption {

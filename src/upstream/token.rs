@@ -51,11 +51,12 @@ fn sensitive(text: &str) -> Option<HeaderValue> {
     Some(value)
 }
 
-/// `asked` is the URL that drew the challenge.
+/// `asked` is the URL that drew the challenge. A token without a `scope` only proves the login.
 pub async fn fetch(
     visit: &Visit,
     asked: &Url,
     challenge: &Bearer,
+    scope: Option<&str>,
     credentials: Option<&Credentials>,
 ) -> Result<Issued, Failure> {
     let realm = asked.join(&challenge.realm).ok().filter(|realm| matches!(realm.scheme(), "http" | "https"));
@@ -70,8 +71,7 @@ pub async fn fetch(
             "the login would travel unencrypted; to allow that, name the token server's host under configs";
         return Err(Failure::at(&realm, Cause::LoginRefused, why).after(asked, "token from"));
     }
-    let request =
-        request(realm, challenge, &challenge.pull_scope(&visit.route.server_side_name()), credentials);
+    let request = request(realm, challenge, scope, credentials);
     let secrets = secrets(credentials, request.headers.get(AUTHORIZATION));
     let exchange = async {
         let mut response = visit.follow_redirects(request).await?;
@@ -93,8 +93,13 @@ pub async fn fetch(
     exchange.await.map_err(|failure| failure.after(asked, "token from"))
 }
 
-fn request(mut url: Url, challenge: &Bearer, scope: &str, credentials: Option<&Credentials>) -> Request {
-    let mut fields = vec![("scope", scope)];
+fn request(
+    mut url: Url,
+    challenge: &Bearer,
+    scope: Option<&str>,
+    credentials: Option<&Credentials>,
+) -> Request {
+    let mut fields = Vec::from_iter(scope.map(|scope| ("scope", scope)));
     fields.extend(challenge.service.as_deref().map(|service| ("service", service)));
     let mut headers = HeaderMap::new();
     if let Some(Credentials::IdentityToken(token)) = credentials {

@@ -49,8 +49,8 @@ struct ClientKey {
 
 pub struct Transport {
     clients: Cache<ClientKey, Client>,
-    proxies: Proxies,
-    dns: Dns,
+    pub proxies: Proxies,
+    pub dns: Dns,
     connect_timeout: Duration,
 }
 

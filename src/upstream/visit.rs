@@ -13,7 +13,7 @@ use super::failure::{Cause, Failure};
 use super::health::Health;
 use super::transport::{Path, Request};
 use super::{Upstreams, auth, reply};
-use crate::config::Credentials;
+use crate::config::{Credentials, TlsSettings};
 use crate::oci::Host;
 use crate::resolve::Route;
 
@@ -131,10 +131,7 @@ impl Visit {
     }
 
     pub(super) async fn send_once(&self, mut request: Request) -> Result<Response, Failure> {
-        let tls_of = |host: &Host| self.upstreams.routing.get().registries.config_for(host)?.tls.clone();
-        let own_tls = host_of(&request.url).and_then(|host| tls_of(&host));
-        let endpoint = &self.route.endpoint;
-        let tls = own_tls.or_else(|| tls_of(endpoint.host()));
+        let (endpoint, tls) = (&self.route.endpoint, self.tls_for(&request.url));
         request.headers.insert(VIA, self.via.clone());
         let path = Path { tls, guarded: self.route.guarded, patience: self.patience };
         let response = self.upstreams.transport.send(request, &path).await?;
@@ -144,6 +141,11 @@ impl Visit {
             self.upstreams.loops.remember(endpoint);
         }
         Ok(response)
+    }
+
+    pub(super) fn tls_for(&self, url: &Url) -> Option<Arc<TlsSettings>> {
+        let tls_of = |host: &Host| self.upstreams.routing.get().registries.config_for(host)?.tls.clone();
+        host_of(url).and_then(|host| tls_of(&host)).or_else(|| tls_of(self.route.endpoint.host()))
     }
 
     pub(super) fn is_listed(&self, url: &Url) -> bool {

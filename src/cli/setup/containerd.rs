@@ -7,7 +7,7 @@ pub const HOSTS_DIR: &str = "/etc/containerd/certs.d";
 
 /// The table of `config_path` in version 2 of `config.toml`, which containerd 2 reads as well.
 pub const REGISTRY_TABLE_V2: &str = "io.containerd.grpc.v1.cri";
-const REGISTRY_TABLE_V3: &str = "io.containerd.cri.v1.images";
+pub const REGISTRY_TABLE_V3: &str = "io.containerd.cri.v1.images";
 
 const CA_NAME: &str = "pullgate-ca.crt";
 

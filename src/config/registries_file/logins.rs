@@ -21,7 +21,10 @@ pub fn review(registries: &Registries, endpoints: &Lines, configs: &Lines, repor
         }
     }
     let has_login = |host: &Host| registries.config_for(host).is_some_and(|it| it.credentials.is_some());
-    for (host, &line) in endpoints.iter().filter(|(host, _)| !has_login(host)) {
+    for (host, &line) in endpoints
+        .iter()
+        .filter(|(host, _)| !has_login(host) && registries.docker.login_for(host, "").is_none())
+    {
         let namesakes = configs.keys().filter(|other| share_a_domain(host, other));
         let neighbours = namesakes.chain(fellow_mirrors(registries, host)).filter(|other| has_login(other));
         if let Some(neighbour) = nearest(host.as_str(), neighbours.map(Host::as_str)) {

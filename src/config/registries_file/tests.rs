@@ -19,7 +19,7 @@ fn every_example_file_parses_without_warnings() {
     let paths: Vec<_> = examples.map(|entry| entry.unwrap().path()).collect();
     assert!(paths.len() >= 5);
     for path in paths {
-        let (registries, warnings) = Registries::load(&path).unwrap();
+        let (registries, warnings) = Registries::default().with_file(&path).unwrap();
         assert_eq!(warnings, [""; 0]);
         assert!(registries.endpoints().next().is_some(), "{}", path.display());
     }
@@ -129,7 +129,7 @@ fn findings(text: &str) -> Vec<String> {
         let place = finding.place.unwrap();
         format!("{} {}: {} | {}", finding.severity, place.line, finding.message, place.text.trim())
     };
-    read(text, Path::new("registries.yaml")).1.into_iter().map(describe).collect()
+    read(Registries::default(), text, Path::new("registries.yaml")).1.into_iter().map(describe).collect()
 }
 
 /// `expected` has, for each finding, how it starts and something that it says.

@@ -1,0 +1,188 @@
+//! `pullgate doctor`: tries what pulls depend on, and says what to do about each failure.
+
+mod containerd;
+mod disk;
+mod engines;
+mod node;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use futures_util::{StreamExt, stream};
+use serde::Serialize;
+
+use self::node::Node;
+use super::setup::Address;
+use crate::config::{CacheFlags, DialFlags, Endpoint, ListenFlags, RoutingFlags};
+use crate::diagnosis::{Check, Verdict};
+use crate::oci::Host;
+use crate::resolve::{Resolver, Route};
+use crate::upstream::{Upstreams, is_pullgate};
+
+const ENDPOINTS_AT_ONCE: usize = 16;
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// Endpoints to try [default: those that the configuration lists]
+    #[arg(value_name = "ENDPOINT")]
+    endpoints: Vec<String>,
+    /// Where this node's runtime should reach pullgate: HOST[:PORT] or a URL [default: this machine, on the --listen ports]
+    #[arg(long)]
+    address: Option<Address>,
+    /// Where the node's files are, such as /host in a pod
+    #[arg(long, value_name = "DIR", default_value = "/")]
+    node_root: PathBuf,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten, next_help_heading = "As for serve")]
+    routing: RoutingFlags,
+    #[command(flatten)]
+    dial: DialFlags,
+    #[command(flatten)]
+    listen: ListenFlags,
+    #[command(flatten)]
+    cache: CacheFlags,
+}
+
+#[derive(Serialize)]
+struct Section {
+    subject: String,
+    checks: Vec<Check>,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    ensure!(args.node_root.is_dir(), "--node-root {} is not a directory", args.node_root.display());
+    let sections = examine(args)?;
+    let mut out = io::stdout().lock();
+    if args.json {
+        writeln!(out, "{}", serde_json::to_string(&sections)?)?;
+    } else {
+        sections.iter().try_for_each(|section| print(&mut out, section))?;
+    }
+    let checks = sections.iter().flat_map(|section| &section.checks);
+    let failed = checks.filter(|check| matches!(check.verdict, Verdict::Failed(_))).count();
+    ensure!(failed == 0, "{failed} of the checks failed");
+    Ok(())
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn examine(args: &Args) -> Result<Vec<Section>> {
+    let (resolver, upstreams) = super::load_upstreams(&args.routing, &args.dial)?;
+    let visits =
+        endpoints(args, &resolver)?.into_iter().map(|endpoint| examine_endpoint(&upstreams, endpoint));
+    let mut sections: Vec<_> = stream::iter(visits).buffered(ENDPOINTS_AT_ONCE).collect().await;
+    if sections.is_empty() {
+        let why = if args.dial.offline { "--offline is set" } else { "the configuration lists none" };
+        let check = Check::skipped("all", format!("{why}; name one, as in `pullgate doctor docker.io`"));
+        sections.push(Section { subject: "endpoints".into(), checks: vec![check] });
+    }
+
+    let directory = args.listen.store.data_dir()?;
+    let checks = disk::examine(&directory, (&args.cache).into());
+    sections.push(Section { subject: format!("data directory {}", directory.display()), checks });
+
+    let mut node = Node::new(args.node_root.clone(), own_addresses(args, &resolver)?);
+    sections.extend(examine_runtimes(&mut node));
+    for base in node.in_use {
+        let checks = vec![examine_server(&base, upstreams.timeout).await?];
+        sections.push(Section { subject: format!("pullgate at {base}"), checks });
+    }
+    Ok(sections)
+}
+
+fn endpoints(args: &Args, resolver: &Resolver) -> Result<Vec<Endpoint>> {
+    if !args.endpoints.is_empty() {
+        // Parsed here, because clap would quote a URL with a login in it.
+        return args.endpoints.iter().map(|text| text.parse().map_err(anyhow::Error::msg)).collect();
+    }
+    let mut listed: Vec<_> =
+        resolver.registries.endpoints().filter(|_| !args.dial.offline).cloned().collect();
+    listed.sort_by(|one, other| one.as_str().cmp(other.as_str()));
+    listed.dedup();
+    Ok(listed)
+}
+
+async fn examine_endpoint(upstreams: &Arc<Upstreams>, endpoint: Endpoint) -> Section {
+    let subject = format!("endpoint {endpoint}");
+    let repository = "unused".parse().expect("the name is valid");
+    let route = Route { endpoint, repository, namespace: None, guarded: false };
+    Section { subject, checks: upstreams.visit(&route, &upstreams.loops.own_via()).examine().await }
+}
+
+fn own_addresses(args: &Args, resolver: &Resolver) -> Result<Vec<Host>> {
+    if let Some(address) = &args.address {
+        return Ok(vec![address.host.clone()]);
+    }
+    let mut addresses = Vec::new();
+    for listen in args.listen.addresses()? {
+        let names = [&resolver.hostname, "localhost"].map(|name| format!("{name}:{}", listen.port()));
+        addresses.extend([listen.reachable().to_string()].into_iter().chain(names).flat_map(|it| it.parse()));
+    }
+    // An alias holds on any port.
+    addresses.extend(resolver.aliases.iter().flat_map(|alias| alias.name().parse()));
+    Ok(addresses)
+}
+
+fn examine_runtimes(node: &mut Node) -> Vec<Section> {
+    let has_crio = node.has("/etc/crio");
+    // Docker and Podman are also on machines that are no nodes, such as the one that serves them.
+    let runtimes = [
+        ("k3s", "k3s", true, containerd::rancher(node, "k3s")),
+        ("RKE2", "rke2", true, containerd::rancher(node, "rke2")),
+        ("containerd", "containerd", true, containerd::standalone(node)),
+        ("Docker", "docker", false, engines::docker(node)),
+        (if has_crio { "CRI-O" } else { "Podman" }, "podman", has_crio, engines::containers(node)),
+    ];
+    let mut sections = Vec::new();
+    for (name, setup_target, is_essential, found) in runtimes {
+        let Some(mut checks) = found.unwrap_or_else(|error| Some(vec![node::unreadable(error)])) else {
+            continue;
+        };
+        let is_settled = checks.iter().any(|check| matches!(check.verdict, Verdict::Ok | Verdict::Failed(_)));
+        if checks.is_empty() || (is_essential && !is_settled) {
+            let verdict = if is_essential { Verdict::Failed } else { Verdict::Warning };
+            let advice = verdict(node.setup_advice(setup_target));
+            checks.push(Check::new("mirrors", "no registry is sent wholly through pullgate", advice));
+        }
+        sections.push(Section { subject: format!("runtime {name}"), checks });
+    }
+    if sections.is_empty() {
+        let check = Check::skipped("all", "found no k3s, RKE2, containerd, Docker, CRI-O or Podman");
+        sections.push(Section { subject: "runtimes".into(), checks: vec![check] });
+    }
+    sections
+}
+
+async fn examine_server(base: &str, patience: Duration) -> Result<Check> {
+    let meanwhile = "until then the runtime falls back in silence";
+    Ok(match is_pullgate(&base.parse()?, patience).await {
+        Ok(true) => Check::ok("server", "it answers"),
+        Ok(false) => {
+            Check::failed("server", "something else answers", format!("check the port; {meanwhile}"))
+        }
+        Err(failure) => {
+            Check::failed("server", failure, format!("start pullgate, or check --listen; {meanwhile}"))
+        }
+    })
+}
+
+fn print(out: &mut impl Write, section: &Section) -> io::Result<()> {
+    writeln!(out, "{}", section.subject)?;
+    let width = section.checks.iter().map(|check| check.name.len()).max().unwrap_or_default();
+    for Check { name, detail, verdict } in &section.checks {
+        let (word, advice) = match verdict {
+            Verdict::Ok => ("ok", None),
+            Verdict::Skipped => ("-", None),
+            Verdict::Warning(advice) => ("warn", Some(advice)),
+            Verdict::Failed(advice) => ("FAIL", Some(advice)),
+        };
+        writeln!(out, "  {word:4}  {name:width$}  {detail}")?;
+        advice.iter().try_for_each(|advice| writeln!(out, "  {:4}  {:width$}  try: {advice}", "", ""))?;
+    }
+    Ok(())
+}

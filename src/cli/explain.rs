@@ -1,0 +1,202 @@
+//! `pullgate explain`: what the server would do with a name. Every decision is the resolver's.
+
+mod explanation;
+
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use futures_util::future::join_all;
+
+use self::explanation::{AppliedRule, Attempt, Explanation, Held, Live};
+use crate::config::{DialFlags, Endpoint, RoutingFlags, StoreFlags};
+use crate::oci::{Digest, Host, Name, Reference, Repository};
+use crate::resolve::{Asked, ChosenBy, Facts, Remote, Resolver, Route, Target};
+use crate::store::{Holding, Inspection};
+use crate::upstream::{Failure, Upstreams, Visit};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// An image as a client names it, such as rancher/pause:3.6 or localhost:5000/quay.io/coreos/etcd
+    #[arg(value_name = "REF")]
+    image: String,
+    /// Ask each endpoint for the manifest, and fail if none has it
+    #[arg(long)]
+    live: bool,
+    /// Ask as containerd does, with this registry as ?ns= and REF as the repository
+    #[arg(long, value_name = "REGISTRY")]
+    ns: Option<Host>,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten, next_help_heading = "As for serve")]
+    routing: RoutingFlags,
+    #[command(flatten)]
+    dial: DialFlags,
+    #[command(flatten)]
+    store: StoreFlags,
+}
+
+struct Explainer<'a> {
+    args: &'a Args,
+    resolver: Arc<Resolver>,
+    upstreams: Arc<Upstreams>,
+    store: Option<Inspection>,
+}
+
+impl Facts for Explainer<'_> {
+    fn is_pushed(&self, repository: &Repository) -> bool {
+        self.store.as_ref().is_some_and(|store| store.is_pushed(repository))
+    }
+
+    /// Only a running server finds that out.
+    fn is_this_process(&self, _: &Endpoint) -> bool {
+        false
+    }
+}
+
+#[tokio::main(flavor = "current_thread")]
+pub async fn run(args: &Args) -> Result<()> {
+    ensure!(!(args.live && args.dial.offline), "--live would dial, which --offline forbids");
+    let (resolver, upstreams) = super::load_upstreams(&args.routing, &args.dial)?;
+    let data_dir = args.store.data_dir()?;
+    let store = Inspection::open(&data_dir).with_context(|| {
+        format!(
+            "cannot read {}; run this as the server's user, or pass another --data-dir",
+            data_dir.display()
+        )
+    })?;
+    let explanation =
+        Explanation { data_dir, ..Explainer { args, resolver, upstreams, store }.explain().await? };
+
+    let text = if args.json { serde_json::to_string(&explanation)? + "\n" } else { explanation.to_string() };
+    io::stdout().write_all(text.as_bytes())?;
+    ensure!(explanation.refusal.is_none(), "a pull of this name would be refused");
+    let has_failed = |attempt: &Attempt| matches!(attempt.live, Some(Live::Error(_)));
+    let attempts = &explanation.endpoints;
+    ensure!(attempts.is_empty() || !attempts.iter().all(has_failed), "no endpoint delivered the image");
+    Ok(())
+}
+
+impl Explainer<'_> {
+    async fn explain(&self) -> Result<Explanation> {
+        let (asked, reference) = self.request()?;
+        let separator = if matches!(reference, Reference::Tag(_)) { ':' } else { '@' };
+        let (name, explanation) = match self.resolver.resolve(&asked, self)? {
+            Target::Local(repository) => (repository.to_string(), self.local(&repository, &reference)?),
+            Target::Remote(remote) => (remote.name.to_string(), self.remote(&remote, &reference).await?),
+        };
+        Ok(Explanation { image: format!("{name}{separator}{reference}"), ..explanation })
+    }
+
+    /// What a client would send. If the name starts with pullgate's own, that is the `Host` header.
+    fn request(&self) -> Result<(Asked, Reference)> {
+        let (name, reference) = split_reference(self.args.image.trim())?;
+        let mut asked = Asked { name: name.parse()?, namespace: self.args.ns.clone(), host: None };
+        if let Some((first, rest)) =
+            name.split_once('/').filter(|_| matches!(asked.name, Name::Hosted { .. }))
+        {
+            let host: Host = first.parse()?;
+            let is_ours = self.resolver.is_our_name(&host, &asked, self)
+                || (host.is_loopback() && !self.resolver.registries.lists(&host));
+            if is_ours {
+                (asked.name, asked.host) = (rest.parse()?, Some(host));
+            }
+        }
+        Ok((asked, reference))
+    }
+
+    fn local(&self, repository: &Repository, reference: &Reference) -> Result<Explanation> {
+        let reason =
+            if self.is_pushed(repository) { "the repository was pushed to it" } else { "--local matches" };
+        let holding = self.look(|store| store.pushed(repository, reference))?;
+        Ok(Explanation { reason, held: holding.map(|holding| held(holding, None)), ..Explanation::default() })
+    }
+
+    async fn remote(&self, remote: &Remote, reference: &Reference) -> Result<Explanation> {
+        let Remote { name, chosen_by, .. } = remote;
+        let is_offline = self.args.dial.offline;
+        let routes = match is_offline {
+            true => self.resolver.permit(name).map(|()| Vec::new()),
+            false => self.resolver.routes(name, self),
+        };
+        let attempts = routes.iter().flatten().map(|route| self.attempt(route, reference));
+        let mut holding = self.look(|store| store.upstream(name, reference))?;
+        for stand_in in self.resolver.stand_ins(name).filter(|it| is_offline && self.is_pushed(it)) {
+            holding = holding.or(self.look(|store| store.pushed(&stand_in, reference))?);
+        }
+        // Offline, a held tag is served whatever the rules now say.
+        let rewritten = self.resolver.rewritten(name).ok().filter(|_| !is_offline);
+        let mirror = self.resolver.mirror(&name.registry);
+        let rule = mirror.and_then(|mirror| mirror.rewrites.rule_for(name.repository.as_str()));
+        Ok(Explanation {
+            registry: Some(name.registry.to_string()),
+            reason: match chosen_by {
+                ChosenBy::Namespace => "?ns= names it",
+                ChosenBy::Path => "the name starts with it",
+                ChosenBy::HostHeader => "it is the Host header, and is under mirrors",
+                ChosenBy::Default => "nothing names another",
+            },
+            refusal: routes.as_ref().err().map(ToString::to_string),
+            rule: rule.zip(self.args.routing.registries_file()).map(|(rule, file)| AppliedRule {
+                pattern: rule.pattern().to_owned(),
+                replacement: rule.replacement.clone(),
+                place: format!("{}:{}", file.display(), rule.line),
+            }),
+            endpoints: join_all(attempts).await,
+            held: holding.map(|holding| held(holding, rewritten.as_ref())),
+            ..Explanation::default()
+        })
+    }
+
+    async fn attempt(&self, route: &Route, reference: &Reference) -> Attempt {
+        let visit = self.upstreams.visit(route, &self.upstreams.loops.own_via());
+        let mut url = format!("{}/{}/manifests/{reference}", route.endpoint, route.repository);
+        if let Some(namespace) = &route.namespace {
+            url.extend(
+                ["?ns="].into_iter().chain(form_urlencoded::byte_serialize(namespace.as_str().as_bytes())),
+            );
+        }
+        let live = match self.args.live {
+            true => {
+                Some(ask(&visit, reference).await.map_or_else(|it| Live::Error(it.to_string()), Live::Digest))
+            }
+            false => None,
+        };
+        Attempt { url, credentials: self.upstreams.credential_source(route), guarded: route.guarded, live }
+    }
+
+    fn look(&self, find: impl FnOnce(&Inspection) -> io::Result<Option<Holding>>) -> Result<Option<Holding>> {
+        self.store.as_ref().map_or(Ok(None), find).context("cannot read the data directory")
+    }
+}
+
+/// As in a runtime, a digest overrules a tag, and the default tag is `latest`.
+fn split_reference(text: &str) -> Result<(&str, Reference)> {
+    let (tagged, digest) = text.split_once('@').map_or((text, None), |(rest, digest)| (rest, Some(digest)));
+    let (name, tag) =
+        tagged.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((tagged, "latest"));
+    Ok((
+        name,
+        digest.map_or_else(|| tag.parse().map(Reference::Tag), |it| it.parse().map(Reference::Digest))?,
+    ))
+}
+
+/// By HEAD where that will do, since a GET costs quota.
+async fn ask(visit: &Visit, reference: &Reference) -> Result<Digest, Failure> {
+    if let Reference::Tag(tag) = reference
+        && let Some(digest) = visit.tag_digest(tag).await?
+    {
+        return Ok(digest);
+    }
+    Ok(visit.manifest(reference).await?.digest.clone())
+}
+
+/// `current` is what the rewrite rules make of the name now.
+fn held(holding: Holding, current: Option<&Repository>) -> Held {
+    let Holding { digest, source, since, rewritten, manifests, blobs } = holding;
+    let outdated_rewrite = rewritten.filter(|old| current.is_some_and(|current| current != old));
+    let since = humantime::format_rfc3339_seconds(since).to_string();
+    Held { digest, source, since, outdated_rewrite, manifests, blobs }
+}
