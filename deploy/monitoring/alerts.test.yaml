@@ -1,0 +1,140 @@
+# Run with `promtool test rules`. In each case the first of the series is in trouble, and another is not.
+rule_files: [alerts.yaml]
+tests:
+  - name: PullgateDown
+    interval: 1m
+    input_series:
+      - {series: 'up{job="pullgate", instance="a"}', values: 0x10}
+      - {series: 'up{job="pullgate", instance="b"}', values: 1x7 0x2}
+      - {series: 'up{job="other", instance="c"}', values: 0x10}
+    alert_rule_test:
+      - alertname: PullgateDown
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {job: pullgate, instance: a, severity: critical}
+            exp_annotations:
+              summary: 'a does not answer. Runtimes fall back to the registries, if they may.'
+
+  - name: PullgateRequestsFailing
+    interval: 1m
+    input_series:
+      - {series: 'pullgate_requests_total{instance="a", kind="blob", status="5xx"}', values: 0+10x20}
+      - {series: 'pullgate_requests_total{instance="a", kind="blob", status="2xx"}', values: 0+90x20}
+      - {series: 'pullgate_requests_total{instance="b", kind="blob", status="5xx"}', values: 0+1x20}
+      - {series: 'pullgate_requests_total{instance="b", kind="blob", status="2xx"}', values: 0+99x20}
+    alert_rule_test:
+      - alertname: PullgateRequestsFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations:
+              summary: 'Over 5% of the requests to a fail. Its log names each URL tried.'
+
+  - name: PullgateEndpointDown
+    interval: 1m
+    input_series:
+      - {series: 'pullgate_endpoint_up{endpoint="m"}', values: 0x15}
+      - {series: 'pullgate_endpoint_up{endpoint="n"}', values: 0x5 1x9}
+    alert_rule_test:
+      - alertname: PullgateEndpointDown
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {endpoint: m, severity: warning}
+            exp_annotations:
+              summary: 'm is down or rate limited. Run pullgate doctor.'
+
+  - name: PullgateEndpointDenies
+    interval: 1m
+    input_series:
+      - {series: 'pullgate_upstream_operations_total{endpoint="m", result="denied"}', values: 0+1x20}
+      - {series: 'pullgate_upstream_operations_total{endpoint="m", result="ok"}', values: 7x20}
+      - {series: 'pullgate_upstream_operations_total{endpoint="n", result="denied"}', values: 0+1x20}
+      - {series: 'pullgate_upstream_operations_total{endpoint="n", result="ok"}', values: 0+1x20}
+    alert_rule_test:
+      - alertname: PullgateEndpointDenies
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {endpoint: m, severity: warning}
+            exp_annotations:
+              summary: 'm denies every request. Its login may have been rotated: run pullgate doctor.'
+
+  - name: PullgateFallingBack
+    interval: 1m
+    input_series:
+      - {series: 'pullgate_fallbacks_total{endpoint="m"}', values: 0+1x40}
+      - {series: 'pullgate_fallbacks_total{endpoint="n"}', values: 0 1x39}
+    alert_rule_test:
+      - alertname: PullgateFallingBack
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {endpoint: m, severity: warning}
+            exp_annotations:
+              summary: 'Pulls get past their first endpoint to m. Run pullgate explain --live on one.'
+
+  - name: PullgateServingStaleTags
+    interval: 1m
+    input_series:
+      - {series: 'pullgate_requests_total{instance="a", cache="stale"}', values: 0+1x40}
+      - {series: 'pullgate_requests_total{instance="b", cache="hit"}', values: 0+1x40}
+    alert_rule_test:
+      - alertname: PullgateServingStaleTags
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: 'a serves tags that it cannot confirm. They may have moved.'
+
+  - name: PullgateQuotaLow
+    interval: 1m
+    input_series:
+      - {series: 'pullgate_upstream_quota_remaining{endpoint="m"}', values: 9x10}
+      - {series: 'pullgate_upstream_quota_limit{endpoint="m"}', values: 100x10}
+      - {series: 'pullgate_upstream_quota_remaining{endpoint="n"}', values: 11x10}
+      - {series: 'pullgate_upstream_quota_limit{endpoint="n"}', values: 100x10}
+    alert_rule_test:
+      - alertname: PullgateQuotaLow
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {endpoint: m, severity: warning}
+            exp_annotations:
+              summary: 'Under 10% of the pull quota at m is left. Add a login or a mirror.'
+
+  - name: PullgateConfigurationBroken
+    interval: 1m
+    input_series:
+      - {series: 'pullgate_configuration_ok{instance="a", configuration="registries"}', values: 0x10}
+      - {series: 'pullgate_configuration_ok{instance="b", configuration="registries"}', values: 0x2 1x7}
+    alert_rule_test:
+      - alertname: PullgateConfigurationBroken
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {instance: a, configuration: registries, severity: warning}
+            exp_annotations:
+              summary: 'a runs on its old registries and would not restart. Run pullgate check.'
+
+  - name: PullgateNotCaching
+    interval: 1m
+    input_series:
+      - {series: 'pullgate_uncached_blobs_total{instance="a"}', values: 0+1x20}
+      - {series: 'pullgate_uncached_blobs_total{instance="b"}', values: 3x20}
+    alert_rule_test:
+      - alertname: PullgateNotCaching
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: 'a passes layers on without keeping them. Check --cache-size and the disk.'
+
+  - name: PullgateLostPushedContent
+    interval: 1m
+    input_series:
+      - {series: 'pullgate_damaged_blobs_total{instance="a", tier="kept"}', values: _x85 1x5}
+      - {series: 'pullgate_damaged_blobs_total{instance="b", tier="kept"}', values: 1x90}
+      - {series: 'pullgate_damaged_blobs_total{instance="c", tier="cache"}', values: 0+1x90}
+    alert_rule_test:
+      - alertname: PullgateLostPushedContent
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {instance: a, tier: kept, severity: critical}
+            exp_annotations:
+              summary: 'a found damage in content that it cannot fetch again. Run pullgate verify.'
