@@ -4,6 +4,9 @@
 mod content;
 mod image;
 mod k3d;
+mod logins;
+mod monitoring;
+mod page;
 mod pulls;
 mod pushes;
 mod rewrites;

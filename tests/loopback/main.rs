@@ -7,7 +7,17 @@ mod yaml;
 
 /// Running it: the commands that explain, reloads, access, metrics and the status page.
 mod operate {
+    mod access;
     mod check;
+    mod credentials;
+    mod doctor;
+    mod doctor_on_a_node;
+    mod explain;
+    mod files;
+    mod metrics;
+    mod page;
+    mod reload;
+    mod secrets;
 }
 
 /// Names, tags, manifests and blobs on their way to a client.

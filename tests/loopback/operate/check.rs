@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::files::with_docker_config;
 use crate::command::run;
 use crate::site::pullgate;
 
@@ -43,6 +44,14 @@ fn a_login_under_the_wrong_host_is_found_and_its_line_shown() {
 }
 
 #[test]
+fn a_login_from_the_docker_config_counts_and_an_open_listener_is_pointed_out() {
+    let config = json!({ "auths": { "oci.internal.test": { "username": "robot", "password": "hunter2" } } });
+    let launch = with_docker_config(pullgate().registries(SLIP), &config);
+    run(&launch, &["check"]).mentions(&["matches no endpoint", "warnings: 1,"]);
+    run(&launch, &["check", "--listen", ":5000"]).mentions(&["open listener", "warnings: 2,"]);
+}
+
+#[test]
 fn serve_logs_what_check_finds() {
     let file = SLIP.replace("  docker.io", "  Docker.io");
     let (findings, gate) = (findings(&file), pullgate().registries(file).start());
@@ -72,6 +81,12 @@ fn the_other_files_that_serve_reads_are_checked_too() {
     run(&launch, &["check", "--registries", "/missing.yaml"])
         .failed()
         .mentions(&["/missing.yaml", "errors: 1,"]);
+    let others = launch.clone().env("PULLGATE_HTPASSWD", &not_pem).env("PULLGATE_DOCKER_CONFIG", &not_pem);
+    run(&others, &["check"]).failed().mentions(&[
+        "not.pem:1: expected user:hash",
+        "not valid JSON",
+        "errors: 2,",
+    ]);
     let variables = launch.write("variables", "\nPULLGATE_CACHE_SISE=1GiB\n");
     let outcome = run(&launch.env("PULLGATE_ENV_FILE", variables), &["check"]);
     outcome.succeeded().mentions(&["variables:2: ", "did you mean PULLGATE_CACHE_SIZE?"]);
