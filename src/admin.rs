@@ -1,65 +1,91 @@
-//! Commands on the store. They reach a running server through a Unix socket in its data directory,
-//! and open the store themselves when none runs. The protocol is one line of JSON each way.
+//! Commands on the store. They reach a running server through a Unix socket in its data directory.
+//! When none runs they open the store themselves, and talk to it over a socket pair in the same way.
+
+mod alone;
+mod client;
+mod wire;
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufWriter, Read};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, ensure};
-use serde::de::DeserializeOwned;
+use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt};
+use serde_json::{Value, to_value};
 use tokio::net::UnixListener;
+use tokio::runtime::Handle;
 
-use crate::store::{Limits, OpenError, Store};
+pub use self::client::Client;
+use self::wire::{Message, Receiver, Sender};
+use crate::bundle::{Export, Import, Job, Request};
+use crate::oci::ImageName;
+use crate::pull::Puller;
+use crate::store::Store;
 
 const SOCKET: &str = "admin.sock";
-const MAX_COMMAND_BYTES: u64 = 1 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "kebab-case")]
 pub enum Command {
     Verify,
+    Warm(Request),
+    Pin(Request),
+    Unpin { images: Vec<ImageName> },
+    Remove { images: Vec<ImageName> },
+    List,
+    Missing,
+    Inventory,
+    Export(Export),
+    Import(Import),
 }
 
-type Reply = Result<Value, String>;
+/// What commands act on.
+#[derive(Clone)]
+pub struct Service {
+    pub store: Arc<Store>,
+    pub puller: Arc<Puller>,
+    pub runtime: Handle,
+    /// What a warmed set must fit in.
+    pub cache_size: u64,
+}
 
-impl Command {
-    fn execute(&self, store: &Store) -> Result<Value> {
-        match self {
-            Self::Verify => Ok(serde_json::to_value(store.verify(|_| Ok(()))?)?),
-        }
-    }
-
-    pub fn run<T: DeserializeOwned>(&self, directory: &Path) -> Result<T> {
-        ensure!(
-            Store::exists(directory),
-            "{} is not a pullgate data directory; name one with --data-dir",
-            directory.display()
-        );
-        let result = match Store::open(directory, Limits::NONE) {
-            Err(OpenError::InUse(_)) => {
-                let reply = self.send(directory).with_context(|| {
-                    format!("cannot reach the pullgate that is using {}", directory.display())
-                })?;
-                reply.map_err(|message| anyhow!(message))?
-            }
-            store => self.execute(&*store?)?,
+impl Service {
+    /// Runs one command, on a thread of its own because it may wait for hours.
+    fn answer(&self, stream: UnixStream) -> io::Result<()> {
+        let (sender, mut receiver) = (Sender::new(stream.try_clone()?), Receiver::new(stream, |_| {}));
+        let service = self.clone();
+        let answer = move || {
+            let unknown = "the running pullgate does not know this command; it may be another version";
+            let command = receiver.line().map_err(|_| anyhow!(unknown));
+            let result = command.and_then(|command| service.execute(command, receiver, &sender));
+            // The client may have gone, which is how a command is stopped.
+            let _ = sender.send(&Message::End(result.map_err(|error| format!("{error:#}"))));
         };
-        Ok(serde_json::from_value(result)?)
+        std::thread::Builder::new().name("command".into()).spawn(answer).map(drop)
     }
 
-    fn send(&self, directory: &Path) -> io::Result<Reply> {
-        let mut stream = at_socket(directory, |path| UnixStream::connect(path))?;
-        writeln!(stream, "{}", serde_json::to_string(self)?)?;
-        let mut line = String::new();
-        BufReader::new(stream).read_line(&mut line)?;
-        Ok(serde_json::from_str(&line)?)
+    fn execute(&self, command: Command, input: impl Read, output: &Sender) -> Result<Value> {
+        let Self { store, puller, runtime, cache_size } = self;
+        let notify = &|notice| output.send(&Message::Notice(notice));
+        let job = Job { store, puller, runtime, cache_size: *cache_size, notify };
+        Ok(match command {
+            Command::Verify => to_value(store.verify(|_| Ok(()))?),
+            Command::Warm(request) => to_value(job.warm(&request)),
+            Command::Pin(request) => to_value(job.pin(&request)),
+            Command::Unpin { images } => to_value(job.unpin(&images)?),
+            Command::Remove { images } => to_value(job.remove(&images)?),
+            Command::List => to_value(job.list()?),
+            Command::Missing => to_value(job.missing()),
+            Command::Inventory => to_value(job.inventory()?),
+            Command::Export(export) => {
+                to_value(job.export(&export, BufWriter::with_capacity(wire::DATA_BYTES, output))?)
+            }
+            Command::Import(import) => to_value(job.import(&import, input)?),
+        }?)
     }
 }
 
@@ -83,31 +109,20 @@ impl Drop for Socket {
     }
 }
 
-pub fn listen(store: Arc<Store>) -> io::Result<Socket> {
+pub fn listen(store: Arc<Store>, puller: Arc<Puller>) -> io::Result<Socket> {
     let path = store.directory().join(SOCKET);
     // We hold the directory's lock, so one that is there was left by a crash.
     let _ = fs::remove_file(&path);
     let listener = at_socket(store.directory(), |path| UnixListener::bind(path))?;
     fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
+    let service = Service { cache_size: store.cache_size(), store, puller, runtime: Handle::current() };
     tokio::spawn(async move {
         loop {
-            match listener.accept().await {
-                Ok((stream, _)) => drop(tokio::spawn(answer(store.clone(), stream))),
-                Err(_) => tokio::time::sleep(std::time::Duration::from_millis(100)).await,
+            let stream = listener.accept().await.and_then(|(stream, _)| stream.into_std());
+            if stream.and_then(|it| it.set_nonblocking(false).and_then(|()| service.answer(it))).is_err() {
+                tokio::time::sleep(std::time::Duration::from_millis(100)).await;
             }
         }
     });
     Ok(Socket(path))
-}
-
-async fn answer(store: Arc<Store>, mut stream: tokio::net::UnixStream) -> io::Result<()> {
-    let mut line = String::new();
-    tokio::io::BufReader::new((&mut stream).take(MAX_COMMAND_BYTES)).read_line(&mut line).await?;
-    let reply: Reply = match serde_json::from_str::<Command>(&line) {
-        Ok(command) => {
-            store.run(move |store| command.execute(store)).await.map_err(|error| format!("{error:#}"))
-        }
-        Err(_) => Err("the running pullgate does not know this command; it may be an older version".into()),
-    };
-    stream.write_all(format!("{}\n", serde_json::to_string(&reply)?).as_bytes()).await
 }

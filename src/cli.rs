@@ -1,9 +1,14 @@
 //! The command line. Results go to standard output, and everything else to standard error.
 
 mod check;
+mod console;
 mod doctor;
 mod explain;
+mod export;
 mod healthcheck;
+mod images;
+mod import;
+mod listings;
 mod serve;
 mod setup;
 mod variables;
@@ -14,7 +19,8 @@ use std::sync::Arc;
 
 use clap::{CommandFactory, FromArgMatches};
 
-use crate::config::{DialFlags, EnvFile, RoutingFlags};
+use crate::admin::Command as Admin;
+use crate::config::{DialFlags, EnvFile, RoutingFlags, StoreFlags};
 use crate::resolve::Resolver;
 use crate::upstream::Upstreams;
 
@@ -32,10 +38,37 @@ enum Command {
     Explain(Box<explain::Args>),
     /// Test each endpoint, the disk and this node's runtime, and say what to try
     Doctor(Box<doctor::Args>),
-    /// Hash everything stored, remove damaged cached blobs, and report damaged pushed ones
-    Verify(verify::Args),
+    /// Fetch whole images into the cache
+    Warm(Box<images::FetchArgs>),
+    /// List the images held
+    Ls(StoreArgs),
+    /// Fetch whole images, and keep them as they are, outside the cache's cap
+    Pin(Box<images::FetchArgs>),
+    /// Return pinned images to the cache
+    Unpin(images::Args),
+    /// Remove cached, pinned or imported images
+    Rm(images::Args),
+    /// Write images to a bundle, to carry to another site
+    Export(Box<export::Args>),
+    /// Add the images of a bundle or other archive, to be served under their original names
+    Import(import::Args),
+    /// Print what this site holds, for `export --without`
+    Inventory(StoreFlags),
+    /// List the images that clients asked for and did not get
+    Missing(StoreArgs),
+    /// Hash everything stored, remove damaged cached blobs, and report other damage
+    Verify(StoreArgs),
     /// Succeed if the server on this machine answers
     Healthcheck(healthcheck::Args),
+}
+
+#[derive(clap::Args)]
+struct StoreArgs {
+    #[command(flatten)]
+    store: StoreFlags,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
 }
 
 /// Runs the command in the process's arguments.
@@ -61,6 +94,15 @@ fn execute() -> anyhow::Result<()> {
         Command::Check(args) => check::run(*args, warnings),
         Command::Explain(args) => explain::run(&args),
         Command::Doctor(args) => doctor::run(&args),
+        Command::Warm(args) => images::fetch(&args, Admin::Warm, "warmed"),
+        Command::Ls(args) => listings::ls(&args),
+        Command::Pin(args) => images::fetch(&args, Admin::Pin, "pinned"),
+        Command::Unpin(args) => images::release(&args, |images| Admin::Unpin { images }, "unpinned"),
+        Command::Rm(args) => images::release(&args, |images| Admin::Remove { images }, "removed"),
+        Command::Export(args) => export::run(&args),
+        Command::Import(args) => import::run(&args),
+        Command::Inventory(store) => listings::inventory(&store),
+        Command::Missing(args) => listings::missing(&args),
         Command::Verify(args) => verify::run(&args),
         Command::Healthcheck(args) => healthcheck::run(&args),
     }

@@ -31,11 +31,12 @@ pub use rewrite::{Rewrites, Rule};
 pub use routing::{RoutingFlags, hostname};
 pub use secret::Secret;
 pub use security::{SecurityFlags, TlsMode};
-pub use settings::{CacheFlags, DialFlags, ListenFlags, ServeFlags, Settings, StoreFlags};
+pub use settings::{
+    CacheFlags, DEFAULT_CACHE_SIZE, DialFlags, FetchFlags, ListenFlags, ServeFlags, Settings, StoreFlags,
+    duration,
+};
 pub use size::Size;
-#[cfg(any(test, fuzzing))]
-pub use text::decode_text;
-pub use text::read_text;
+pub use text::{decode_text, read_text};
 pub use tls::{Identity, TlsSettings};
 pub use users::Users;
 pub use watched::{Loaded, Reload, Watched};

@@ -130,9 +130,13 @@ impl Fills {
         reports
     }
 
+    pub fn running_for(&self, name: &RemoteName, digest: &Digest) -> Option<Arc<Fill>> {
+        self.running.get(digest)?.iter().find(|fill| fill.order.name == *name).cloned()
+    }
+
     /// The size of a blob that is being downloaded for this repository.
     pub fn size(&self, name: &RemoteName, digest: &Digest) -> Option<u64> {
-        let fill = self.running.get(digest)?.iter().find(|fill| fill.order.name == *name)?.clone();
+        let fill = self.running_for(name, digest)?;
         let progress = fill.progress.borrow();
         progress.attempt.as_ref().filter(|_| progress.is_ready())?.size
     }

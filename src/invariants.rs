@@ -1,6 +1,8 @@
 //! What must hold for any input to each parser written here. The fuzz targets in `fuzz/` run these
 //! at length, and the unit tests run them briefly.
 
+mod bundle;
+
 use std::fmt::{Debug, Display};
 use std::path::{Component, Path};
 use std::str::FromStr;
@@ -25,6 +27,9 @@ pub const TARGETS: &[(&str, Check)] = &[
     ("rewrite", rewrite),
     ("files", files),
     ("values", values),
+    ("list", bundle::list),
+    ("inventory", bundle::inventory),
+    ("archive", bundle::archive),
 ];
 
 /// Whatever parses prints as something that parses to the same, and stays inside a directory.

@@ -6,6 +6,7 @@ mod access;
 mod admin;
 mod api;
 mod buffer;
+mod bundle;
 mod cli;
 mod config;
 mod diagnosis;

@@ -27,6 +27,7 @@ async fn keep_up(store: &Arc<Store>) {
     loop {
         sleep(UPKEEP_INTERVAL).await;
         store.run(|store| store.save_recency()).await;
+        store.run(|store| store.save_history(false)).await;
         if let Err(error) = store.run(|store| store.enforce_limits()).await {
             tracing::warn!(%error, "cannot measure the disk");
         }
@@ -63,6 +64,9 @@ async fn scrub(store: &Arc<Store>, interval: Duration, stopping: CancellationTok
             Ok(report) => {
                 report.lost.iter().for_each(|content| {
                     tracing::error!(content, "pushed content is damaged or missing; push it again")
+                });
+                report.broken.iter().for_each(|image| {
+                    tracing::error!(image, "an image is damaged or missing; import or pin it again")
                 });
                 tracing::info!(
                     blobs = report.blobs,

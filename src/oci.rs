@@ -4,16 +4,21 @@
 mod digest;
 mod error;
 mod host;
+mod image;
 mod manifest;
 mod name;
+mod platform;
 
 pub use digest::{Algorithm, Digest, Hasher};
 pub use error::{Code, Invalid, excerpt};
 pub use host::Host;
+pub use image::ImageName;
 pub use manifest::{
-    Descriptor, INDEX, Index, MANIFEST_TYPES, MAX_MANIFEST_BYTES, Manifest, ManifestError, Part,
+    Descriptor, IMAGE, IMAGE_CONFIG, INDEX, Index, MANIFEST_TYPES, MAX_MANIFEST_BYTES, Manifest,
+    ManifestError, Part,
 };
 pub use name::{Name, Reference, RemoteName, Repository, Tag};
+pub use platform::Platform;
 
 /// Stores a type as the text that its `Display` writes and its `FromStr` checks.
 macro_rules! serde_as_text {

@@ -3,8 +3,10 @@
 mod blobs;
 mod flights;
 mod held;
+mod kept;
 mod listings;
 mod manifests;
+mod operator;
 mod prefetch;
 mod recent;
 
@@ -17,7 +19,7 @@ use http::HeaderValue;
 pub use self::blobs::{Blob, BlobSource, Intent};
 use crate::config::Watched;
 use crate::fill::{DownloadReport, Fills};
-use crate::oci::{Invalid, RemoteName, Repository};
+use crate::oci::{Host, Invalid, RemoteName, Repository};
 use crate::resolve::{Asked, Facts, Remote, Resolver, Route, Target, Unroutable};
 use crate::store::Store;
 use crate::upstream::{Failures, Plan, Upstreams};
@@ -98,6 +100,9 @@ pub struct Puller {
     resolver: Arc<Watched<Resolver>>,
     policy: Policy,
     held: held::Held,
+    kept_manifests: kept::KeptManifests,
+    /// The registries that running commands name.
+    named: parking_lot::Mutex<Vec<Host>>,
     manifest_fetches: flights::Flights<manifests::Wanted, manifests::Fetched>,
     tag_lists: listings::TagLists,
     prefetcher: prefetch::Prefetcher,
@@ -111,6 +116,10 @@ impl Facts for Puller {
     fn is_this_process(&self, endpoint: &crate::config::Endpoint) -> bool {
         self.upstreams.loops.is_this_process(endpoint)
     }
+
+    fn is_named(&self, registry: &Host) -> bool {
+        self.named.lock().contains(registry)
+    }
 }
 
 impl Puller {
@@ -123,6 +132,8 @@ impl Puller {
     ) -> Self {
         Self {
             held: held::Held::new(store.clone()),
+            kept_manifests: Default::default(),
+            named: Default::default(),
             manifest_fetches: flights::Flights::default(),
             tag_lists: listings::TagLists::default(),
             prefetcher: prefetch::Prefetcher::default(),
@@ -140,7 +151,7 @@ impl Puller {
         Ok(target)
     }
 
-    pub fn is_known_as(&self, host: &crate::oci::Host) -> bool {
+    pub fn is_known_as(&self, host: &Host) -> bool {
         self.resolver.get().is_known_as(host)
     }
 

@@ -21,6 +21,10 @@ pub trait Facts {
     fn is_pushed(&self, repository: &Repository) -> bool;
     /// Whether dialling this endpoint has led back to this process.
     fn is_this_process(&self, endpoint: &Endpoint) -> bool;
+    /// Whether the operator has named this registry in a command that is running.
+    fn is_named(&self, _registry: &Host) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -276,7 +280,7 @@ impl Resolver {
             && !verbatim
             && !listed.iter().any(|listed| listed.is_default_of(registry))
         {
-            let guarded = !self.registries.lists(registry);
+            let guarded = !self.registries.lists(registry) && !facts.is_named(registry);
             let scheme = if guarded { Scheme::Https } else { Endpoint::assumed_scheme(registry) };
             routes
                 .push(Route { guarded, ..route(&Endpoint::of_registry(registry, scheme), &name.repository) });

@@ -40,6 +40,7 @@ pub fn run(settings: &Settings) -> Result<()> {
     // Downloads are dropped where they stand, and resumed by the next request for them.
     runtime.shutdown_timeout(DISK_GRACE);
     store.save_recency();
+    store.save_history(true);
     served
 }
 
@@ -64,8 +65,9 @@ async fn serve(settings: &Settings, store: &Arc<Store>, routing: &Arc<Watched<Re
         max_connections: flags.max_connections as usize,
         sendfile: !flags.no_sendfile,
     };
+    let puller = api.puller.clone();
     let server = Server::start(Arc::new(api), listeners, options).context("cannot start listening")?;
-    let _admin = admin::listen(store.clone())
+    let _admin = admin::listen(store.clone(), puller)
         .inspect_err(|error| tracing::warn!(%error, "commands cannot reach this server"));
     let stopping = CancellationToken::new();
     maintenance::start(store, flags.gc_grace, flags.scrub_interval, &stopping);
@@ -172,7 +174,7 @@ fn announce(settings: &Settings, store: &Store, routing: &Resolver, addresses: &
     tracing::info!(version = env!("CARGO_PKG_VERSION"), %cached, %cap, "storing in {}", store.directory().display());
     if settings.data_dir.join("docker/registry/v2").exists() {
         tracing::warn!(
-            "the registry:2 data in this directory is left untouched and is not served; push those images again"
+            "the registry:2 data in this directory is left untouched and is not served; push those images again, or run `pullgate import` on the directory"
         );
     }
 

@@ -3,10 +3,13 @@
 //! Calls wait for the disk unless they say otherwise, so async code makes them through
 //! [`Store::run`].
 
+mod arrivals;
 mod blobs;
 mod collect;
 mod files;
+mod history;
 mod inspect;
+mod kept;
 mod layout;
 mod ledger;
 mod open;
@@ -15,6 +18,7 @@ mod pushed;
 mod read;
 mod scrub;
 mod space;
+mod survey;
 mod tags;
 mod uploads;
 
@@ -25,15 +29,19 @@ use std::sync::Arc;
 use dashmap::{DashMap, DashSet};
 use parking_lot::{Mutex, MutexGuard, RwLock};
 
+pub use self::arrivals::{Arrivals, write_behind};
 pub use self::blobs::{Provenance, StoredBlob};
 pub use self::files::write_private;
+pub use self::history::seconds_now;
 pub use self::inspect::{Holding, Inspection, Share};
+pub use self::kept::{Keeping, KeptImage, Referrer};
 pub use self::open::{OpenError, advice_on_directory};
 pub use self::partial::{Partial, Spool};
 pub use self::pushed::PutError;
 pub use self::read::read_chunk;
 pub use self::scrub::Verification;
 pub use self::space::{Limits, disk_space};
+pub use self::survey::{Hold, cache_cost};
 pub use self::tags::{Pointer, TagRecord};
 pub use self::uploads::{Upload, UploadError};
 use crate::oci::{Digest, Repository};
@@ -52,6 +60,10 @@ pub struct Store {
     pushing: RwLock<()>,
     /// While collection runs, what pushes have used since it began.
     spared: Mutex<Option<HashSet<Digest>>>,
+    /// Held while collection runs.
+    collecting: Mutex<()>,
+    kept: kept::KeptIndex,
+    history: history::History,
     uploads: DashMap<uuid::Uuid, uploads::Session>,
     _lock: File,
 }

@@ -46,6 +46,12 @@ impl Api {
     async fn manifest(&self, context: &mut Context<'_>, reference: &Reference) -> Result<Response, ApiError> {
         let is_head = context.head.method == Method::HEAD;
         let manifest = self.puller.manifest(&mut context.call, reference, is_head).await;
+        self.puller.note_manifest(
+            &context.call,
+            reference,
+            is_head,
+            manifest.as_ref().ok().map(|it| &it.digest),
+        );
         let manifest = manifest.map_err(|error| context.refusal(error, Code::ManifestUnknown))?;
         let mut response = content(&manifest.digest);
         if context.matches(IF_NONE_MATCH, &manifest.digest) == Some(true) {
@@ -70,6 +76,9 @@ impl Api {
             needs_size: is_head || range.is_some() || context.head.version == Version::HTTP_10,
         };
         let blob = self.puller.blob(&mut context.call, digest, intent).await;
+        if blob.is_err() && !is_head {
+            self.puller.note_missing_blob(&context.call, digest);
+        }
         let blob = blob.map_err(|error| context.refusal(error, Code::BlobUnknown))?;
 
         if blob.size.is_none() && context.head.version == Version::HTTP_10 {

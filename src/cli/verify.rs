@@ -4,21 +4,13 @@ use std::io::Write;
 
 use anyhow::{Result, ensure};
 
-use crate::admin::Command;
-use crate::config::{Size, StoreFlags};
+use super::StoreArgs;
+use crate::admin::{Client, Command};
+use crate::config::Size;
 use crate::store::Verification;
 
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(flatten)]
-    store: StoreFlags,
-    /// Print the result as JSON
-    #[arg(long)]
-    json: bool,
-}
-
-pub fn run(args: &Args) -> Result<()> {
-    let report: Verification = Command::Verify.run(&args.store.data_dir()?)?;
+pub(super) fn run(args: &StoreArgs) -> Result<()> {
+    let report: Verification = Client::existing(&args.store)?.run(&Command::Verify)?;
     let mut out = std::io::stdout().lock();
     if args.json {
         writeln!(out, "{}", serde_json::to_string(&report)?)?;
@@ -29,9 +21,12 @@ pub fn run(args: &Args) -> Result<()> {
         for content in &report.lost {
             writeln!(out, "{content}: pushed content is damaged or missing; push it again")?;
         }
+        for image in &report.broken {
+            writeln!(out, "{image}: damaged or missing; import or pin it again")?;
+        }
         writeln!(out, "checked {} blobs, {}", report.blobs, Size(report.bytes))?;
     }
-    let damaged = report.removed.len() + report.lost.len();
+    let damaged = report.removed.len() + report.lost.len() + report.broken.len();
     ensure!(damaged == 0, "found damage in {damaged} of them");
     Ok(())
 }

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, anyhow};
 
 use super::{ListenAddress, Registries, RoutingFlags, SecurityFlags, Size};
 
+pub const DEFAULT_CACHE_SIZE: &str = "20GiB";
 const DEFAULT_PORTS: [u16; 2] = [5000, 5001];
 
 #[derive(Clone, Debug, clap::Args)]
@@ -65,7 +66,7 @@ impl ListenFlags {
 #[derive(Clone, Debug, clap::Args)]
 pub struct CacheFlags {
     /// Hard cap on cached bytes, unfinished downloads included
-    #[arg(long, value_name = "SIZE", default_value = "20GiB")]
+    #[arg(long, value_name = "SIZE", default_value = DEFAULT_CACHE_SIZE)]
     pub cache_size: Size,
     /// Disk space that the cache leaves free [default: 5% of the file system, at most 2GiB]
     #[arg(long, value_name = "SIZE")]
@@ -80,6 +81,19 @@ pub struct DialFlags {
     /// How long an upstream may make no progress
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = positive_duration)]
     pub upstream_timeout: Duration,
+}
+
+/// The flags of `serve` that a command needs in order to fetch by itself.
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "When no server is running (as for serve)")]
+pub struct FetchFlags {
+    /// The server's cap [default: evict nothing, and warm at most 20GiB at a time]
+    #[arg(long, value_name = "SIZE")]
+    pub cache_size: Option<Size>,
+    #[command(flatten)]
+    pub routing: RoutingFlags,
+    #[command(flatten)]
+    pub dial: DialFlags,
 }
 
 #[derive(Clone, Debug, clap::Args)]
@@ -176,7 +190,7 @@ pub(super) fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-fn duration(text: &str) -> Result<Duration, String> {
+pub fn duration(text: &str) -> Result<Duration, String> {
     // Any longer could overflow a clock.
     const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
     let parsed = humantime::parse_duration(text.trim()).ok().filter(|parsed| *parsed <= CENTURY);

@@ -11,12 +11,12 @@ use super::{Digest, excerpt};
 pub const MAX_MANIFEST_BYTES: usize = 4_393_216;
 
 pub const INDEX: &str = "application/vnd.oci.image.index.v1+json";
-const IMAGE: &str = "application/vnd.oci.image.manifest.v1+json";
+pub const IMAGE: &str = "application/vnd.oci.image.manifest.v1+json";
 const DOCKER_LIST: &str = "application/vnd.docker.distribution.manifest.list.v2+json";
 const DOCKER_IMAGE: &str = "application/vnd.docker.distribution.manifest.v2+json";
 pub const MANIFEST_TYPES: [&str; 4] = [INDEX, IMAGE, DOCKER_LIST, DOCKER_IMAGE];
 
-const IMAGE_CONFIG: &str = "application/vnd.oci.image.config.v1+json";
+pub const IMAGE_CONFIG: &str = "application/vnd.oci.image.config.v1+json";
 const DOCKER_CONFIG: &str = "application/vnd.docker.container.image.v1+json";
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -86,7 +86,8 @@ impl Puller {
         if let (Target::Remote(remote), false) = (&target, intent.is_head) {
             call.trace.was_prefetched = self.claim_prefetch(&remote.name, digest);
         }
-        let use_cache = admitted.is_ok();
+        let is_kept = |name| self.store.kept().holder(name, digest).is_some() && self.permits(name);
+        let use_cache = admitted.is_ok() || matches!(&target, Target::Remote(it) if is_kept(&it.name));
         let look = move |store: &Arc<Store>| {
             look_up(store, &target, &key, use_cache, intent.is_head).map(|found| (found, target))
         };
@@ -229,7 +230,7 @@ fn look_up(
     // A cache that cannot be read makes a miss.
     if let Some(name) = remote
         && let Ok(Some(blob)) = store.find(digest)
-        && blob.is_linked_to(name)
+        && store.serves(name, digest, &blob)
     {
         return Ok(Some((blob, Outcome::Hit)));
     }

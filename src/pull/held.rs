@@ -115,6 +115,10 @@ impl Held {
         Some(manifest)
     }
 
+    pub fn forget_manifest(&self, name: &RemoteName, digest: &Digest) {
+        self.manifests.remove(&(name.clone(), digest.clone()));
+    }
+
     /// The manifests lately served for a repository, newest first. Does not count as a use.
     pub fn recently_served(&self, name: &RemoteName, within: Duration) -> Vec<Arc<Manifest>> {
         let digests = self.recent.list(name, within).into_iter();

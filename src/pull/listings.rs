@@ -44,6 +44,14 @@ impl Default for TagLists {
     }
 }
 
+/// Sorted, and each once.
+fn merged(some: &[Tag], others: &[Tag]) -> Vec<Tag> {
+    let mut tags = [some, others].concat();
+    tags.sort();
+    tags.dedup();
+    tags
+}
+
 impl Puller {
     /// All of a repository's tags, sorted. `is_next_page` says that the client has just had some.
     pub async fn tags(self: &Arc<Self>, call: &mut Call, is_next_page: bool) -> Result<TagList, PullError> {
@@ -55,6 +63,10 @@ impl Puller {
             }
             Target::Local(repository) => return Err(PullError::UnknownRepository(repository)),
         };
+        let kept = self.store.kept().tags(&name);
+        if !kept.is_empty() && self.permits(&name) && self.admit(&name).is_err() {
+            return Ok(merged(&[], &kept).into());
+        }
         self.admit(&name)?;
         if let Some((_, tags)) = self
             .tag_lists
@@ -69,7 +81,7 @@ impl Puller {
         let held = self
             .store
             .run(move |store| store.held_tags(&key, |record| puller.is_current(record, &rewritten)));
-        let mut held = held.await.unwrap_or_default();
+        let mut held = merged(&held.await.unwrap_or_default(), &kept);
 
         let (outcome, error) = match self.upstream_tags(call, &name, !held.is_empty()).await {
             Ok(tags) => return Ok(tags),
@@ -81,9 +93,7 @@ impl Puller {
                 let pushed = self.store.run(move |store| {
                     stand_ins.iter().map(|it| store.pushed_tags(it)).collect::<Result<Vec<_>, _>>()
                 });
-                held.extend(pushed.await?.concat());
-                held.sort();
-                held.dedup();
+                held = merged(&held, &pushed.await?.concat());
                 (Outcome::Hit, error)
             }
             Err(error) => (Outcome::Stale, error),
@@ -121,7 +131,7 @@ impl Puller {
     async fn fetch_tags(self: Arc<Self>, plan: Plan, name: RemoteName) -> Result<(TagList, Route), Failures> {
         let list = |visit: Visit| async move { visit.tags().await };
         let (tags, route) = self.upstreams.first_success(&plan, Need::Miss, list).await?;
-        let tags = TagList::from(tags);
+        let tags = TagList::from(merged(&tags, &self.store.kept().tags(&name)));
         self.tag_lists.being_paged.insert(name, (Instant::now(), tags.clone()));
         Ok((tags, route))
     }
@@ -137,6 +147,11 @@ impl Puller {
                 });
             }
         };
+        let kept = self.store.kept().referrers(&name, subject);
+        if !kept.is_empty() && self.permits(&name) {
+            call.trace.outcome = Some(Outcome::Hit);
+            return Ok(Index { manifests: kept });
+        }
         self.admit(&name)?;
         match self.by_pointer(call, &name, Pointer::Referrers(subject.clone()), false).await {
             Ok(index) => Ok(serde_json::from_slice(&index.bytes).map_err(std::io::Error::other)?),

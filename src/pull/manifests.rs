@@ -38,6 +38,12 @@ impl Puller {
         is_head: bool,
     ) -> Result<Arc<Manifest>, PullError> {
         let target = self.resolve(call)?;
+        if let Target::Remote(remote) = &target
+            && let Some(manifest) = self.kept_manifest(&remote.name, reference).await
+        {
+            call.trace.outcome = Some(Outcome::Hit);
+            return Ok(manifest);
+        }
         let may_be_pushing = is_head && matches!(target, Target::Remote(Remote { local: Some(_), .. }));
         if let (Target::Remote(remote), Reference::Digest(digest)) = (&target, reference) {
             self.admit(&remote.name)?;
@@ -95,12 +101,15 @@ impl Puller {
         }
     }
 
-    /// A cached manifest, without dialling.
+    /// A kept or cached manifest, without dialling.
     pub async fn held_manifest(&self, name: &RemoteName, digest: &Digest) -> Option<Arc<Manifest>> {
-        self.held.manifest(name, digest).await
+        match self.kept_manifest(name, &Reference::Digest(digest.clone())).await {
+            None => self.held.manifest(name, digest).await,
+            kept => kept,
+        }
     }
 
-    async fn by_digest(
+    pub(super) async fn by_digest(
         self: &Arc<Self>,
         call: &mut Call,
         name: &RemoteName,

@@ -129,7 +129,7 @@ impl Store {
 
     /// Whether `find` would probably succeed for this name. Does not count as a use.
     pub fn holds(&self, name: &RemoteName, digest: &Digest) -> bool {
-        matches!(self.open_blob(digest), Ok(Some((blob, _))) if blob.is_linked_to(name))
+        matches!(self.open_blob(digest), Ok(Some((blob, _))) if self.serves(name, digest, &blob))
     }
 
     /// The blob, and whether it is unchanged since it was verified.
@@ -183,7 +183,7 @@ impl Store {
                     .get_or_create(&[("tier", if blob.tier == Tier::Kept { "kept" } else { "cache" })])
                     .inc();
                 if blob.tier == Tier::Kept {
-                    tracing::error!(%digest, "pushed content is damaged and was set aside; push it again");
+                    tracing::error!(%digest, "pushed content is damaged and was set aside; push it again, or import or pin its image again");
                     files::rename(
                         &self.layout.blob(Tier::Kept, digest),
                         &self.layout.damaged(digest),
@@ -284,6 +284,46 @@ impl Store {
             }
             found => Ok(found.is_some()),
         }
+    }
+
+    /// Moves a kept blob that nothing needs to the cache, or removes it if no repository links to it there.
+    pub(super) fn stop_keeping(&self, digest: &Digest) -> io::Result<bool> {
+        let _lock = self.lock_blob(digest);
+        let Some((blob, _)) = self.open_blob(digest)?.filter(|(blob, _)| blob.tier == Tier::Kept) else {
+            return Ok(false);
+        };
+        let kept = self.layout.blob(Tier::Kept, digest);
+        if blob.record.repositories.is_empty() {
+            files::remove(&kept)?;
+        } else {
+            let taken =
+                self.write_record(Tier::Cache, digest, Record::clone(&blob.record), MAX_RECORD_BYTES)?;
+            files::rename(&kept, &self.layout.blob(Tier::Cache, digest), Durability::Cache)?;
+            self.ledger.set(Item::Blob(digest.clone()), on_disk(blob.size) + taken, Moment::now());
+        }
+        files::remove(&self.layout.record(Tier::Kept, digest))
+    }
+
+    /// Takes a link away. A cached blob goes with its last one.
+    pub fn unlink(&self, name: &RemoteName, digest: &Digest) -> io::Result<()> {
+        let _lock = self.lock_blob(digest);
+        let Some((blob, _)) = self.open_blob(digest)?.filter(|(blob, _)| blob.is_linked_to(name)) else {
+            return Ok(());
+        };
+        let mut record = Record::clone(&blob.record);
+        record.repositories.retain(|linked| *linked != name.to_string());
+        if blob.tier == Tier::Cache && record.repositories.is_empty() {
+            let item = Item::Blob(digest.clone());
+            let _space = self.ledger.take(&item);
+            return self.remove_item(&item);
+        }
+        self.write_record(blob.tier, digest, record, MAX_RECORD_BYTES).map(drop)
+    }
+
+    /// The repositories that have this as a cached manifest.
+    pub(super) fn manifest_links(&self, digest: &Digest) -> io::Result<Vec<RemoteName>> {
+        let found = self.open_blob(digest)?.filter(|(blob, _)| blob.record.media_type.is_some());
+        Ok(found.iter().flat_map(|(blob, _)| &blob.record.repositories).flat_map(|it| it.parse()).collect())
     }
 
     pub fn cache_manifest(&self, manifest: &Manifest, provenance: &Provenance) -> io::Result<()> {

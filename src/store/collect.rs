@@ -1,6 +1,7 @@
 //! Removes pushed blobs that no manifest needs, while pushes go on.
 //!
-//! Every manifest is a root, tagged or not. What a push uses after collection has begun is spared,
+//! Every pushed manifest is a root, tagged or not, and so is every kept image.
+//! What a push uses after collection has begun is spared,
 //! so the marking needs no lock.
 
 use std::collections::HashSet;
@@ -22,21 +23,31 @@ pub struct Collected {
 }
 
 impl Store {
-    /// Leaves alone anything pushed or asked about within `grace`. One call at a time.
+    /// Leaves alone anything pushed or asked about within `grace`.
     pub fn collect(self: &Arc<Self>, grace: Duration) -> io::Result<Collected> {
         let uploads = self.expire_uploads(grace);
+        Ok(Collected { uploads, ..self.with_live(grace, |live| self.sweep(live))? })
+    }
+
+    /// Gives `sweep` what is needed in the kept tier. It must leave alone what is spared, too.
+    pub(super) fn with_live<T>(
+        &self,
+        grace: Duration,
+        sweep: impl FnOnce(&HashSet<Digest>) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let _one_at_a_time = self.collecting.lock();
         {
             // Pushes under way have not said what they use, so wait for them.
             let _alone = self.pushing.write();
             *self.spared.lock() = Some(HashSet::new());
         }
-        let swept = self.mark(grace).and_then(|live| self.sweep(&live));
+        let swept = self.mark(grace).and_then(|live| sweep(&live));
         *self.spared.lock() = None;
-        Ok(Collected { uploads, ..swept? })
+        swept
     }
 
     fn mark(&self, grace: Duration) -> io::Result<HashSet<Digest>> {
-        let mut live = HashSet::new();
+        let mut live = self.kept_content()?;
         for repository in self.repositories()? {
             let layout = self.layout.repository(&repository);
             let manifests = files::list(&layout.manifests(), Digest::from_dashed)?;
@@ -110,7 +121,11 @@ impl Store {
         Ok(collected)
     }
 
-    fn unless_spared(&self, digest: &Digest, remove: impl FnOnce() -> io::Result<bool>) -> io::Result<bool> {
+    pub(super) fn unless_spared(
+        &self,
+        digest: &Digest,
+        remove: impl FnOnce() -> io::Result<bool>,
+    ) -> io::Result<bool> {
         let spared = self.spared.lock();
         if spared.as_ref().is_none_or(|spared| spared.contains(digest)) { Ok(false) } else { remove() }
     }

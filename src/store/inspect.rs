@@ -9,9 +9,10 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use serde::Serialize;
 
 use super::files::present;
+use super::layout::Tier;
 use super::pushed::read_tag;
 use super::{Limits, Pointer, Store};
-use crate::oci::{Digest, MAX_MANIFEST_BYTES, Manifest, Reference, RemoteName, Repository};
+use crate::oci::{Digest, ImageName, MAX_MANIFEST_BYTES, Manifest, Reference, RemoteName, Repository};
 
 /// Calls only what reads. Finding a blob in the usual way could repair or remove it.
 pub struct Inspection(Store);
@@ -49,6 +50,7 @@ impl Inspection {
         let Some(format) = present(File::open(directory.join("format")))? else { return Ok(None) };
         let store = Store::unindexed(directory.to_owned(), Limits::NONE, format);
         store.index_repositories()?;
+        store.index_kept()?;
         Ok(Some(Self(store)))
     }
 
@@ -67,6 +69,15 @@ impl Inspection {
     }
 
     pub fn upstream(&self, name: &RemoteName, reference: &Reference) -> io::Result<Option<Holding>> {
+        if let Some(digest) = self.0.kept.resolve(name, reference) {
+            let image = ImageName { name: name.clone(), reference: reference.clone() };
+            let image = self.0.kept.image(&image).or_else(|| self.0.kept.holder(name, &digest));
+            let file = present(fs::metadata(self.0.layout.blob(Tier::Kept, &digest)))?;
+            let since = file.map_or(Ok(UNIX_EPOCH), |file| file.modified())?;
+            let source = image.map(|it| format!("{} ({})", it.source, it.reason.as_str()));
+            let holding = self.holding(digest, since, |part| self.0.holds(name, part))?;
+            return Ok(holding.map(|holding| Holding { source, ..holding }));
+        }
         let (digest, source, since, rewritten) = match reference {
             Reference::Tag(tag) => {
                 let Some(tag) = self.0.held_tag(name, &Pointer::Tag(tag.clone()))? else { return Ok(None) };

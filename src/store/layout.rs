@@ -1,8 +1,10 @@
 //! Where things are in the data directory. Only validated names become paths.
 
+use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::oci::{Algorithm, Digest, RemoteName, Repository, Tag};
+use super::files::each_entry;
+use crate::oci::{Algorithm, Digest, ImageName, Reference, RemoteName, Repository, Tag};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tier {
@@ -48,7 +50,7 @@ impl Layout {
     }
 
     pub fn held_tags_of(&self, name: &RemoteName) -> PathBuf {
-        self.held_tags().join(name.registry.as_str()).join(repository_file(&name.repository))
+        by_name(self.held_tags(), name)
     }
 
     pub fn repositories(&self) -> PathBuf {
@@ -57,6 +59,21 @@ impl Layout {
 
     pub fn repository(&self, repository: &Repository) -> RepositoryLayout {
         RepositoryLayout(self.repositories().join(repository_file(repository)))
+    }
+
+    pub fn kept_images(&self) -> PathBuf {
+        self.0.join("kept/images")
+    }
+
+    pub fn kept_image(&self, ImageName { name, reference }: &ImageName) -> PathBuf {
+        by_name(self.kept_images(), name).join(match reference {
+            Reference::Tag(tag) => tag_file(tag),
+            Reference::Digest(digest) => format!("@{}", digest.dashed()),
+        })
+    }
+
+    pub fn history(&self) -> PathBuf {
+        self.0.join("history.json")
     }
 
     pub fn uploads(&self) -> PathBuf {
@@ -107,6 +124,34 @@ impl RepositoryLayout {
 fn by_digest(mut directory: PathBuf, digest: &Digest) -> PathBuf {
     directory.extend([digest.algorithm().as_str(), &digest.hex()]);
     directory
+}
+
+fn by_name(directory: PathBuf, name: &RemoteName) -> PathBuf {
+    directory.join(name.registry.as_str()).join(repository_file(&name.repository))
+}
+
+/// Visits the files at `<directory>/<registry>/<repository>/<file>`.
+pub fn each_name(
+    directory: &Path,
+    mut visit: impl FnMut(&RemoteName, &str, &Path) -> io::Result<()>,
+) -> io::Result<()> {
+    each_entry(directory, |registry, entry| {
+        each_entry(&entry.path(), |repository, entry| {
+            let (Ok(registry), Some(repository)) = (registry.parse(), repository_from_file(repository))
+            else {
+                return Ok(());
+            };
+            let name = RemoteName { registry, repository };
+            each_entry(&entry.path(), |file, entry| visit(&name, file, &entry.path()))
+        })
+    })
+}
+
+pub fn reference_from_file(name: &str) -> Option<Reference> {
+    match name.strip_prefix('@') {
+        Some(digest) => Digest::from_dashed(digest).map(Reference::Digest),
+        None => tag_from_file(name).map(Reference::Tag),
+    }
 }
 
 /// One directory for a repository, so that no name lies inside another.

@@ -82,6 +82,9 @@ impl Store {
             pushed: Default::default(),
             pushing: Default::default(),
             spared: Default::default(),
+            collecting: Default::default(),
+            kept: Default::default(),
+            history: Default::default(),
             uploads: Default::default(),
             _lock: lock,
         }
@@ -105,7 +108,9 @@ impl Store {
         self.index_tags()?;
         self.index_partials()?;
         self.index_repositories()?;
+        self.index_kept()?;
         self.index_uploads()?;
+        self.load_history()?;
         self.enforce_limits()
     }
 

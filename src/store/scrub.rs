@@ -21,6 +21,8 @@ pub struct Verification {
     pub removed: Vec<Digest>,
     /// Pushed content that is damaged or missing, as `repository@digest` or `repository:tag`.
     pub lost: Vec<String>,
+    /// Imported and pinned images that have lost something.
+    pub broken: Vec<String>,
 }
 
 impl Store {
@@ -45,6 +47,7 @@ impl Store {
             })?;
         }
         report.lost = self.lost_content()?;
+        report.broken = self.broken_images()?;
         // Without the stamp the next scrub only comes early.
         let _ = std::fs::write(
             self.layout.scrub_stamp(),

@@ -1,6 +1,7 @@
 //! pullgate with real registries, runtimes and clients. Each test runs in a sandbox with no route out, so these
 //! need root. Run them with `scripts/test clients`, which installs the programs and builds the static binary.
 
+mod air_gap;
 mod content;
 mod image;
 mod k3d;

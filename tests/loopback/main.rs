@@ -20,6 +20,18 @@ mod operate {
     mod secrets;
 }
 
+/// Commands on whole images, and carrying them between sites.
+mod air_gap {
+    mod bad_input;
+    mod export;
+    mod formats;
+    mod import;
+    mod keeping;
+    mod missing;
+    mod support;
+    mod warm;
+}
+
 /// Names, tags, manifests and blobs on their way to a client.
 mod pull {
     mod fills;

@@ -173,9 +173,11 @@ fn downloads_beyond_the_limit_are_refused_and_the_others_finish() {
 #[test]
 fn made_up_names_tags_and_registries_leave_nothing_on_disk() {
     let site = Site::with_yaml(|upstream| yaml::mirror("*", &[upstream.url("")]));
+    // Refused names are listed in this one file, whose size is bounded.
+    let is_record = |file: &std::path::PathBuf| file.ends_with("history.json");
     let everything = || {
         (
-            site.gate.files(""),
+            site.gate.files("").into_iter().filter(|file| !is_record(file)).collect::<Vec<_>>(),
             std::fs::read_dir(site.gate.data_dir().join("cache/tags")).map(Iterator::count).ok(),
         )
     };

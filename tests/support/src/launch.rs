@@ -98,9 +98,18 @@ impl Launch {
         command
     }
 
+    pub(crate) fn has_default_endpoint(&self) -> bool {
+        self.default_endpoint
+    }
+
+    /// A place in the scratch directory.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.scratch.path().join(name)
+    }
+
     /// Writes a file into the scratch directory.
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
-        let path = self.scratch.path().join(name);
+        let path = self.path(name);
         fs::write(&path, contents).unwrap();
         path
     }

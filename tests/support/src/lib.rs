@@ -2,6 +2,7 @@
 
 pub mod ca;
 pub mod client;
+mod commands;
 pub mod content;
 pub mod disk;
 pub mod fake;

@@ -1,0 +1,63 @@
+//! As much of a server as a command needs when none is running.
+
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::runtime::Runtime;
+
+use super::Service;
+use crate::config::{DEFAULT_CACHE_SIZE, FetchFlags, Size, Watched};
+use crate::fill::Fills;
+use crate::pull::{Policy, Puller};
+use crate::store::{Limits, Store};
+use crate::upstream::Upstreams;
+
+pub struct Alone {
+    pub service: Service,
+    pub warnings: Vec<String>,
+    _runtime: Runtime,
+}
+
+impl Alone {
+    /// The server's cap is not known here, and a guess at it could evict what the server would keep.
+    pub fn limits(fetch: Option<&FetchFlags>) -> Limits {
+        let cache_size = fetch.and_then(|flags| flags.cache_size);
+        cache_size.map_or(Limits::NONE, |Size(cache_size)| Limits { cache_size, ..Limits::NONE })
+    }
+
+    pub fn start(store: Arc<Store>, fetch: Option<&FetchFlags>) -> Result<Self> {
+        let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+        let _inside = runtime.enter();
+        let mut warnings = fetch.map(|flags| flags.routing.load()).transpose()?.unwrap_or_default().1;
+        let resolver = match fetch {
+            Some(flags) => crate::server::routing(&flags.routing)?,
+            None => Watched::new("registries", || Ok(Default::default()))?,
+        };
+        let timeout = fetch.map_or(Duration::ZERO, |flags| flags.dial.upstream_timeout);
+        let upstreams = Arc::new(Upstreams::new(resolver.clone(), timeout)?);
+        let fills = Arc::new(Fills::new(store.clone(), upstreams.clone(), None, true));
+        let offline = fetch.is_none_or(|flags| flags.dial.offline);
+        let policy = Policy { tag_ttl: Duration::ZERO, strict_tags: false, offline, prefetch: false };
+        let puller = Arc::new(Puller::new(store.clone(), upstreams, fills, resolver, policy));
+
+        let owner = store.directory().metadata()?.uid();
+        if owner != rustix::process::geteuid().as_raw() {
+            warnings.push(format!(
+                "the data directory belongs to user {owner}, who may be unable to use the files that this writes"
+            ));
+        }
+        let cache_size = fetch.and_then(|flags| flags.cache_size).map(Ok);
+        let Size(cache_size) =
+            cache_size.unwrap_or(DEFAULT_CACHE_SIZE.parse()).map_err(anyhow::Error::msg)?;
+        let service = Service { store, puller, runtime: runtime.handle().clone(), cache_size };
+        Ok(Self { service, warnings, _runtime: runtime })
+    }
+}
+
+impl Drop for Alone {
+    fn drop(&mut self) {
+        self.service.store.save_recency();
+    }
+}

@@ -1,0 +1,109 @@
+//! The command's end of the socket.
+
+use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::alone::Alone;
+use super::wire::{DATA_BYTES, Message, Receiver, Sender};
+use super::{Command, at_socket};
+use crate::bundle::Notice;
+use crate::config::{FetchFlags, StoreFlags};
+use crate::store::{OpenError, Store};
+
+pub struct Client {
+    directory: PathBuf,
+    /// Present if no server runs.
+    alone: Option<Alone>,
+    on_notice: Box<dyn Fn(Notice)>,
+}
+
+impl Client {
+    pub fn existing(flags: &StoreFlags) -> Result<Self> {
+        Self::expect_store(flags).and_then(|()| Self::creating(flags, None))
+    }
+
+    /// A mistyped directory must not be taken for an empty site.
+    pub fn expect_store(flags: &StoreFlags) -> Result<()> {
+        let directory = flags.data_dir()?;
+        ensure!(
+            Store::exists(&directory),
+            "{} is not a pullgate data directory; name one with --data-dir",
+            directory.display()
+        );
+        Ok(())
+    }
+
+    /// `fetch` applies only if no server runs. Without it nothing is dialled then.
+    pub fn creating(flags: &StoreFlags, fetch: Option<&FetchFlags>) -> Result<Self> {
+        let directory = flags.data_dir()?;
+        let alone = match Store::open(&directory, Alone::limits(fetch)) {
+            Err(OpenError::InUse(_)) => None,
+            store => Some(Alone::start(store?, fetch)?),
+        };
+        Ok(Self { directory, alone, on_notice: Box::new(drop) })
+    }
+
+    pub fn telling(self, on_notice: impl Fn(Notice) + 'static) -> Self {
+        self.alone.iter().flat_map(|it| &it.warnings).for_each(|it| on_notice(Notice::Warning(it.clone())));
+        Self { on_notice: Box::new(on_notice), ..self }
+    }
+
+    pub fn run<T: DeserializeOwned>(&self, command: &Command) -> Result<T> {
+        self.run_into(command, io::sink())
+    }
+
+    /// Runs a command that produces an archive.
+    pub fn run_into<T: DeserializeOwned>(&self, command: &Command, output: impl Write) -> Result<T> {
+        let (_sender, stream) = self.begin(command)?;
+        self.finish(stream, output)
+    }
+
+    /// Runs a command that takes the archive which `send` writes.
+    pub fn run_from<T: DeserializeOwned>(
+        &self,
+        command: &Command,
+        send: impl FnOnce(&mut dyn Write) -> Result<()> + Send + 'static,
+    ) -> Result<T> {
+        let (sender, stream) = self.begin(command)?;
+        // Never joined: when the command fails early, this may be waiting for standard input.
+        std::thread::spawn(move || {
+            let sent = send(&mut &sender).map(|()| Value::Null);
+            sender.send(&Message::End(sent.map_err(|error| format!("cannot read it: {error:#}"))))
+        });
+        self.finish(stream, io::sink())
+    }
+
+    fn begin(&self, command: &Command) -> Result<(Sender, UnixStream)> {
+        let stream = match &self.alone {
+            Some(alone) => {
+                let (ours, theirs) = UnixStream::pair()?;
+                alone.service.answer(theirs).map(|()| ours)?
+            }
+            None => at_socket(&self.directory, |path| UnixStream::connect(path)).with_context(|| {
+                format!(
+                    "another pullgate is using {} and cannot be reached; if it is a command, wait for it to end",
+                    self.directory.display()
+                )
+            })?,
+        };
+        let sender = Sender::new(stream.try_clone()?);
+        sender.send(command)?;
+        Ok((sender, stream))
+    }
+
+    fn finish<T: DeserializeOwned>(&self, stream: UnixStream, mut output: impl Write) -> Result<T> {
+        let mut data = BufReader::with_capacity(DATA_BYTES, Receiver::new(stream, &self.on_notice));
+        while let bytes @ [_, ..] = data.fill_buf()? {
+            let count = bytes.len();
+            output.write_all(bytes).context("cannot write the bundle")?;
+            data.consume(count);
+        }
+        output.flush().context("cannot write the bundle")?;
+        Ok(serde_json::from_value(data.into_inner().end.and_then(Result::ok).unwrap_or_default())?)
+    }
+}

@@ -1,0 +1,82 @@
+//! The archives of `docker save` before version 25, and of tools that write the same. They have no
+//! registry manifests, so these are made here.
+
+use std::io::{Read, Seek};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::archive::Contents;
+use super::import::read_document;
+use super::names::Entry;
+use super::source::{Compression, decompress};
+use crate::oci::{Digest, Hasher, IMAGE, IMAGE_CONFIG, excerpt};
+use crate::store::Arrivals;
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Saved {
+    config: String,
+    repo_tags: Option<Vec<String>>,
+    layers: Option<Vec<String>>,
+}
+
+pub fn entries(contents: &Contents, arrivals: &Arrivals) -> Result<Vec<Entry>> {
+    let Some(list) = &contents.docker_list else { return Ok(Vec::new()) };
+    let list: Vec<Saved> = serde_json::from_slice(list)
+        .map_err(|error| anyhow!("manifest.json is damaged: {}", excerpt(&error.to_string())))?;
+    let mut entries = Vec::new();
+    for saved in list {
+        let digest = make_manifest(&saved, contents, arrivals).map_err(|error| format!("{error:#}"));
+        let labels = saved.repo_tags.filter(|tags| !tags.is_empty()).unwrap_or(vec![String::new()]);
+        entries.extend(labels.iter().map(|it| Entry::new(it, digest.clone().map_err(anyhow::Error::msg))));
+    }
+    Ok(entries)
+}
+
+fn make_manifest(saved: &Saved, contents: &Contents, arrivals: &Arrivals) -> Result<Digest> {
+    let find = |path: &str| {
+        let digest = contents.file(path).with_context(|| format!("the archive lacks {}", excerpt(path)))?;
+        let size = arrivals.size_of(digest).filter(|_| !contents.damaged.contains(digest));
+        size.map(|size| (digest, size)).with_context(|| format!("{digest} is damaged"))
+    };
+    let (config, config_size) = find(&saved.config)?;
+    let document = read_document(arrivals, config).and_then(|it| serde_json::from_slice::<Value>(&it).ok());
+    let diff_ids =
+        document.and_then(|mut it| serde_json::from_value(it.pointer_mut("/rootfs/diff_ids")?.take()).ok());
+    let (diff_ids, paths): (Vec<Digest>, _) = (diff_ids.unwrap_or_default(), saved.layers.as_deref());
+    let paths = paths.unwrap_or_default();
+    ensure!(diff_ids.len() == paths.len(), "its config {config} does not list its {} layers", paths.len());
+
+    let mut layers = Vec::new();
+    for (path, diff_id) in paths.iter().zip(&diff_ids) {
+        let (digest, size) = find(path)?;
+        let suffix = check_layer(arrivals, digest, diff_id)
+            .with_context(|| format!("{diff_id} is damaged, in {}", excerpt(path)))?;
+        let media_type = format!("application/vnd.oci.image.layer.v1.tar{suffix}");
+        layers.push(json!({"digest": digest, "mediaType": media_type, "size": size}));
+    }
+    let config = json!({"digest": config, "mediaType": IMAGE_CONFIG, "size": config_size});
+    let manifest = json!({"config": config, "layers": layers, "mediaType": IMAGE, "schemaVersion": 2});
+    Ok(arrivals.receive(manifest.to_string().as_bytes(), None)?)
+}
+
+/// Only the config says what a layer should be, and it says so of the uncompressed bytes. Returns the
+/// suffix of the layer's media type.
+fn check_layer(arrivals: &Arrivals, digest: &Digest, diff_id: &Digest) -> Result<&'static str> {
+    if digest == diff_id {
+        return Ok("");
+    }
+    let mut file = arrivals.open(digest).context("it cannot be opened")?;
+    file.rewind()?;
+    let (compression, layer) = decompress(file.by_ref())?;
+    let mut hasher = Hasher::new(diff_id.algorithm());
+    hasher.update_from(layer)?;
+    ensure!(hasher.digest() == *diff_id, "its bytes have the digest {}", hasher.digest());
+    Ok(match compression {
+        Compression::None => "",
+        Compression::Gzip => "+gzip",
+        Compression::Zstd => "+zstd",
+    })
+}

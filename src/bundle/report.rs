@@ -1,0 +1,113 @@
+//! What a command says while it runs, and when it is done.
+
+use std::fmt::Display;
+use std::io::{self, Read};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::Job;
+use crate::oci::Digest;
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+/// The most things that one message lists.
+const MAX_NAMED: usize = 10;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Notice {
+    Warning(String),
+    /// What is being looked at.
+    Status(String),
+    /// In bytes. The piece of work is over when all are done.
+    Progress {
+        label: String,
+        done: u64,
+        total: u64,
+    },
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Report {
+    pub images: Vec<Outcome>,
+    /// What went wrong with the command as a whole.
+    pub error: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Outcome {
+    pub name: String,
+    pub digest: Option<Digest>,
+    pub error: Option<String>,
+}
+
+impl Report {
+    pub(super) fn add(&mut self, name: impl Display, result: anyhow::Result<Option<Digest>>) {
+        let error = result.as_ref().err().map(|error| format!("{error:#}"));
+        self.images.push(Outcome { name: name.to_string(), digest: result.unwrap_or_default(), error });
+    }
+
+    pub fn failures(&self) -> usize {
+        self.images.iter().filter(|image| image.error.is_some()).count()
+    }
+}
+
+/// Lists a few things, and counts the rest.
+pub fn some_of(things: impl IntoIterator<Item = impl Display>) -> String {
+    let mut things = things.into_iter();
+    let named = things.by_ref().take(MAX_NAMED).map(|it| it.to_string()).collect::<Vec<_>>().join(", ");
+    match things.count() {
+        0 => named,
+        more => format!("{named} and {more} more"),
+    }
+}
+
+/// Tells of the progress of one piece of work.
+pub struct Meter<'a> {
+    job: &'a Job<'a>,
+    label: String,
+    total: u64,
+    done: AtomicU64,
+    told: Mutex<Instant>,
+}
+
+impl<'a> Meter<'a> {
+    pub fn new(job: &'a Job<'a>, label: impl Display, total: u64) -> Self {
+        Self { job, label: label.to_string(), total, done: 0.into(), told: Instant::now().into() }
+    }
+
+    /// Fails once the command has been abandoned.
+    pub fn add(&self, bytes: u64) -> io::Result<()> {
+        let done = self.done.fetch_add(bytes, Relaxed) + bytes;
+        let mut told = self.told.lock();
+        if told.elapsed() >= PROGRESS_INTERVAL {
+            self.tell(done)?;
+            *told = Instant::now();
+        }
+        Ok(())
+    }
+
+    fn tell(&self, done: u64) -> io::Result<()> {
+        (self.job.notify)(Notice::Progress { label: self.label.clone(), done, total: self.total })
+    }
+}
+
+impl Drop for Meter<'_> {
+    fn drop(&mut self) {
+        let _ = self.tell(self.total);
+    }
+}
+
+/// A reader that shows a function what each read yields, which at the end is nothing.
+pub struct Watched<R, F>(pub R, pub F);
+
+impl<R: Read, F: FnMut(&[u8]) -> io::Result<()>> Read for Watched<R, F> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if buffer.is_empty() {
+            return Ok(0);
+        }
+        let count = self.0.read(buffer)?;
+        (self.1)(&buffer[..count]).map(|()| count)
+    }
+}

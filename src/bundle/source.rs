@@ -1,0 +1,159 @@
+//! What `import` is given: files, parts, directories or standard input, each as one plain tar stream.
+
+use std::cell::Cell;
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read, Write};
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use anyhow::{Context, Result, bail};
+
+use super::archive::{file_header, role_of};
+use super::parts::Parts;
+use super::report::Watched;
+
+/// zstd's own default limit. k3s and RKE2 use 32 MiB.
+const MAX_WINDOW_LOG: u32 = 27;
+/// Images compress about threefold.
+const MAX_EXPANSION: u64 = 100;
+const EXPANSION_ALLOWANCE: u64 = 256 << 20;
+const BUFFER_BYTES: usize = 256 << 10;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Compression {
+    None,
+    Gzip,
+    Zstd,
+}
+
+/// Tells the compression by the first bytes, and bounds its memory and its output.
+pub fn decompress<'a>(mut input: impl Read + 'a) -> Result<(Compression, Box<dyn Read + 'a>)> {
+    let mut start = Vec::new();
+    input.by_ref().take(6).read_to_end(&mut start)?;
+    let compression = match start[..] {
+        [0x1f, 0x8b, ..] => Compression::Gzip,
+        // Parallel compressors begin with a frame that is to be skipped.
+        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => Compression::Zstd,
+        [b'B', b'Z', b'h', ..] | [0xfd, b'7', b'z', b'X', b'Z', 0] | [4, 0x22, 0x4d, 0x18, ..] => {
+            bail!("only gzip and zstd are read; decompress it into `pullgate import -`")
+        }
+        _ => Compression::None,
+    };
+    let allowance = Rc::new(Cell::new(EXPANSION_ALLOWANCE));
+    let earned = allowance.clone();
+    let earn = move |bytes: &[u8]| {
+        earned.set(earned.get() + MAX_EXPANSION * bytes.len() as u64);
+        Ok(())
+    };
+    let spend = move |bytes: &[u8]| {
+        allowance.get().checked_sub(bytes.len() as u64).map(|left| allowance.set(left)).ok_or_else(|| {
+            io::Error::other(format!(
+                "it expands more than {MAX_EXPANSION}-fold; if you trust it, decompress it into `pullgate import -`"
+            ))
+        })
+    };
+    let input = BufReader::with_capacity(BUFFER_BYTES, Watched(io::Cursor::new(start).chain(input), earn));
+    let output: Box<dyn Read> = match compression {
+        Compression::None => Box::new(input),
+        Compression::Gzip => Box::new(Watched(flate2::bufread::MultiGzDecoder::new(input), spend)),
+        Compression::Zstd => {
+            let mut decoder = zstd::Decoder::with_buffer(input)?;
+            decoder.window_log_max(MAX_WINDOW_LOG)?;
+            Box::new(Watched(decoder, spend))
+        }
+    };
+    Ok((compression, output))
+}
+
+pub enum Source {
+    StandardInput,
+    File(PathBuf),
+    Parts(Parts),
+    Directory(PathBuf),
+}
+
+impl Source {
+    /// The parts of one archive make one source.
+    pub fn group(paths: &[PathBuf]) -> Result<Vec<Self>> {
+        let mut sources = Vec::new();
+        for path in paths {
+            if path == Path::new("-") {
+                sources.push(Self::StandardInput);
+            } else if path.is_dir() {
+                // A registry's volume may be pullgate's data directory too.
+                let storage = Some(path.join("docker/registry/v2")).filter(|it| it.is_dir());
+                sources.push(Self::Directory(storage.unwrap_or(path.clone())));
+            } else if let Some(parts) = Parts::find(path, paths) {
+                if !sources.iter().any(|source| matches!(source, Self::Parts(other) if *other == parts)) {
+                    sources.push(Self::Parts(parts));
+                }
+            } else {
+                fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
+                sources.push(Self::File(path.clone()));
+            }
+        }
+        Ok(sources)
+    }
+
+    pub fn name(&self) -> String {
+        match self {
+            Self::StandardInput => "standard input".into(),
+            Self::File(path) => path.file_name().unwrap_or_default().to_string_lossy().into(),
+            Self::Parts(parts) => parts.name().into(),
+            Self::Directory(path) => path.display().to_string(),
+        }
+    }
+
+    /// Of the bytes that `send` counts, if that is known.
+    pub fn size(&self) -> Option<u64> {
+        match self {
+            Self::File(path) => Some(fs::metadata(path).ok()?.len()).filter(|&size| size > 0),
+            Self::Parts(parts) => Some(parts.size()),
+            Self::StandardInput | Self::Directory(_) => None,
+        }
+    }
+
+    pub fn send(self, output: impl Write, count: impl Fn(u64)) -> Result<()> {
+        let count = |bytes: &[u8]| {
+            count(bytes.len() as u64);
+            Ok(())
+        };
+        let mut output = io::BufWriter::with_capacity(BUFFER_BYTES, output);
+        let input: Box<dyn Read> = match self {
+            Self::StandardInput => Box::new(io::stdin().lock()),
+            Self::File(path) => Box::new(File::open(path)?),
+            Self::Parts(parts) => Box::new(parts.open()),
+            Self::Directory(root) => {
+                let mut archive = tar::Builder::new(output);
+                pack(&root, Path::new(""), &mut archive, &count)?;
+                return Ok(archive.into_inner()?.flush()?);
+            }
+        };
+        let copied = io::copy(&mut decompress(Watched(input, count))?.1, &mut output);
+        // What was read before an error lets the import name what is lost.
+        output.flush()?;
+        Ok(copied.map(drop)?)
+    }
+}
+
+/// Adds those files under `root/inner` that mean something to an import.
+fn pack(
+    root: &Path,
+    inner: &Path,
+    archive: &mut tar::Builder<impl Write>,
+    count: &impl Fn(&[u8]) -> io::Result<()>,
+) -> Result<()> {
+    let cannot_read = |path: &Path| format!("cannot read {}", root.join(path).display());
+    for entry in fs::read_dir(root.join(inner)).with_context(|| cannot_read(inner))? {
+        let entry = entry?;
+        let path = inner.join(entry.file_name());
+        if entry.file_type()?.is_dir() {
+            pack(root, &path, archive, count)?;
+        } else if role_of(&path.to_string_lossy()).is_some() && entry.path().is_file() {
+            let file = File::open(entry.path()).with_context(|| cannot_read(&path))?;
+            let size = file.metadata()?.len();
+            archive.append_data(&mut file_header(size), &path, Watched(file.take(size), count))?;
+        }
+    }
+    Ok(())
+}

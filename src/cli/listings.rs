@@ -1,0 +1,65 @@
+//! `pullgate ls`, `missing` and `inventory`
+
+use std::io::{Write, stdout};
+
+use anyhow::Result;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::StoreArgs;
+use crate::admin::{Client, Command};
+use crate::bundle::{Inventory, Listed, Miss};
+use crate::config::{Size, StoreFlags};
+use crate::store::Keeping;
+
+fn print<T: Serialize + DeserializeOwned>(
+    args: &StoreArgs,
+    command: &Command,
+    text: fn(&[T]) -> String,
+) -> Result<()> {
+    let images: Vec<T> = Client::existing(&args.store)?.run(command)?;
+    let printed =
+        if args.json { format!("{}\n", serde_json::json!({"images": images})) } else { text(&images) };
+    Ok(stdout().write_all(printed.as_bytes())?)
+}
+
+pub(super) fn ls(args: &StoreArgs) -> Result<()> {
+    print(args, &Command::List, table)
+}
+
+fn table(images: &[Listed]) -> String {
+    let row = |image: &Listed| {
+        let platforms: Vec<String> = image.platforms.iter().map(ToString::to_string).collect();
+        [
+            image.name.clone(),
+            Size(image.size).to_string(),
+            platforms.join(","),
+            if image.complete { "yes" } else { "no" }.into(),
+            image.kept.map_or("cached", Keeping::as_str).into(),
+            image.last_pull.clone().unwrap_or_default(),
+            image.source.clone().unwrap_or_default(),
+        ]
+    };
+    let heading =
+        ["IMAGE", "SIZE", "PLATFORMS", "COMPLETE", "STATE", "LAST PULL", "SOURCE"].map(String::from);
+    let rows: Vec<_> = [heading].into_iter().chain(images.iter().map(row)).collect();
+    let widths: [usize; 7] =
+        std::array::from_fn(|at| rows.iter().map(|row| row[at].len()).max().unwrap_or(0));
+    let line = |row: &[String; 7]| {
+        let cells = row.iter().map(|cell| if cell.is_empty() { "-" } else { cell });
+        let padded: String = cells.zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        format!("{}\n", padded.trim_end())
+    };
+    rows.iter().map(line).collect()
+}
+
+pub(super) fn missing(args: &StoreArgs) -> Result<()> {
+    print(args, &Command::Missing, |misses: &[Miss]| {
+        misses.iter().map(|miss| miss.name.clone() + "\n").collect()
+    })
+}
+
+pub(super) fn inventory(store: &StoreFlags) -> Result<()> {
+    let inventory: Inventory = Client::existing(store)?.run(&Command::Inventory)?;
+    Ok(stdout().write_all(inventory.to_string().as_bytes())?)
+}

@@ -1,0 +1,102 @@
+//! Content on its way into the kept tier. Whatever no image has taken is deleted with this.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::sync::{Arc, mpsc};
+
+use parking_lot::Mutex;
+use tempfile::TempPath;
+
+use super::{Hold, Store};
+use crate::oci::{Algorithm, Digest, Hasher};
+
+const CHUNK_BYTES: u64 = 512 << 10;
+/// How far hashing may run ahead of writing.
+const CHUNKS_IN_FLIGHT: usize = 8;
+
+pub struct Arrivals {
+    store: Arc<Store>,
+    /// Synced and closed, since an archive may have more files than a process may have open.
+    staged: Mutex<HashMap<Digest, TempPath>>,
+    holds: Mutex<Vec<Hold>>,
+}
+
+impl Arrivals {
+    pub fn new(store: &Arc<Store>) -> Self {
+        Self { store: store.clone(), staged: Mutex::default(), holds: Mutex::default() }
+    }
+
+    /// Reads `source` to its end, and returns its digest. Content that is not what was `claimed` is dropped.
+    pub fn receive(&self, source: impl Read, claimed: Option<&Digest>) -> io::Result<Digest> {
+        let mut hasher = Hasher::new(claimed.map_or(Algorithm::Sha256, Digest::algorithm));
+        if claimed.is_some_and(|digest| self.size_of(digest).is_some()) {
+            return hasher.update_from(source).map(|_| hasher.digest());
+        }
+        let (file, path) = self.store.stage(b"")?.into_parts();
+        self.copy(source, &mut hasher, &file)?;
+        let found = hasher.digest();
+        if claimed.map_or_else(|| self.size_of(&found).is_none(), |claimed| *claimed == found) {
+            file.sync_data()?;
+            self.staged.lock().insert(found.clone(), path);
+        }
+        Ok(found)
+    }
+
+    /// Hashes on this thread while another writes.
+    fn copy(&self, mut source: impl Read, hasher: &mut Hasher, mut file: &File) -> io::Result<()> {
+        std::thread::scope(|scope| {
+            let (sender, chunks) = mpsc::sync_channel::<Vec<u8>>(CHUNKS_IN_FLIGHT);
+            let writer = scope.spawn(move || {
+                chunks.into_iter().try_for_each(|chunk| {
+                    self.store.make_room_outside_cap(chunk.len() as u64)?;
+                    file.write_all(&chunk).map(|()| write_behind(file, chunk.len()))
+                })
+            });
+            loop {
+                let mut chunk = Vec::with_capacity(CHUNK_BYTES as usize);
+                (&mut source).take(CHUNK_BYTES).read_to_end(&mut chunk)?;
+                hasher.update(&chunk);
+                if chunk.is_empty() || sender.send(chunk).is_err() {
+                    break;
+                }
+            }
+            drop(sender);
+            writer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
+
+    /// The size of content that has arrived or was in the store, where it now stays for as long as this lives.
+    pub fn size_of(&self, digest: &Digest) -> Option<u64> {
+        if let Some(path) = self.staged.lock().get(digest) {
+            return Some(path.metadata().ok()?.len());
+        }
+        let hold = self.store.hold(digest)?;
+        let size = hold.size;
+        self.holds.lock().push(hold);
+        Some(size)
+    }
+
+    /// Opens content that has arrived or was in the store.
+    pub fn open(&self, digest: &Digest) -> Option<Arc<File>> {
+        match self.staged.lock().get(digest) {
+            Some(path) => File::open(path).ok().map(Arc::new),
+            None => Some(self.store.find(digest).ok()??.file),
+        }
+    }
+
+    pub(super) fn take(&self, digest: &Digest) -> Option<TempPath> {
+        self.staged.lock().remove(digest)
+    }
+}
+
+/// Starts the disk on the last `length` bytes written, so that the final sync finds little to do.
+pub fn write_behind(file: &File, length: usize) {
+    #[cfg(target_os = "linux")]
+    if let Ok(end) = rustix::fs::tell(file) {
+        let (start, length) = (end.saturating_sub(length as u64), std::num::NonZero::new(length as u64));
+        let _ = rustix::fs::fadvise(file, start, length, rustix::fs::Advice::DontNeed);
+    }
+    #[cfg(not(target_os = "linux"))]
+    let _ = (file, length);
+}

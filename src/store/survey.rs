@@ -1,0 +1,84 @@
+//! What commands ask about the store's content. Only [`Store::hold`] counts as a use.
+
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use bytes::Bytes;
+
+use super::layout::{Tier, each_name, tag_from_file};
+use super::ledger::{BLOCK, Item, Lease, on_disk};
+use super::{Store, StoredBlob, files};
+use crate::oci::{Digest, ImageName, MAX_MANIFEST_BYTES, RemoteName};
+
+/// Keeps a blob from eviction without keeping its file open.
+pub struct Hold {
+    pub size: u64,
+    pub is_kept: bool,
+    _lease: Option<Lease>,
+}
+
+/// What a blob of `size` bytes counts for against the cap.
+pub fn cache_cost(size: u64) -> u64 {
+    on_disk(size.min(1 << 50)) + BLOCK
+}
+
+impl Store {
+    pub fn hold(&self, digest: &Digest) -> Option<Hold> {
+        let blob = self.find(digest).ok()??;
+        let lease = self.ledger.lease(Item::Blob(digest.clone()));
+        Some(Hold { size: blob.size, is_kept: blob.tier == Tier::Kept, _lease: lease })
+    }
+
+    /// Whether the blob may be served under this name.
+    pub fn serves(&self, name: &RemoteName, digest: &Digest, blob: &StoredBlob) -> bool {
+        blob.is_linked_to(name) || self.kept.holder(name, digest).is_some()
+    }
+
+    fn served(&self, name: &RemoteName, digest: &Digest) -> Option<StoredBlob> {
+        Some(self.open_blob(digest).ok()??.0).filter(|blob| self.serves(name, digest, blob))
+    }
+
+    /// The size of what is held for this name, cached or kept.
+    pub fn held_size(&self, name: &RemoteName, digest: &Digest) -> Option<u64> {
+        self.served(name, digest).map(|blob| blob.size)
+    }
+
+    /// The verified bytes of a manifest or config that is held for this name.
+    pub fn peek(&self, name: &RemoteName, digest: &Digest) -> Option<Bytes> {
+        let blob = self.served(name, digest).filter(|blob| blob.size <= MAX_MANIFEST_BYTES as u64)?;
+        let mut bytes = vec![0; blob.size as usize];
+        blob.file.read_exact_at(&mut bytes, 0).ok()?;
+        digest.matches(&bytes).then(|| bytes.into())
+    }
+
+    /// Sets aside a blob that was read and found wrong, if it is wrong still.
+    pub fn suspect(&self, digest: &Digest) -> io::Result<()> {
+        self.recheck(digest, true).map(drop)
+    }
+
+    /// Of every blob in either tier.
+    pub fn digests(&self) -> io::Result<Vec<Digest>> {
+        let mut digests = Vec::new();
+        for tier in [Tier::Cache, Tier::Kept] {
+            files::each_digest(&self.layout.blobs(tier), |digest, _| {
+                digests.push(digest);
+                Ok(())
+            })?;
+        }
+        Ok(digests)
+    }
+
+    /// Every tag in the cache, and every cached manifest by its digest.
+    pub fn cached_names(&self) -> io::Result<Vec<ImageName>> {
+        let mut names = Vec::new();
+        each_name(&self.layout.held_tags(), |name, file, _| {
+            names.extend(tag_from_file(file).map(|tag| ImageName::tagged(name, tag)));
+            Ok(())
+        })?;
+        for digest in self.digests()? {
+            let links = self.manifest_links(&digest)?;
+            names.extend(links.iter().map(|name| ImageName::by_digest(name, &digest)));
+        }
+        Ok(names)
+    }
+}
