@@ -15,7 +15,8 @@ const CAPABILITIES: [&str; 4] = ["pull", "resolve", "push", "referrers"];
 
 /// `None` if it is absent, or serves only Docker.
 pub fn standalone(node: &mut Node) -> Result<Option<Vec<Check>>> {
-    if !node.has(CONFIG) && !node.has(HOSTS_DIR) {
+    let came_with_docker = node.has("/var/lib/docker") && !node.has("/var/lib/kubelet");
+    if !node.has(HOSTS_DIR) && (!node.has(CONFIG) || came_with_docker) {
         return Ok(None);
     }
     let file = node.path(CONFIG);

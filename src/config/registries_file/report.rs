@@ -3,7 +3,7 @@
 //! In a file with mistakes a secret can be anywhere. So a line is quoted only as far as the reader
 //! has vouched for its words.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 use std::path::Path;
 
@@ -71,7 +71,8 @@ impl Report {
         let lines: Vec<&str> = source.lines().collect();
         self.remarks.sort_by_key(|(_, remark)| remark.line);
         // An anchor's lines are read once for each alias.
-        self.remarks.dedup();
+        let mut seen = HashSet::new();
+        self.remarks.retain(|(_, remark)| seen.insert((remark.line, remark.message.clone())));
         let finding = |(severity, Remark { line, message })| {
             let text = lines.get((line as usize).wrapping_sub(1)).unwrap_or(&"");
             let text = quote(text, self.words.get(&line).map_or(&[], Vec::as_slice));

@@ -18,10 +18,9 @@ pub struct Report(Value);
 pub fn doctor_on(root: &TempDir, launch: &Launch, args: &[&str]) -> Report {
     let args = [&["doctor", "--json", "--node-root", root.path().to_str().unwrap()], args].concat();
     let outcome = run(launch, &args);
-    Report(
-        if outcome.stdout.contains(r#""result":"failed""#) { outcome.failed() } else { outcome.succeeded() }
-            .json(),
-    )
+    let report = Report(outcome.json());
+    drop(if report.has_failure() { outcome.failed() } else { outcome.succeeded() });
+    report
 }
 
 fn doctor(launch: &Launch, args: &[&str]) -> Report {
@@ -29,6 +28,10 @@ fn doctor(launch: &Launch, args: &[&str]) -> Report {
 }
 
 impl Report {
+    pub fn has_failure(&self) -> bool {
+        self.0.to_string().contains(r#""result":"failed""#)
+    }
+
     /// Requires the checks of the section about `subject` to be these, as in `dns:ok tcp:failed`, and
     /// to say `words`.
     #[track_caller]

@@ -112,6 +112,14 @@ fn containerd_must_be_told_to_read_hosts_files() {
 }
 
 #[test]
+fn the_containerd_that_came_with_docker_counts_only_beside_a_kubelet() {
+    let node = Node::new();
+    node.write(CONFIG, REGISTRY_TABLE).write("var/lib/docker/engine-id", "");
+    assert!(!node.doctor().finds("Docker", "docker.io:warning", &[]).has_failure());
+    node.write("var/lib/kubelet/config.yaml", "").doctor().finds("containerd", "config_path:failed", &[]);
+}
+
+#[test]
 fn a_hosts_file_that_does_not_do_what_it_seems_to_is_found() {
     let node = Node::set_up_for("containerd");
     for (text, expected, words) in [
