@@ -117,7 +117,8 @@ impl Explainer<'_> {
     async fn remote(&self, remote: &Remote, reference: &Reference) -> Result<Explanation> {
         let Remote { name, chosen_by, .. } = remote;
         let is_offline = self.args.dial.offline;
-        let routes = match is_offline {
+        let is_kept = self.store.as_ref().is_some_and(|store| store.is_kept(name, reference));
+        let routes = match is_offline || is_kept {
             true => self.resolver.permit(name).map(|()| Vec::new()),
             false => self.resolver.routes(name, self),
         };

@@ -58,6 +58,11 @@ impl Inspection {
         self.0.is_pushed(repository)
     }
 
+    /// Whether the image is imported or pinned, so that no upstream is asked about it.
+    pub fn is_kept(&self, name: &RemoteName, reference: &Reference) -> bool {
+        self.0.kept.resolve(name, reference).is_some()
+    }
+
     pub fn pushed(&self, repository: &Repository, reference: &Reference) -> io::Result<Option<Holding>> {
         let layout = self.0.layout.repository(repository);
         let (digest, link) = match reference {

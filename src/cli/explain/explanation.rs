@@ -75,7 +75,7 @@ impl fmt::Display for Explanation {
         match &self.refusal {
             Some(refusal) => writeln!(f, "refused   {refusal}")?,
             None if self.registry.is_some() && self.endpoints.is_empty() => {
-                writeln!(f, "asks      nobody: --offline is set, or the image is kept here")?;
+                writeln!(f, "asks      nobody: --offline is set, or the image is imported or pinned")?;
             }
             None => {}
         }

@@ -142,6 +142,16 @@ fn a_denied_repository_is_refused_even_from_the_cache_and_offline() {
 }
 
 #[test]
+fn a_denied_repository_is_refused_even_if_it_is_pinned() {
+    let mut site = Site::start();
+    site.gate.launch().run("pin team/app:v1");
+    site.gate.restart_with(|launch| launch.args(["--deny", "docker.io/team"]));
+    for reply in [site.app().manifest("v1"), site.app().blob(site.layer()), site.app().get("tags/list")] {
+        reply.has_error(403, "DENIED");
+    }
+}
+
+#[test]
 fn a_browser_on_another_site_can_neither_read_nor_push() {
     let site = Site::with_flags(&["--alias", "ours.test"]).warmed();
     for header in [("origin", "https://other.test"), ("origin", "null"), ("sec-fetch-site", "cross-site")] {

@@ -133,6 +133,16 @@ fn a_pushed_repository_hides_the_upstream_only_from_clients_that_name_no_registr
 }
 
 #[test]
+fn nobody_is_asked_about_a_pinned_image() {
+    let site = Site::start();
+    let launch = site.gate.launch();
+    launch.run("pin team/app:v1");
+    let explanation = explain(&launch, &["team/app:v1", "--json"]).succeeded().json();
+    assert_eq!(explanation["endpoints"], json!([]));
+    explain(&launch, &["team/app:v1"]).mentions(&["nobody", "(pinned)", &site.image.manifest.digest]);
+}
+
+#[test]
 fn a_name_that_would_be_refused_fails_with_the_reason() {
     let launch = pullgate();
     explain(&launch, &["a.test/x", "--no-default-endpoint"]).failed().mentions(&["a.test has no endpoint"]);
