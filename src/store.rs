@@ -16,6 +16,7 @@ mod open;
 mod partial;
 mod pushed;
 mod read;
+mod scan;
 mod scrub;
 mod space;
 mod survey;

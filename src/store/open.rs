@@ -3,13 +3,14 @@
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::files::{self, Durability, STAGED_PREFIX, present};
 use super::layout::{Layout, Tier};
 use super::ledger::{Item, Moment, on_disk};
-use super::{Limits, Store};
+use super::{Limits, Store, scan};
 
 const FORMAT: &str = "pullgate store 1";
 
@@ -104,8 +105,10 @@ impl Store {
         files::each_entry(&self.layout.staging(), |name, entry| {
             if name.starts_with(STAGED_PREFIX) { fs::remove_file(entry.path()) } else { Ok(()) }
         })?;
-        self.index_blobs()?;
-        self.index_tags()?;
+        std::thread::scope(|scope| {
+            let tags = scope.spawn(|| self.index_tags());
+            self.index_blobs().and(tags.join().unwrap_or_else(|panic| resume_unwind(panic)))
+        })?;
         self.index_partials()?;
         self.index_repositories()?;
         self.index_kept()?;
@@ -116,18 +119,16 @@ impl Store {
 
     /// Reads directories and file sizes only: no file is opened.
     fn index_blobs(&self) -> io::Result<()> {
-        files::each_digest(&self.layout.blobs(Tier::Cache), |digest, entry| {
+        scan::stat_all(&self.layout.blobs(Tier::Cache), |digest, size, _| {
             // A crash can leave a copy here of a blob that was pushed. Evicting it costs nothing.
-            self.ledger.set(Item::Blob(digest), on_disk(entry.metadata()?.len()), Moment::default());
+            self.ledger.set(Item::Blob(digest.clone()), on_disk(size), Moment::default());
             Ok(())
         })?;
-        files::each_digest(&self.layout.records(Tier::Cache), |digest, entry| {
-            let item = Item::Blob(digest);
-            if let Some(bytes) = self.ledger.bytes(&item) {
-                let metadata = entry.metadata()?;
-                self.ledger.set(item, bytes + on_disk(metadata.len()), metadata.modified()?.into());
-            } else {
-                fs::remove_file(entry.path())?;
+        scan::stat_all(&self.layout.records(Tier::Cache), |digest, size, modified| {
+            let item = Item::Blob(digest.clone());
+            match self.ledger.bytes(&item) {
+                Some(bytes) => self.ledger.set(item, bytes + on_disk(size), modified.into()),
+                None => fs::remove_file(self.layout.record(Tier::Cache, digest))?,
             }
             Ok(())
         })
