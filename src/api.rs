@@ -20,7 +20,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE, HOST};
 use http::request::Parts;
-use http::{HeaderValue, Method, Request, StatusCode};
+use http::{HeaderName, HeaderValue, Method, Request, StatusCode};
 use hyper::body::Incoming;
 use tower::{Service, ServiceBuilder};
 
@@ -113,9 +113,10 @@ impl Api {
             notes.error = Some(error.to_string());
             error.into_response()
         });
-        response
-            .headers_mut()
-            .insert("docker-distribution-api-version", const { HeaderValue::from_static("registry/2.0") });
+        response.headers_mut().insert(
+            const { HeaderName::from_static("docker-distribution-api-version") },
+            const { HeaderValue::from_static("registry/2.0") },
+        );
         if head.method == Method::HEAD {
             *response.body_mut() = Body::Empty;
         }

@@ -40,7 +40,7 @@ pub struct Client {
     pub mappings: Option<Mappings>,
 }
 
-/// Makes the service that answers one connection's requests.
+/// Makes the service that answers one connection's requests. It must always be ready.
 pub trait Application: Send + Sync + 'static {
     type Body: http_body::Body<Data = Bytes, Error = io::Error> + Send + Unpin + 'static;
 

@@ -1,7 +1,6 @@
 //! What `/metrics` reports. No label takes its value from a client, so every set is bounded.
 
 use std::sync::LazyLock;
-use std::time::Duration;
 
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -72,10 +71,17 @@ impl Metrics {
         text
     }
 
-    pub fn note_request(&self, kind: &'static str, cache: &'static str, status: u16, wait: Duration) {
-        let class = ["1xx", "2xx", "3xx", "4xx", "5xx"][usize::from(status / 100).clamp(1, 5) - 1];
-        self.requests.get_or_create(&[("kind", kind), ("cache", cache), ("status", class)]).inc();
-        self.request_duration_seconds.get_or_create(&[("kind", kind)]).observe(wait.as_secs_f64());
+    pub fn request_series(
+        &self,
+        kind: &'static str,
+        cache: &'static str,
+        status: &'static str,
+    ) -> RequestSeries {
+        RequestSeries {
+            count: self.requests.get_or_create_owned(&[("kind", kind), ("cache", cache), ("status", status)]),
+            wait: self.request_duration_seconds.get_or_create_owned(&[("kind", kind)]),
+            bytes: self.served_bytes.get_or_create_owned(&[("cache", cache)]),
+        }
     }
 
     pub fn note_configuration(&self, name: &'static str, is_ok: bool) {
@@ -88,6 +94,13 @@ impl Metrics {
             .inc();
         self.note_configuration(name, is_ok);
     }
+}
+
+/// What one sort of request is counted in.
+pub struct RequestSeries {
+    pub count: Counter,
+    pub wait: Histogram,
+    pub bytes: Counter,
 }
 
 /// Gauges are signed.

@@ -63,11 +63,13 @@ pub enum Outcome {
     Revalidated,
     /// Held, and the upstream did not confirm it.
     Stale,
-    /// Pushed to this registry.
+    /// Pushed to this registry. Stays last.
     Local,
 }
 
 impl Outcome {
+    pub const COUNT: usize = Self::Local as usize + 1;
+
     fn of_fetch(joined: bool) -> Self {
         if joined { Self::Collapsed } else { Self::Miss }
     }

@@ -56,7 +56,7 @@ pub struct Store {
     /// One is held while a blob's file or record changes.
     blob_locks: [Mutex<()>; 256],
     /// Repositories that have had a manifest pushed.
-    pushed: DashSet<Repository>,
+    pushed: DashSet<Repository, ahash::RandomState>,
     /// Held shared while pushed content changes, and alone by collection for a moment at a time.
     pushing: RwLock<()>,
     /// While collection runs, what pushes have used since it began.

@@ -96,7 +96,7 @@ impl Mappings {
 
     /// The first of `slices` that is part of a mapped file: its index, the file, and its offset there.
     pub fn find(&self, slices: &[IoSlice<'_>]) -> Option<(usize, Arc<File>, u64)> {
-        let regions = self.0.lock();
+        let regions = Some(self.0.lock()).filter(|regions| !regions.is_empty())?;
         slices.iter().enumerate().find_map(|(index, slice)| {
             let address = slice.as_ptr().addr();
             let region = regions.iter().find(|region| region.addresses.contains(&address))?;

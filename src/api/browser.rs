@@ -2,7 +2,7 @@
 
 use http::header::{ACCEPT_LANGUAGE, ORIGIN, USER_AGENT};
 use http::request::Parts;
-use http::{Method, StatusCode};
+use http::{HeaderName, HeaderValue, Method, StatusCode};
 
 use super::error::ApiError;
 use super::host_of;
@@ -10,17 +10,18 @@ use crate::oci::{Code, Host};
 
 /// `is_ours` says whether the operator knows this server by a name.
 pub fn check(head: &Parts, is_ours: impl FnOnce(&Host) -> bool) -> Result<(), ApiError> {
-    let header =
-        |name| head.headers.get(name).map(|value: &http::HeaderValue| value.to_str().unwrap_or_default());
-    let (site, origin) = (header(SEC_FETCH_SITE), header(ORIGIN));
     // A script can change `Accept-Language`, but cannot leave it out. Registry clients do not send it.
-    let is_browser = site.is_some()
-        || origin.is_some()
-        || header(ACCEPT_LANGUAGE).is_some()
-        || header(USER_AGENT).is_some_and(|agent| agent.starts_with("Mozilla/"));
-    if !is_browser {
+    let is_from_browser = |(name, value): (&HeaderName, &HeaderValue)| {
+        name == ORIGIN
+            || name == ACCEPT_LANGUAGE
+            || name == SEC_FETCH_SITE
+            || (name == USER_AGENT && value.as_bytes().starts_with(b"Mozilla/"))
+    };
+    if !head.headers.iter().any(is_from_browser) {
         return Ok(());
     }
+    let header = |name| head.headers.get(name).map(|value: &HeaderValue| value.to_str().unwrap_or_default());
+    let (site, origin) = (header(SEC_FETCH_SITE), header(ORIGIN));
     let refuse = |message: &str| Err(ApiError::new(StatusCode::FORBIDDEN, Code::Denied, message));
     let host = host_of(head);
     let origin =
@@ -38,7 +39,7 @@ pub fn check(head: &Parts, is_ours: impl FnOnce(&Host) -> bool) -> Result<(), Ap
     }
 }
 
-const SEC_FETCH_SITE: http::HeaderName = http::HeaderName::from_static("sec-fetch-site");
+const SEC_FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
 
 #[cfg(test)]
 mod tests {

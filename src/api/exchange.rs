@@ -1,6 +1,6 @@
 //! One request and its reply, reported to the log, the metrics and the status page when it ends.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use http::{Method, StatusCode};
@@ -8,12 +8,17 @@ use tracing::Level;
 
 use super::route::{Resource, Route};
 use super::status::{Board, Pull};
-use crate::metrics::METRICS;
+use crate::metrics::{METRICS, RequestSeries};
 use crate::pull::{Outcome, Trace};
 use crate::resolve::Target;
 
 /// nginx's status for a client that left before there was one.
 const CLIENT_LEFT: u16 = 499;
+
+/// By kind, cache result and class of status. Finding a series by its labels would cost several
+/// times what counting in it does.
+static SERIES: [[[OnceLock<RequestSeries>; 4]; 2 + Outcome::COUNT]; Kind::Other as usize + 1] =
+    [const { [const { [const { OnceLock::new() }; _] }; _] }; _];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Kind {
@@ -23,6 +28,7 @@ pub enum Kind {
     Push,
     /// Probes, scrapes and the status page, which come by the clock.
     Monitoring,
+    /// Stays last.
     #[default]
     Other,
 }
@@ -151,13 +157,19 @@ impl Exchange {
     fn count(&self, now: Instant) {
         // The first client of a prefetched blob found it here, but it was downloaded for that client.
         let was_prefetched = self.notes.trace.was_prefetched;
-        let cache = self
-            .outcome()
-            .map_or("none", |outcome| if was_prefetched { "prefetched" } else { cache_result(outcome) });
-        let wait = self.streamed.map_or(now - self.began, |(wait, _)| wait);
-        METRICS.note_request(self.notes.kind.label(), cache, self.status(), wait);
+        let (row, cache) = match self.outcome() {
+            None => (0, "none"),
+            Some(_) if was_prefetched => (1, "prefetched"),
+            Some(outcome) => (2 + outcome as usize, cache_result(outcome)),
+        };
+        let class = usize::from(self.status() / 100).clamp(2, 5) - 2;
+        let series = SERIES[self.notes.kind as usize][row][class].get_or_init(|| {
+            METRICS.request_series(self.notes.kind.label(), cache, ["2xx", "3xx", "4xx", "5xx"][class])
+        });
+        series.count.inc();
+        series.wait.observe(self.streamed.map_or(now - self.began, |(wait, _)| wait).as_secs_f64());
         if let (Kind::Manifest | Kind::Blob, Some(outcome)) = (self.notes.kind, self.outcome()) {
-            METRICS.served_bytes.get_or_create(&[("cache", cache)]).inc_by(self.sent);
+            series.bytes.inc_by(self.sent);
             self.witness.board.count(outcome != Outcome::Miss && !was_prefetched, self.sent, now);
         }
     }

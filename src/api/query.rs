@@ -10,6 +10,11 @@ use percent_encoding::percent_decode_str;
 use super::error::ApiError;
 use crate::oci::{Code, Digest, Host};
 
+pub fn percent_decode(text: &str) -> Cow<'_, str> {
+    // The search is many times faster than the decoder.
+    if text.contains('%') { percent_decode_str(text).decode_utf8_lossy() } else { text.into() }
+}
+
 pub struct Query<'a>(&'a str);
 
 impl<'a> Query<'a> {
@@ -20,7 +25,7 @@ impl<'a> Query<'a> {
     /// A `+` stays a `+`: no value here has spaces, and media types have pluses. Empty is absent.
     pub fn get(&self, name: &str) -> Option<Cow<'a, str>> {
         let value = self.0.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='))?;
-        Some(percent_decode_str(value).decode_utf8_lossy()).filter(|value| !value.is_empty())
+        Some(percent_decode(value)).filter(|value| !value.is_empty())
     }
 
     pub fn all(&self, name: &str) -> Vec<String> {

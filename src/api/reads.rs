@@ -1,5 +1,6 @@
 //! Replies to GET and HEAD.
 
+use std::fmt::Write;
 use std::ops::Range;
 
 use futures_util::StreamExt;
@@ -16,7 +17,7 @@ use super::query::Query;
 use super::range::ByteRange;
 use super::route::{Resource, Route};
 use super::{Api, Context, JSON, Response, document, header_value};
-use crate::oci::{Code, Descriptor, Digest, INDEX, Reference, Repository, Tag};
+use crate::oci::{Code, Descriptor, Digest, INDEX, MANIFEST_TYPES, Reference, Repository, Tag};
 use crate::pull::{Blob, BlobSource, Intent, Outcome, PullError};
 use crate::resolve::{ChosenBy, Remote, Target};
 
@@ -58,7 +59,10 @@ impl Api {
             *response.status_mut() = StatusCode::NOT_MODIFIED;
             return Ok(response);
         }
-        response.headers_mut().insert(CONTENT_TYPE, header_value(&manifest.media_type));
+        let usual_type = MANIFEST_TYPES.into_iter().find(|usual| *usual == manifest.media_type);
+        let media_type =
+            usual_type.map_or_else(|| header_value(&manifest.media_type), HeaderValue::from_static);
+        response.headers_mut().insert(CONTENT_TYPE, media_type);
         response.headers_mut().insert(CONTENT_LENGTH, manifest.bytes.len().into());
         *response.body_mut() = Body::Full(manifest.bytes.clone());
         Ok(response)
@@ -202,10 +206,12 @@ impl Context<'_> {
 
 /// The start of a reply that carries content with this digest.
 fn content(digest: &Digest) -> Response {
-    let quoted = bytes::Bytes::from(format!("\"{digest}\""));
+    let mut quoted = String::with_capacity(160);
+    let _ = write!(quoted, "\"{digest}\"");
+    let quoted = bytes::Bytes::from(quoted);
     let value = |bytes| HeaderValue::from_maybe_shared(bytes).unwrap_or(HeaderValue::from_static(""));
     let mut response = Response::new(Body::Empty);
-    *response.headers_mut() = HeaderMap::with_capacity(10);
+    *response.headers_mut() = HeaderMap::with_capacity(6);
     response.headers_mut().insert(CONTENT_DIGEST, value(quoted.slice(1..quoted.len() - 1)));
     response.headers_mut().insert(ETAG, value(quoted));
     response

@@ -1,8 +1,8 @@
 //! Turns a path into validated values, once, at the edge.
 
-use percent_encoding::percent_decode_str;
 use uuid::Uuid;
 
+use super::query::percent_decode;
 use crate::oci::{Digest, Invalid, Name, Reference};
 
 #[derive(Debug, PartialEq, Eq)]
@@ -39,7 +39,7 @@ pub enum BadRoute {
 
 impl Route {
     pub fn parse(path: &str) -> Result<Self, BadRoute> {
-        let path = percent_decode_str(path).decode_utf8_lossy();
+        let path = percent_decode(path);
         match &*path {
             "/" => Ok(Self::Root),
             "/healthz" | "/readyz" => Ok(Self::Health),

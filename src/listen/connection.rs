@@ -13,7 +13,6 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
-use tower::ServiceExt;
 
 use super::activity::{Activity, Watched};
 use super::socket::Socket;
@@ -141,12 +140,8 @@ impl<A: Application> Server<A> {
         hyper::service::service_fn(move |request| {
             let turn = activity.our_turn();
             // Boxed, so that an idle connection does not hold the room for it.
-            Box::pin(
-                service
-                    .clone()
-                    .oneshot(request)
-                    .map_ok(move |response| response.map(|body| Watched::new(body, &turn))),
-            )
+            let answer = tower::Service::call(&mut service.clone(), request);
+            Box::pin(answer.map_ok(move |response| response.map(|body| Watched::new(body, &turn))))
         })
     }
 

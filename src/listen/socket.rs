@@ -5,6 +5,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
@@ -24,20 +25,28 @@ impl Socket<'_> {
             Some((0, file, offset)) => (file, offset),
             found => {
                 let ordinary = &slices[..found.map_or(slices.len(), |(index, ..)| index)];
-                return Pin::new(&mut *self.stream).poll_write_vectored(context, ordinary);
+                // `sendmsg` skips the checks of the file layer, which `writev` goes through.
+                return self.poll_io(context, |stream| SockRef::from(stream).send_vectored(ordinary));
             }
         };
+        match ready!(self.poll_io(context, |stream| sendfile(stream, &file, offset, slices[0].len()))) {
+            // The file system does not support it. The kernel can still copy from the mapping.
+            Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => {
+                Pin::new(&mut *self.stream).poll_write(context, &slices[0])
+            }
+            result => Poll::Ready(result),
+        }
+    }
+
+    fn poll_io(
+        &self,
+        context: &mut Context<'_>,
+        send: impl Fn(&TcpStream) -> io::Result<usize>,
+    ) -> Poll<io::Result<usize>> {
         loop {
             ready!(self.stream.poll_write_ready(context))?;
-            match self
-                .stream
-                .try_io(Interest::WRITABLE, || sendfile(&*self.stream, &file, offset, slices[0].len()))
-            {
+            match self.stream.try_io(Interest::WRITABLE, || send(self.stream)) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                // The file system does not support it. The kernel can still copy from the mapping.
-                Err(error) if matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported) => {
-                    return Pin::new(&mut *self.stream).poll_write(context, &slices[0]);
-                }
                 result => return Poll::Ready(result),
             }
         }

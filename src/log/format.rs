@@ -38,7 +38,11 @@ impl Line {
     fn key(&mut self, name: &str) {
         match self.format {
             Format::Text if name == "message" => self.text.push(' '),
-            Format::Text => self.text.extend([" ", name, "="]),
+            Format::Text => {
+                self.text.push(' ');
+                self.text.push_str(name);
+                self.text.push('=');
+            }
             Format::Json => self.text.extend([",\"", name, "\":"]),
         }
     }
@@ -49,6 +53,9 @@ impl Line {
         // Without an early exit this runs many bytes at a time.
         let is_plain = !value.is_empty() && value.bytes().fold(true, |all, b| all & is_bare(b));
         let quote = if self.format == Format::Text && (is_plain || name == "message") { "" } else { "\"" };
+        if is_plain && quote.is_empty() {
+            return self.text.push_str(value);
+        }
         self.text.push_str(quote);
         if is_plain {
             self.text.push_str(value);

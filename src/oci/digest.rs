@@ -44,8 +44,10 @@ impl Digest {
     pub fn from_hex(algorithm: Algorithm, hex: &str) -> Option<Self> {
         fn decode<const N: usize>(hex: &str) -> Option<[u8; N]> {
             let mut bytes = [0; N];
-            let lower_case = !hex.bytes().any(|b| b.is_ascii_uppercase());
-            (lower_case && hex::decode_to_slice(hex, &mut bytes).is_ok()).then_some(bytes)
+            // The library would also take capitals and a leading `0x`.
+            let is_plain =
+                hex.len() == 2 * N && hex.bytes().fold(true, |all, b| all & !b.is_ascii_uppercase());
+            (is_plain && hex::decode_to_slice(hex, &mut bytes).is_ok()).then_some(bytes)
         }
         match algorithm {
             Algorithm::Sha256 => decode(hex).map(Self::Sha256),
@@ -89,9 +91,9 @@ impl FromStr for Digest {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        let (algorithm, hex, why) = match text.split_once(':') {
-            Some(("sha256", hex)) => (Algorithm::Sha256, hex, "expected 64 lower-case hex digits"),
-            Some(("sha512", hex)) => (Algorithm::Sha512, hex, "expected 128 lower-case hex digits"),
+        let (algorithm, hex, why) = match text.split_at_checked("sha256:".len()) {
+            Some(("sha256:", hex)) => (Algorithm::Sha256, hex, "expected 64 lower-case hex digits"),
+            Some(("sha512:", hex)) => (Algorithm::Sha512, hex, "expected 128 lower-case hex digits"),
             _ => return Err(Invalid::new("digest", text, "expected sha256:<hex> or sha512:<hex>")),
         };
         Self::from_hex(algorithm, hex).ok_or_else(|| Invalid::new("digest", text, why))
@@ -100,7 +102,12 @@ impl FromStr for Digest {
 
 impl fmt::Display for Digest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.algorithm().as_str(), self.hex())
+        match self {
+            Self::Sha256(bytes) => {
+                f.write_str("sha256:").and(f.write_str(hex::Buffer::<32>::new().format(bytes)))
+            }
+            Self::Sha512(_) => write!(f, "sha512:{}", self.hex()),
+        }
     }
 }
 
@@ -184,7 +191,18 @@ mod tests {
     fn malformed_digests_are_refused() {
         let upper = format!("sha256:{}", ABC[7..].to_uppercase());
         let wrong_length = ABC.replace("sha256", "sha512");
-        for text in ["", "sha256:", &ABC[..70], &upper, &wrong_length, "md5:00", "sha256:../../etc"] {
+        let prefixed = ABC.replace(':', ":0x");
+        for text in [
+            &prefixed,
+            &prefixed[..71],
+            "",
+            "sha256:",
+            &ABC[..70],
+            &upper,
+            &wrong_length,
+            "md5:00",
+            "sha256:../../etc",
+        ] {
             assert!(text.parse::<Digest>().is_err(), "{text}");
         }
     }

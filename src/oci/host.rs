@@ -37,7 +37,7 @@ impl Host {
 
     /// Folds Docker Hub's spellings into `docker.io`.
     pub fn canonical(self) -> Self {
-        if self.is_docker_hub() { Self::docker_hub() } else { self }
+        if self.as_str() != "docker.io" && self.is_docker_hub() { Self::docker_hub() } else { self }
     }
 
     pub fn as_str(&self) -> &str {
@@ -46,10 +46,8 @@ impl Host {
 
     /// The host without its port.
     pub fn name(&self) -> &str {
-        match (self.port, self.text.rsplit_once(':')) {
-            (Some(_), Some((name, _))) => name,
-            _ => &self.text,
-        }
+        let port_length = self.port.map_or(0, |port| port.ilog10() as usize + 2);
+        &self.text[..self.text.len() - port_length]
     }
 
     pub fn port(&self) -> Option<u16> {
@@ -82,31 +80,33 @@ impl FromStr for Host {
         if text.len() > 255 {
             return Err(invalid("longer than 255 characters"));
         }
-        let (name, port) = match text.rsplit_once(':') {
-            Some((name, port)) if !text.ends_with(']') => {
-                let number = port.parse::<u16>().ok().filter(|&n| n > 0 && !port.starts_with('+'));
-                (name, Some(number.ok_or_else(|| invalid("the port must be from 1 to 65535"))?))
-            }
+        let (name, digits) = match text.bytes().rposition(|b| b == b':') {
+            Some(colon) if !text.ends_with(']') => (&text[..colon], Some(&text[colon + 1..])),
             _ => (text, None),
         };
-        let mut text = match name.strip_prefix('[').and_then(|name| name.strip_suffix(']')) {
+        let port = digits
+            .map(|digits| digits.parse().ok().filter(|&port: &u16| port > 0 && !digits.starts_with('+')));
+        let port =
+            port.map(|port| port.ok_or_else(|| invalid("the port must be from 1 to 65535"))).transpose()?;
+        let name = match name.strip_prefix('[').and_then(|name| name.strip_suffix(']')) {
             Some(ip) => format!("[{}]", ip.parse::<Ipv6Addr>().map_err(|_| invalid("not an IPv6 address"))?),
-            None if name.split('.').all(is_label) => name.to_ascii_lowercase(),
-            None => {
+            None if !name.as_bytes().split(|&b| b == b'.').all(is_label) => {
                 return Err(invalid("expected a name or address with an optional port, IPv6 in brackets"));
             }
+            None if name.bytes().any(|b| b.is_ascii_uppercase())
+                || digits.is_some_and(|it| it.starts_with('0')) =>
+            {
+                name.to_ascii_lowercase()
+            }
+            None => return Ok(Self { text: text.into(), port }),
         };
-        if let Some(port) = port {
-            text.push(':');
-            text.push_str(itoa::Buffer::new().format(port));
-        }
-        Ok(Self { text: text.into(), port })
+        Ok(Self { text: port.map_or(name.clone(), |port| format!("{name}:{port}")).into(), port })
     }
 }
 
 /// Underscores are not legal in DNS host names, but Docker gives them to containers.
-fn is_label(label: &str) -> bool {
-    !label.is_empty() && label.bytes().all(|b| b.is_ascii_alphanumeric() || matches!(b, b'-' | b'_'))
+fn is_label(label: &[u8]) -> bool {
+    !label.is_empty() && label.iter().all(|b| b.is_ascii_alphanumeric() || matches!(b, b'-' | b'_'))
 }
 
 impl fmt::Display for Host {

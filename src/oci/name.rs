@@ -27,7 +27,7 @@ impl FromStr for Repository {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let why = if text.len() > MAX_NAME_LENGTH {
             "longer than 255 characters"
-        } else if !text.split('/').all(is_component) {
+        } else if !text.as_bytes().split(|&b| b == b'/').all(is_component) {
             "each part must be lower-case letters and digits, joined by '.', '_', '__' or dashes"
         } else {
             return Ok(Self(text.into()));
@@ -37,9 +37,8 @@ impl FromStr for Repository {
 }
 
 /// `[a-z0-9]+((\.|_|__|-+)[a-z0-9]+)*`
-fn is_component(component: &str) -> bool {
+fn is_component(bytes: &[u8]) -> bool {
     let is_word = |b: &u8| b.is_ascii_lowercase() || b.is_ascii_digit();
-    let bytes = component.as_bytes();
     bytes.first().is_some_and(is_word)
         && bytes.last().is_some_and(is_word)
         && bytes

@@ -58,7 +58,7 @@ struct Usage {
 
 #[derive(Default)]
 pub struct Ledger {
-    items: DashMap<Item, Usage>,
+    items: DashMap<Item, Usage, ahash::RandomState>,
     /// Bytes of all items.
     held: AtomicU64,
     /// Bytes of the items being read.
