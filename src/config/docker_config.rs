@@ -116,6 +116,10 @@ fn stored_login(entry: &Value) -> Result<Option<Credentials>> {
             .map(Some)
             .context("auth must be the base64 of user:password");
     }
+    ensure!(
+        field("username").is_some() || field("password").is_none(),
+        "there is a password but no username"
+    );
     let password = Secret::new(field("password").unwrap_or_default());
     Ok(field("username").map(|username| Credentials::Password { username: username.to_owned(), password }))
 }
