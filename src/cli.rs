@@ -9,6 +9,8 @@ mod healthcheck;
 mod images;
 mod import;
 mod listings;
+#[cfg(test)]
+mod reference;
 mod serve;
 mod setup;
 mod variables;

@@ -165,6 +165,7 @@ mod tests {
     fn a_mistake_is_named_without_the_secret() {
         for text in [
             r#""hunter2""#,
+            r#"{"auths": {"r.test": {"password": "hunter2"}}}"#,
             r#"{"auths": {"r.test": {"auth": "hunter2"}}}"#,
             r#"{"credsStore": "../hunter2"}"#,
         ] {
