@@ -106,7 +106,8 @@ impl Output {
     fn begin_part(&mut self) -> io::Result<()> {
         self.end_part()?;
         let mut builder = tempfile::Builder::new();
-        builder.prefix(".pullgate-").permissions(Permissions::from_mode(0o666));
+        // In plain sight, since an export that is killed leaves it behind.
+        builder.prefix("pullgate-").suffix(".unfinished").permissions(Permissions::from_mode(0o666));
         let (file, path) = builder.tempfile_in(directory_of(&self.path))?.into_parts();
         self.staged.push(path);
         self.current = Some((file, self.part_size.unwrap_or(u64::MAX)));
