@@ -20,7 +20,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE, HOST};
 use http::request::Parts;
-use http::{HeaderName, HeaderValue, Method, Request, StatusCode};
+use http::{HeaderValue, Method, Request, StatusCode};
 use hyper::body::Incoming;
 use tower::{Service, ServiceBuilder};
 
@@ -113,10 +113,12 @@ impl Api {
             notes.error = Some(error.to_string());
             error.into_response()
         });
-        response.headers_mut().insert(
-            const { HeaderName::from_static("docker-distribution-api-version") },
-            const { HeaderValue::from_static("registry/2.0") },
-        );
+        // Clients look for this when they ping. Content does without it.
+        if !matches!(notes.kind, Kind::Manifest | Kind::Blob) || notes.error.is_some() {
+            response
+                .headers_mut()
+                .insert("docker-distribution-api-version", HeaderValue::from_static("registry/2.0"));
+        }
         if head.method == Method::HEAD {
             *response.body_mut() = Body::Empty;
         }

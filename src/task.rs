@@ -9,7 +9,7 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 
 /// How far reading may run ahead of writing.
-const BATCH_BYTES: usize = 512 << 10;
+const BATCH_BYTES: usize = 192 << 10;
 /// Each chunk keeps a network buffer alive, however little of it is used.
 const BATCH_CHUNKS: usize = 64;
 

@@ -17,7 +17,8 @@ const MAX_REMEMBERED: usize = 4096;
 /// After this the client is told to try again.
 const MAX_QUEUE_TIME: Duration = Duration::from_secs(10);
 
-/// A keyed hash of a password and the stored hash that it was checked against.
+/// A keyed hash of a password, the stored hash that it was checked against, and who sent it. Were
+/// a password known for every address, a guesser could tell it by the speed of the answer.
 type Fingerprint = Vec<u8>;
 
 pub struct Passwords {
@@ -73,8 +74,12 @@ impl Passwords {
     }
 
     async fn check_against(&self, user: &str, password: &[u8], hash: Secret, client: IpAddr) -> Option<bool> {
-        let fingerprint =
-            hmac::sign(&self.key, &[hash.expose().as_bytes(), password].concat()).as_ref().to_vec();
+        let fingerprint = hmac::sign(
+            &self.key,
+            &[hash.expose().as_bytes(), format!("{client} ").as_bytes(), password].concat(),
+        )
+        .as_ref()
+        .to_vec();
         if self.right.get(&fingerprint).is_some() {
             return Some(true);
         }

@@ -3,6 +3,7 @@
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
@@ -14,6 +15,8 @@ use super::{Command, at_socket};
 use crate::bundle::Notice;
 use crate::config::{FetchFlags, StoreFlags};
 use crate::store::{OpenError, Store};
+
+const START_UP_TIME: Duration = Duration::from_secs(3);
 
 pub struct Client {
     directory: PathBuf,
@@ -78,13 +81,24 @@ impl Client {
         self.finish(stream, io::sink())
     }
 
+    /// A server that is starting has the lock a moment before it has its socket.
+    fn connect(&self) -> io::Result<UnixStream> {
+        let began = Instant::now();
+        loop {
+            match at_socket(&self.directory, |path| UnixStream::connect(path)) {
+                Err(_) if began.elapsed() < START_UP_TIME => std::thread::sleep(Duration::from_millis(50)),
+                result => return result,
+            }
+        }
+    }
+
     fn begin(&self, command: &Command) -> Result<(Sender, UnixStream)> {
         let stream = match &self.alone {
             Some(alone) => {
                 let (ours, theirs) = UnixStream::pair()?;
                 alone.service.answer(theirs).map(|()| ours)?
             }
-            None => at_socket(&self.directory, |path| UnixStream::connect(path)).with_context(|| {
+            None => self.connect().with_context(|| {
                 format!(
                     "another pullgate is using {} and cannot be reached; if it is a command, wait for it to end",
                     self.directory.display()

@@ -117,7 +117,7 @@ pub struct Contents {
     pub docker_list: Option<Vec<u8>>,
     pub has_docker_mark: bool,
     pub links: Vec<Link>,
-    files: HashMap<String, Digest>,
+    pub files: HashMap<String, Digest>,
     symlinks: HashMap<String, String>,
     /// Content whose bytes were not those of the digest in its path.
     pub damaged: HashSet<Digest>,

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anyhow::{Context, Result, bail, ensure};
 use dashmap::DashSet;
+use futures_util::TryStreamExt;
 use serde::{Deserialize, Serialize};
 
 use super::Job;
@@ -128,7 +129,11 @@ impl Gatherer<'_> {
         };
         let is_asked = |offered: &Platform| asked.iter().any(|it| it.covers(offered));
         let tree = self.tree(&name.name, root, |child| child.platform.as_ref().is_none_or(is_asked))?;
-        let offered: Vec<_> = tree.platforms(|_| None).into_iter().map(|(platform, _)| platform).collect();
+        let offered: Vec<_> = tree
+            .platforms(|config| self.config(&name.name, config))
+            .into_iter()
+            .map(|(platform, _)| platform)
+            .collect();
         let absent: Vec<_> =
             asked.iter().filter(|it| !offered.iter().any(|other| it.covers(other))).collect();
         if tree.is_hollow() {
@@ -137,6 +142,15 @@ impl Gatherer<'_> {
             self.job.warn(format_args!("{name} has no {}", some_of(absent)));
         }
         Ok(tree)
+    }
+
+    /// Only a config says which platform an image without an index is for.
+    fn config(&self, name: &RemoteName, digest: &Digest) -> Option<bytes::Bytes> {
+        self.job.runtime.block_on(async {
+            let blob = self.job.puller.image_blob(name, digest).await.ok()?;
+            let size = blob.size.filter(|&size| size <= crate::oci::MAX_MANIFEST_BYTES as u64)?;
+            Some(blob.read(0..size).try_collect::<Vec<_>>().await.ok()?.concat().into())
+        })
     }
 
     fn tree(&self, name: &RemoteName, root: Arc<Manifest>, takes: impl Fn(&Child) -> bool) -> Result<Tree> {

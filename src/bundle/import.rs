@@ -1,6 +1,7 @@
 //! `import`: reads a whole archive, and then publishes the images that are whole.
 
-use std::collections::{BTreeSet, HashSet};
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
@@ -16,6 +17,9 @@ use super::tree::{Child, Image, Tree};
 use super::{Job, Report, docker_save};
 use crate::oci::{Digest, ImageName, MAX_MANIFEST_BYTES, Manifest, Part, excerpt};
 use crate::store::{Arrivals, Keeping};
+
+/// Room for tens of thousands of ordinary images. An import runs inside the server.
+const MAX_MANIFEST_MEMORY: usize = 256 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Import {
@@ -48,7 +52,14 @@ impl Job<'_> {
     pub fn import(&self, import: &Import, input: impl Read) -> Result<Report> {
         let arrivals = Arrivals::new(self.store);
         let contents = archive::read(input, &mut |content, claimed| arrivals.receive(content, claimed));
-        let importer = Importer { job: self, contents: &contents, arrivals: &arrivals, import };
+        let importer = Importer {
+            job: self,
+            contents: &contents,
+            arrivals: &arrivals,
+            import,
+            manifests: Default::default(),
+            memory: Cell::new(0),
+        };
         let entries = match (importer.entries(), &contents.error) {
             (Err(_), Some(_)) => Vec::new(),
             (entries, _) => entries?,
@@ -73,9 +84,15 @@ impl Job<'_> {
         }
         // Attachments first, so that an image is never there without its signatures.
         candidates.sort_by_key(|it| !it.is_attachment);
-        for Candidate { label, image, error, .. } in candidates {
-            let image = error.map_or_else(|| image.context("it has no name"), Err);
-            report.add(label, image.and_then(|image| importer.publish(&image)));
+        let mut unsigned = HashSet::new();
+        for Candidate { label, image, error, is_attachment, ties, .. } in candidates {
+            let published = error.map_or_else(|| image.context("it has no name"), Err).and_then(|image| {
+                let is_whole = is_attachment || !ties.iter().any(|tie| unsigned.contains(tie));
+                ensure!(is_whole, "a signature or referrer of it could not be stored");
+                importer.publish(&image)
+            });
+            unsigned.extend(ties.into_iter().filter(|_| is_attachment && published.is_err()));
+            report.add(label, published);
         }
         report.images.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(report)
@@ -100,6 +117,9 @@ struct Importer<'a> {
     contents: &'a Contents,
     arrivals: &'a Arrivals,
     import: &'a Import,
+    manifests: RefCell<HashMap<Digest, Arc<Manifest>>>,
+    /// Roughly what the manifests, and each name's account of them, take.
+    memory: Cell<usize>,
 }
 
 impl Importer<'_> {
@@ -162,8 +182,9 @@ impl Importer<'_> {
 
     fn name(&self, label: &str, digest: &Digest) -> Result<ImageName> {
         let (mut name, promised) = names::name_for(label, digest, self.import.name.as_deref())?;
-        // Podman's name for what was built locally. In a request it means this registry, and so no registry.
-        if name.name.registry.as_str() == "localhost" && self.contents.seal.is_none() {
+        // What Podman built, or came from a developer's registry. In a request such a name means this
+        // registry, and so no registry.
+        if name.name.registry.is_localhost_name() && self.contents.seal.is_none() {
             name.name = ImageName::split(name.name.repository.as_str())?.0;
         }
         if let Some(promised) = promised.filter(|promised| promised != digest) {
@@ -174,17 +195,39 @@ impl Importer<'_> {
 
     fn manifest(&self, digest: &Digest, media_type: Option<&str>) -> Result<Arc<Manifest>> {
         ensure!(!self.contents.damaged.contains(digest), "the archive's copy of {digest} is damaged");
-        let bytes = read_document(self.arrivals, digest).with_context(|| format!("it lacks {digest}"))?;
-        Ok(Arc::new(
-            Manifest::parse(bytes.into(), digest.clone(), media_type).with_context(|| digest.clone())?,
-        ))
+        ensure!(
+            self.memory.get() <= MAX_MANIFEST_MEMORY,
+            "the archive has too many manifests for one import"
+        );
+        let mut manifests = self.manifests.borrow_mut();
+        let manifest = match manifests.get(digest) {
+            Some(manifest) => manifest.clone(),
+            None => {
+                let bytes =
+                    read_document(self.arrivals, digest).with_context(|| format!("it lacks {digest}"))?;
+                self.memory.update(|memory| memory + bytes.len());
+                let manifest = Manifest::parse(bytes.into(), digest.clone(), media_type)
+                    .with_context(|| digest.clone())?;
+                manifests.entry(digest.clone()).or_insert(Arc::new(manifest)).clone()
+            }
+        };
+        self.memory
+            .update(|memory| memory + (manifest.layers.len() + manifest.children.len()) * size_of::<Child>());
+        Ok(manifest)
     }
 
     /// A bundle says which platforms it has. Other archives may have manifests without their layers.
     fn child(&self, image: &ImageName, child: &Child) -> Result<Option<Arc<Manifest>>> {
         let load = || self.manifest(&child.digest, Some(&child.media_type));
         if let Some(seal) = &self.contents.seal {
-            return seal.manifests.contains(&child.digest).then(load).transpose();
+            let is_listed = seal.manifests.contains(&child.digest);
+            let is_inside = || self.contents.files.values().any(|digest| *digest == child.digest);
+            ensure!(
+                is_listed || !is_inside(),
+                "the bundle's list of manifests has been altered: it omits {}",
+                child.digest
+            );
+            return is_listed.then(load).transpose();
         }
         if !self.contents.damaged.contains(&child.digest) && self.arrivals.size_of(&child.digest).is_none() {
             return Ok(None);

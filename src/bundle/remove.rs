@@ -19,10 +19,12 @@ struct Member {
 }
 
 /// Takes out of `members` the images that `name` means, and what is attached to them alone. A
-/// digest means every image that has it at the top.
+/// digest means the image kept under it, or else every image that has it at the top.
 fn take_family(members: &mut Vec<Member>, name: &ImageName) -> Vec<Member> {
-    let is_meant =
-        |it: &mut Member| it.name == *name || ImageName::by_digest(&it.name.name, &it.digest) == *name;
+    let is_exact = members.iter().any(|it| it.name == *name && it.kept.is_some());
+    let is_meant = |it: &mut Member| {
+        it.name == *name || (!is_exact && ImageName::by_digest(&it.name.name, &it.digest) == *name)
+    };
     let mut family: Vec<Member> = members.extract_if(.., is_meant).collect();
     let has = |members: &[Member], digest: &Digest| {
         members.iter().any(|it| it.name.name == name.name && it.content.contains(digest))

@@ -63,7 +63,7 @@ impl DockerConfig {
     /// `path` may be the directory that holds the file, as when a Secret is mounted whole.
     pub fn load(path: &Path) -> Result<Self> {
         let inside = [".dockerconfigjson", "config.json", ".dockercfg"].map(|name| path.join(name));
-        let path = inside.iter().find(|file| file.exists()).map_or(path, |file| file);
+        let path = inside.iter().find(|file| super::watched::exists(file)).map_or(path, |file| file);
         Self::parse(&read_text(path)?).with_context(|| path.display().to_string())
     }
 

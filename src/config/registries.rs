@@ -12,7 +12,7 @@ use crate::oci::Host;
 #[derive(Debug, Default)]
 pub struct Registries {
     /// By registry, with Docker Hub under `docker.io`.
-    pub mirrors: HashMap<Host, Mirror>,
+    pub mirrors: HashMap<Host, Mirror, ahash::RandomState>,
     /// The `"*"` entry.
     pub wildcard: Option<Mirror>,
     /// By the `host[:port]` of an endpoint.

@@ -44,8 +44,7 @@ impl RoutingFlags {
     pub fn registries_file(&self) -> Option<&Path> {
         let default = Path::new(DEFAULT_REGISTRIES);
         self.registries.as_deref().or_else(|| {
-            // Read rather than looked for, so that it is noticed if it appears.
-            let exists = super::watched::read(default, 0).is_ok() || default.exists();
+            let exists = super::watched::exists(default);
             (self.has_default_file.fetch_or(exists, Relaxed) || exists).then_some(default)
         })
     }

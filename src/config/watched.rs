@@ -4,8 +4,10 @@
 //! Kubernetes updates a mounted Secret.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -43,9 +45,28 @@ pub(super) fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     bytes
 }
 
+/// Whether a file is there, and has its coming or going noticed.
+pub(super) fn exists(path: &Path) -> bool {
+    read(path, 0).is_ok() || path.exists()
+}
+
+/// A pipe, as from `--registries <(…)`, can be read only once.
+static READ_FROM_PIPES: Mutex<BTreeMap<PathBuf, Vec<u8>>> = Mutex::new(BTreeMap::new());
+
+fn read_file(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    if let Some(bytes) = READ_FROM_PIPES.lock().get(path) {
+        return Ok(bytes.clone());
+    }
+    let (file, mut bytes) = (File::open(path)?, Vec::new());
+    (&file).take(limit).read_to_end(&mut bytes)?;
+    if limit > 0 && file.metadata()?.file_type().is_fifo() {
+        READ_FROM_PIPES.lock().insert(path.to_owned(), bytes.clone());
+    }
+    Ok(bytes)
+}
+
 fn read_source(path: &Path, limit: u64) -> (io::Result<Vec<u8>>, Source) {
-    let mut bytes = Vec::new();
-    let bytes = File::open(path).and_then(|file| file.take(limit).read_to_end(&mut bytes)).map(|_| bytes);
+    let bytes = read_file(path, limit);
     let content = bytes.as_ref().ok().map(|bytes| Digest::of(Algorithm::Sha256, bytes));
     (bytes, Source { path: path.to_owned(), limit, content })
 }
@@ -97,10 +118,6 @@ pub trait Reload: Send + Sync {
 impl<T: Send + Sync> Reload for Watched<T> {
     fn reload(&self, forced: bool) {
         let mut sources = self.sources.lock();
-        // A pipe, as from `--registries <(…)`, has nothing more to give.
-        if sources.iter().any(|source| source.path.metadata().is_ok_and(|it| !it.is_file() && !it.is_dir())) {
-            return;
-        }
         let look =
             || sources.iter().map(|source| read_source(&source.path, source.limit).1).collect::<Vec<_>>();
         if !forced {
@@ -144,6 +161,21 @@ impl<T: Send + Sync> Reload for Watched<T> {
 mod tests {
     use super::*;
     use crate::config::text::read_text;
+
+    #[test]
+    fn a_pipe_among_the_files_does_not_stop_the_others_being_followed() {
+        let (pipe, mut writer) = io::pipe().unwrap();
+        io::Write::write_all(&mut writer, b"piped ").unwrap();
+        drop(writer);
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let paths =
+            [format!("/dev/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&pipe)).into(), file.path().to_owned()];
+        let load = move || Ok((read_text(&paths[0])? + &read_text(&paths[1])?, Vec::new()));
+        let watched = Watched::new("test", load).unwrap();
+        std::fs::write(file.path(), "changed").unwrap();
+        watched.reload(false);
+        assert_eq!(**watched.get(), "piped changed");
+    }
 
     #[test]
     fn a_file_that_another_names_is_followed_even_from_before_it_exists() {

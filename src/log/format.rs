@@ -1,5 +1,6 @@
 //! One log line. Whatever a value holds, it stays one value on one line.
 
+use std::cell::RefCell;
 use std::fmt::{self, Write};
 use std::time::SystemTime;
 
@@ -20,13 +21,14 @@ pub struct Line {
 impl Line {
     pub fn new(format: Format, level: Level) -> Self {
         let mut text = String::with_capacity(512);
-        let time = humantime::format_rfc3339_millis(SystemTime::now().max(SystemTime::UNIX_EPOCH));
-        let _ = match format {
-            Format::Text => write!(text, "{time} {}", level.as_str()),
-            Format::Json => {
-                write!(text, r#"{{"time":"{time}","level":"{}""#, level.as_str().to_ascii_lowercase())
-            }
-        };
+        if format == Format::Json {
+            text.push_str(r#"{"time":""#);
+        }
+        push_time(&mut text);
+        match format {
+            Format::Text => text.extend([" ", level.as_str()]),
+            Format::Json => text.extend([r#"","level":""#, &level.as_str().to_ascii_lowercase(), "\""]),
+        }
         Self { format, text }
     }
 
@@ -72,6 +74,20 @@ impl Line {
         }
         self.text.push_str(quote);
     }
+}
+
+/// RFC 3339, to the millisecond. A busy thread formats it once for many lines.
+fn push_time(text: &mut String) {
+    thread_local! {
+        static LAST: RefCell<(u128, String)> = const { RefCell::new((u128::MAX, String::new())) };
+    }
+    let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    LAST.with_borrow_mut(|(millis, formatted)| {
+        if std::mem::replace(millis, since_1970.as_millis()) != since_1970.as_millis() {
+            *formatted = humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + since_1970).to_string();
+        }
+        text.push_str(formatted);
+    });
 }
 
 impl Visit for Line {

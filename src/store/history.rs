@@ -19,6 +19,8 @@ const MAX_MISSES: usize = 4096;
 /// While only times change, the file is written this seldom.
 const SAVE_TIMES_AFTER_SECONDS: u64 = 300;
 
+type ByImage<V> = DashMap<ImageName, V, ahash::RandomState>;
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pull {
     pub digest: Digest,
@@ -28,8 +30,8 @@ pub struct Pull {
 
 #[derive(Default)]
 pub struct History {
-    pulls: DashMap<ImageName, Pull>,
-    misses: DashMap<ImageName, u64>,
+    pulls: ByImage<Pull>,
+    misses: ByImage<u64>,
     /// The time of the latest pull that was dropped for lack of room.
     dropped: AtomicU64,
     has_new_entries: AtomicBool,
@@ -49,7 +51,7 @@ pub fn seconds_now() -> u64 {
 }
 
 /// Drops the oldest eighth of a full map, and returns the latest time among those.
-fn make_room<V>(map: &DashMap<ImageName, V>, limit: usize, time: fn(&V) -> u64) -> Option<u64> {
+fn make_room<V>(map: &ByImage<V>, limit: usize, time: fn(&V) -> u64) -> Option<u64> {
     if map.len() < limit {
         return None;
     }
@@ -121,7 +123,7 @@ impl Store {
     }
 
     pub(super) fn load_history(&self) -> std::io::Result<()> {
-        fn fill<V>(map: &DashMap<ImageName, V>, saved: BTreeMap<String, V>) {
+        fn fill<V>(map: &ByImage<V>, saved: BTreeMap<String, V>) {
             for (name, value) in saved {
                 name.parse().ok().and_then(|name| map.insert(name, value));
             }

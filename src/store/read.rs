@@ -9,7 +9,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 const CHUNK_BYTES: usize = 128 << 10;
-const MAX_SPARE_BUFFERS: usize = 32;
+const MAX_SPARE_BUFFERS: usize = 16;
 
 /// Zeroing a new buffer costs about as much as filling it.
 static SPARE_BUFFERS: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());

@@ -1,6 +1,6 @@
 //! The recent past, kept in memory for the status page.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -49,7 +49,8 @@ pub struct Traffic {
 #[derive(Clone)]
 pub struct Image {
     pub name: String,
-    pub is_pushed: bool,
+    /// Why it is here, unless it is only cached.
+    pub badge: Option<&'static str>,
     pub tags: Vec<String>,
 }
 
@@ -154,23 +155,31 @@ impl Board {
                 words.iter().all(|word| format!("{}:{tag}", image.name).to_lowercase().contains(word))
             };
             let tags: Vec<String> = image.tags.iter().filter(is_wanted).cloned().collect();
-            (!tags.is_empty()).then(|| Image { name: image.name.clone(), is_pushed: image.is_pushed, tags })
+            (!tags.is_empty()).then(|| Image { name: image.name.clone(), badge: image.badge, tags })
         });
         (found.by_ref().take(MAX_IMAGES_SHOWN).collect(), found.count())
     }
 }
 
 fn list_images(store: &Store) -> std::io::Result<Vec<Image>> {
-    let image = |name: String, is_pushed, tags: Vec<crate::oci::Tag>| Image {
+    let image = |name: String, badge, tags: Vec<crate::oci::Tag>| Image {
         name,
-        is_pushed,
+        badge,
         tags: tags.iter().map(ToString::to_string).collect(),
     };
     let mut images = Vec::new();
     for repository in store.catalog()? {
-        images.push(image(repository.to_string(), true, store.pushed_tags(&repository)?));
+        images.push(image(repository.to_string(), Some("pushed"), store.pushed_tags(&repository)?));
     }
-    images.extend(store.tag_names()?.into_iter().map(|(name, tags)| image(name.to_string(), false, tags)));
+    images.extend(store.tag_names()?.into_iter().map(|(name, tags)| image(name.to_string(), None, tags)));
+    let mut kept = BTreeMap::<_, Vec<_>>::new();
+    for (name, kept_image) in store.kept().images() {
+        if let crate::oci::Reference::Tag(tag) = name.reference {
+            kept.entry((name.name.to_string(), kept_image.reason.as_str())).or_default().push(tag);
+        }
+    }
+    kept.values_mut().for_each(|tags| tags.sort());
+    images.extend(kept.into_iter().map(|((name, reason), tags)| image(name, Some(reason), tags)));
     images.sort_by(|left, right| left.name.cmp(&right.name));
     Ok(images)
 }

@@ -174,3 +174,16 @@ fn a_bad_list_or_inventory_is_refused_with_its_line() {
     }
     assert_eq!(site.upstream.count("/"), 0);
 }
+
+#[test]
+fn a_platform_cannot_be_dropped_by_altering_the_list_of_manifests() {
+    let mut update = Update::new();
+    let index = update.site.add_platforms();
+    update.files = unpack(&update.site.export("team/app:multi --platform all"));
+    let child = &index.images[1].manifest.digest;
+    let other = format!("sha256:{}", "0".repeat(64));
+    let altered = update.edited("pullgate-bundle.json", |seal| {
+        *seal = str::from_utf8(seal).unwrap().replace(child, &other).into()
+    });
+    update.refuses_bytes(&altered, &["altered", child]);
+}

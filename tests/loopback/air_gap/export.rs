@@ -143,3 +143,22 @@ fn variables_do_not_choose_what_a_command_acts_on() {
     assert_mentions(&near.fails("export -o y.tar"), &["name some images"]);
     assert_mentions(&near.fails("export team/app:v1"), &["--output"]);
 }
+
+#[test]
+fn freeing_what_a_tag_moved_from_spares_another_tag_on_it() {
+    let site = Site::start();
+    site.upstream.add_image(APP, "latest", &site.image);
+    let far = far_with(&site.export("team/app:v1 team/app:latest"));
+    site.upstream.add_image(APP, "latest", &Image::small("newer"));
+    far.launch().run_on("import -", &site.export("team/app:latest"));
+    far.launch().run(&format!("rm team/app@{}", site.image.manifest.digest));
+    hub(&far, APP).pull("v1", &site.image);
+    assert_mentions(&String::from_utf8_lossy(&far.get("/").body), &["docker.io/team/app", "imported"]);
+}
+
+#[test]
+fn an_image_without_an_index_is_checked_against_the_platform() {
+    let site = Site::start();
+    let remarks = site.gate.launch().remarks("export team/app:v1 --platform linux/s390x -o other.tar");
+    assert_mentions(&remarks, &["warning", "has no linux/s390x"]);
+}

@@ -177,3 +177,10 @@ fn a_layout_without_full_names_takes_them_from_the_flag() {
     far.write("archive", archive);
     assert_mentions(&far.fails("import archive"), &[":v1", &bare.manifest.digest, "--name"]);
 }
+
+#[test]
+fn an_image_saved_from_a_developers_registry_pulls_by_the_name_it_had() {
+    let image = Image::small("dev");
+    let files = layout("", &[(&image, json!({CONTAINERD: "registry.localhost:5001/app:1", REF: "1"}))]);
+    import(&pack(&files), "").0.start().repo("registry.localhost:5001/app").pull("1", &image);
+}
