@@ -89,6 +89,7 @@ mod upstream {
     mod redirects;
     mod resuming;
     mod rewrites;
+    mod shared_mirrors;
     mod tls;
     mod tokens;
     mod wrong_bytes;

@@ -1,6 +1,7 @@
 //! Tests that need root: small file systems, and network namespaces without a network.
 
 mod full_disk;
+mod guard;
 mod no_network;
 
 use std::process::Command;

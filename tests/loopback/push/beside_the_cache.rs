@@ -208,3 +208,25 @@ fn pushed_content_stands_outside_the_cap() {
     site.pull();
     wait_until("the staging area to empty", || site.gate.files("staging").is_empty());
 }
+
+#[test]
+fn an_offline_push_keeps_a_layer_that_its_head_found_under_another_name() {
+    let (gate, image) =
+        (crate::site::pullgate().args(["--offline", "--allow-push"]).start(), Image::small("loaded"));
+    gate.repo("team/app").push("v1", &image);
+    let hosted = gate.repo("quay.test/team/app");
+    for blob in image.blobs() {
+        hosted.head_blob(blob).has_status(200);
+    }
+    hosted.put_manifest("v2", &image.manifest).has_status(201);
+    hosted.pull("v2", &image);
+}
+
+#[test]
+fn a_refused_index_does_not_make_the_repository_local() {
+    let site = Site::start().warmed();
+    let absent = Image::small("absent").manifest;
+    let index = testkit::Index::listing(vec![site.image.manifest.descriptor(), absent.descriptor()]);
+    site.gate.repo(APP).put_manifest("both", &index).is_error(400).mentions(&[&absent.digest]);
+    site.gate.repo(APP).pull("v1", &site.image);
+}
