@@ -24,6 +24,8 @@ use crate::{admin, maintenance};
 
 /// Enough to keep a disk busy. More only queue inside the kernel, with a stack each.
 const MAX_BLOCKING_THREADS: usize = 64;
+/// A turn of a download moves hundreds of kilobytes, so the default of 61 keeps new requests waiting.
+const TASKS_BETWEEN_SOCKET_POLLS: u32 = 15;
 /// How long disk work in progress gets once everything else has stopped.
 const DISK_GRACE: Duration = Duration::from_secs(3);
 const FILE_POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -34,6 +36,7 @@ pub fn run(settings: &Settings) -> Result<()> {
     let store = Store::open(&settings.data_dir, Limits::from(&settings.flags.cache))?;
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .max_blocking_threads(MAX_BLOCKING_THREADS)
+        .event_interval(TASKS_BETWEEN_SOCKET_POLLS)
         .enable_all()
         .build()?;
     let served = runtime.block_on(serve(settings, &store, &routing));

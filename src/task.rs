@@ -1,5 +1,6 @@
 //! Moves disk and hash work off the runtime's threads.
 
+use std::cell::Cell;
 use std::future::pending;
 use std::io;
 use std::panic::resume_unwind;
@@ -19,7 +20,10 @@ where
     T: Send + 'static,
     F: FnOnce() -> T + Send + 'static,
 {
-    let thread = tokio::task::spawn_blocking(work);
+    let thread = tokio::task::spawn_blocking(|| {
+        give_way_to_requests();
+        work()
+    });
     async {
         match thread.await.map_err(tokio::task::JoinError::try_into_panic) {
             Ok(value) => value,
@@ -27,6 +31,17 @@ where
             // The runtime is shutting down and is about to drop this future too.
             Err(Err(_)) => pending().await,
         }
+    }
+}
+
+/// Downloads can keep dozens of these threads busy, and a cached manifest must not queue behind
+/// them for a core. Only Linux has priorities per thread.
+fn give_way_to_requests() {
+    thread_local! {
+        static HAS_GIVEN_WAY: Cell<bool> = const { Cell::new(false) };
+    }
+    if cfg!(target_os = "linux") && !HAS_GIVEN_WAY.replace(true) {
+        let _ = rustix::process::nice(10);
     }
 }
 

@@ -3,14 +3,14 @@
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::files::{self, Durability, STAGED_PREFIX, present};
 use super::layout::{Layout, Tier};
 use super::ledger::{Item, Moment, on_disk};
-use super::{Limits, Store, scan};
+use super::scan::{Listing, joined};
+use super::{Limits, Store};
 
 const FORMAT: &str = "pullgate store 1";
 
@@ -107,7 +107,7 @@ impl Store {
         })?;
         std::thread::scope(|scope| {
             let tags = scope.spawn(|| self.index_tags());
-            self.index_blobs().and(tags.join().unwrap_or_else(|panic| resume_unwind(panic)))
+            self.index_blobs().and(joined(tags))
         })?;
         self.index_partials()?;
         self.index_repositories()?;
@@ -119,12 +119,16 @@ impl Store {
 
     /// Reads directories and file sizes only: no file is opened.
     fn index_blobs(&self) -> io::Result<()> {
-        scan::stat_all(&self.layout.blobs(Tier::Cache), |digest, size, _| {
-            // A crash can leave a copy here of a blob that was pushed. Evicting it costs nothing.
-            self.ledger.set(Item::Blob(digest.clone()), on_disk(size), Moment::default());
-            Ok(())
+        let records = std::thread::scope(|scope| {
+            let records = scope.spawn(|| Listing::of(&self.layout.records(Tier::Cache)));
+            Listing::of(&self.layout.blobs(Tier::Cache))?.stat_all(|digest, size, _| {
+                // A crash can leave a copy here of a blob that was pushed. Evicting it costs nothing.
+                self.ledger.set(Item::Blob(digest.clone()), on_disk(size), Moment::default());
+                Ok(())
+            })?;
+            joined(records)
         })?;
-        scan::stat_all(&self.layout.records(Tier::Cache), |digest, size, modified| {
+        records.stat_all(|digest, size, modified| {
             let item = Item::Blob(digest.clone());
             match self.ledger.bytes(&item) {
                 Some(bytes) => self.ledger.set(item, bytes + on_disk(size), modified.into()),

@@ -31,6 +31,8 @@ pub struct Partial {
     store: Arc<Store>,
     path: Arc<Path>,
     pub spool: Arc<Spool>,
+    /// The kernel takes one write to a file at a time, and the others would spin while they wait.
+    writing: parking_lot::Mutex<()>,
 }
 
 /// Present while the file has gaps: how many leading bytes are whole.
@@ -95,6 +97,7 @@ impl Store {
     fn partial(self: &Arc<Self>, path: Arc<Path>, file: File, space: Reservation) -> Partial {
         Partial {
             store: self.clone(),
+            writing: Default::default(),
             path,
             spool: Arc::new(Spool { file: Arc::new(file), space, lease: OnceLock::new() }),
         }
@@ -142,6 +145,7 @@ impl Partial {
         if on_disk(end) + BLOCK > self.spool.space.bytes() {
             self.reserve(end + GROWTH).or_else(|_| self.reserve(end))?;
         }
+        let _turn = self.writing.lock();
         files::write_chunks_at(&self.spool.file, chunks, offset)?;
         self.spool.space.note_written(end - offset);
         Ok(end)
