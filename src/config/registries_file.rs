@@ -10,8 +10,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::bail;
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD_NO_PAD;
 
 use self::report::Report;
 use super::text::read_text;
@@ -274,14 +272,8 @@ impl Reader {
             return Ok(Some(Credentials::IdentityToken(Secret::new(token.trim()))));
         }
         if let Some((node, base64)) = encoded.zip(text(encoded, "auth")?) {
-            let base64: String = base64.split_whitespace().collect();
-            let decoded = STANDARD_NO_PAD.decode(base64.trim_end_matches('=')).ok();
-            let decoded = decoded.and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or_default();
-            // `echo user:password | base64` leaves a line break.
-            let pair = decoded.trim_end_matches(['\r', '\n']).split_once(':');
-            let pair =
-                pair.ok_or_else(|| Remark::new(node.line, "auth must be the base64 of user:password"))?;
-            return Ok(Some(login(pair.0, pair.1)));
+            let malformed = || Remark::new(node.line, "auth must be the base64 of user:password");
+            return Credentials::from_base64(base64).map(Some).ok_or_else(malformed);
         }
         match password {
             Some(_) => Err(Remark::new(node.line, "there is a password but no username")),

@@ -62,7 +62,7 @@ impl Arrivals {
                 }
             }
             drop(sender);
-            writer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            super::scan::joined(writer)
         })
     }
 
