@@ -1,6 +1,7 @@
 //! One download per blob, in a task that no client owns. Every client reads behind it.
 
 mod bandwidth;
+mod connection;
 mod download;
 mod job;
 mod parallel;
@@ -19,6 +20,7 @@ use self::bandwidth::Bandwidth;
 pub use self::progress::Origin;
 use self::progress::{End, Progress};
 pub use self::reader::Reader;
+use crate::nearby::Nearby;
 use crate::oci::{Digest, RemoteName};
 use crate::store::Store;
 use crate::upstream::{Plan, Upstreams};
@@ -54,6 +56,7 @@ impl Fill {
 pub struct Fills {
     store: Arc<Store>,
     upstreams: Arc<Upstreams>,
+    pub nearby: Option<Arc<dyn Nearby>>,
     /// For each digest, a fill per repository, oldest first. A later one follows an earlier one if
     /// it can show that its repository has the same bytes.
     running: DashMap<Digest, Vec<Arc<Fill>>>,
@@ -80,12 +83,14 @@ impl Fills {
     pub fn new(
         store: Arc<Store>,
         upstreams: Arc<Upstreams>,
+        nearby: Option<Arc<dyn Nearby>>,
         bytes_per_second: Option<u64>,
         parallel_ranges: bool,
     ) -> Self {
         Self {
             store,
             upstreams,
+            nearby,
             running: DashMap::new(),
             slots: Arc::new(Semaphore::new(MAX_FILLS)),
             doubts: download::Doubts::default(),

@@ -18,6 +18,7 @@ mod listen;
 mod log;
 mod maintenance;
 mod metrics;
+mod nearby;
 mod oci;
 mod pull;
 mod push;

@@ -7,6 +7,7 @@ mod kept;
 mod listings;
 mod manifests;
 mod operator;
+mod pointers;
 mod prefetch;
 mod recent;
 
@@ -19,8 +20,9 @@ use http::HeaderValue;
 pub use self::blobs::{Blob, BlobSource, Intent};
 use crate::config::Watched;
 use crate::fill::{DownloadReport, Fills};
+use crate::nearby::Source;
 use crate::oci::{Host, Invalid, RemoteName, Repository};
-use crate::resolve::{Asked, Facts, Remote, Resolver, Route, Target, Unroutable};
+use crate::resolve::{Asked, Facts, Remote, Resolver, Target, Unroutable};
 use crate::store::Store;
 use crate::upstream::{Failures, Plan, Upstreams};
 
@@ -45,8 +47,8 @@ pub struct Call {
 pub struct Trace {
     pub target: Option<Target>,
     pub outcome: Option<Outcome>,
-    /// The endpoint that answered, if one was asked.
-    pub route: Option<Route>,
+    /// Who answered, if anyone was asked.
+    pub source: Option<Source>,
     /// Why a stale copy was served.
     pub trouble: Option<String>,
     /// This is the first request for a blob that was fetched ahead of it.

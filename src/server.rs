@@ -136,6 +136,7 @@ fn assemble(settings: &Settings, store: &Arc<Store>, routing: &Arc<Watched<Resol
     let fills = Fills::new(
         store.clone(),
         upstreams.clone(),
+        None,
         flags.bandwidth_limit.map(|rate| rate.0),
         !flags.no_parallel_ranges,
     );

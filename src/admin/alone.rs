@@ -37,7 +37,7 @@ impl Alone {
         };
         let timeout = fetch.map_or(Duration::ZERO, |flags| flags.dial.upstream_timeout);
         let upstreams = Arc::new(Upstreams::new(resolver.clone(), timeout)?);
-        let fills = Arc::new(Fills::new(store.clone(), upstreams.clone(), None, true));
+        let fills = Arc::new(Fills::new(store.clone(), upstreams.clone(), None, None, true));
         let offline = fetch.is_none_or(|flags| flags.dial.offline);
         let policy = Policy { tag_ttl: Duration::ZERO, strict_tags: false, offline, prefetch: false };
         let puller = Arc::new(Puller::new(store.clone(), upstreams, fills, resolver, policy));

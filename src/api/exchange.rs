@@ -9,6 +9,7 @@ use tracing::Level;
 use super::route::{Resource, Route};
 use super::status::{Board, Pull};
 use crate::metrics::{METRICS, RequestSeries};
+use crate::nearby::Source;
 use crate::pull::{Outcome, Trace};
 use crate::resolve::Target;
 
@@ -136,8 +137,9 @@ impl Exchange {
                     client = &*self.witness.client,
                     user = self.notes.user,
                     name,
-                    endpoint = trace.route.as_ref().map(|route| route.endpoint.as_str()),
-                    upstream_name = trace.route.as_ref().map(|route| route.repository.as_str()),
+                    endpoint = trace.source.as_ref().map(Source::label),
+                    upstream_name =
+                        trace.source.as_ref().and_then(Source::route).map(|route| route.repository.as_str()),
                     cache = trace.outcome.map(cache_result),
                     error = self.error(),
                 )
@@ -176,15 +178,16 @@ impl Exchange {
 
     fn show(&self, name: &str, now: Instant) {
         let reference = self.path.rsplit('/').next().unwrap_or_default();
-        let route = self.notes.trace.route.as_ref();
+        let source = self.notes.trace.source.as_ref();
         let describe = || Pull {
             when: now,
             client: self.witness.client.clone(),
             name: name.to_owned(),
             reference: format!("{}{reference}", if reference.contains(':') { '@' } else { ':' }),
             result: self.outcome().map_or("failed", cache_result),
-            endpoint: route.map(|route| route.endpoint.to_string()),
-            rewritten: route
+            endpoint: source.map(|source| source.label().to_owned()),
+            rewritten: source
+                .and_then(Source::route)
                 .map(|route| route.repository.to_string())
                 .filter(|sent| name.split_once('/').is_none_or(|(_, asked)| asked != sent)),
             error: self.error().map(crate::oci::excerpt),

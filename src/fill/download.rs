@@ -1,15 +1,18 @@
-//! A blob's bytes in order, over as many connections and endpoints as it takes.
+//! A blob's bytes in order, over as many connections, endpoints and nearer places as it takes.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, Bytes};
+use futures_util::future::Either;
 use futures_util::{Stream, stream};
 use quick_cache::sync::Cache;
 use tokio::time::{Instant, sleep};
 
+use super::connection::{Body, Connection};
 use super::{Fills, Order};
 use crate::config::Endpoint;
+use crate::nearby::{Place, Search, Source, Supply, When, upstream_or};
 use crate::oci::Digest;
 use crate::resolve::Route;
 use crate::upstream::{BlobBody, Cause, Failure, Failures, Need, Plan, Visit};
@@ -45,8 +48,10 @@ pub struct Download {
     range_end: Option<u64>,
     pub size: Option<u64>,
     connection: Option<Connection>,
-    /// The last endpoint connected to.
-    pub route: Option<Route>,
+    /// Where else to look, before the upstream and when it is out.
+    pub search: Option<Box<dyn Search>>,
+    /// Where the last connection went.
+    pub source: Option<Source>,
     /// Set if that endpoint labelled the bytes gzip: whether they are being decoded.
     decoding: Option<bool>,
     /// Something about the reply suggests that it is not the blob.
@@ -59,20 +64,15 @@ pub struct Download {
     last_progress: Instant,
 }
 
-struct Connection {
-    body: BlobBody,
-    /// The offset of the first byte of `pending`.
-    offset: u64,
-    pending: Bytes,
-}
-
 impl Download {
     pub fn new(fills: Arc<Fills>, order: Arc<Order>, mut plan: Plan, position: u64) -> Self {
         let is_corrupt = |route: &Route| {
             fills.doubts.0.get(&(order.digest.clone(), route.endpoint.clone())) == Some(Doubt::Corrupt)
         };
         plan.routes.sort_by_key(is_corrupt);
+        let nearby = fills.nearby.clone();
         Self {
+            search: nearby.map(|nearby| nearby.search(&order.name, &order.digest, order.described_size)),
             fills,
             order,
             plan,
@@ -80,7 +80,7 @@ impl Download {
             range_end: None,
             size: None,
             connection: None,
-            route: None,
+            source: None,
             decoding: None,
             looks_wrong: false,
             is_spliced: position > 0,
@@ -92,13 +92,19 @@ impl Download {
 
     /// Another download, of one range from the same endpoint.
     pub fn of_range(&self, range: std::ops::Range<u64>) -> Self {
-        let plan = Plan { routes: self.route.iter().cloned().collect(), via: self.plan.via.clone() };
+        let plan = Plan { routes: self.route().into_iter().cloned().collect(), via: self.plan.via.clone() };
         Self {
             range_end: Some(range.end),
-            route: self.route.clone(),
+            search: None,
+            source: self.source.clone(),
             size: self.size,
             ..Self::new(self.fills.clone(), self.order.clone(), plan, range.start)
         }
+    }
+
+    /// The endpoint of the last connection, if it went to one.
+    pub fn route(&self) -> Option<&Route> {
+        self.source.as_ref()?.route()
     }
 
     /// Whether more connections to the endpoint are likely to help and unlikely to harm.
@@ -107,7 +113,7 @@ impl Download {
         self.fills.parallel_ranges
             && self.decoding.is_none()
             && !self.looks_wrong
-            && self.route.as_ref().is_some_and(has_spare)
+            && self.route().is_some_and(has_spare)
     }
 
     /// Hangs up, to go on from `position`.
@@ -117,17 +123,34 @@ impl Download {
     }
 
     pub async fn connect(&mut self) -> Result<(), Failures> {
-        let open = |visit| self.request().send(visit);
-        let ((body, decoding), route) =
-            self.fills.upstreams.first_success(&self.plan, Need::Miss, open).await?;
-        let described = self.order.described_size;
+        let (request, position, described) = (self.request(), self.position, self.order.described_size);
+        let upstream =
+            self.fills.upstreams.first_success(&self.plan, Need::Miss, |visit| request.clone().send(visit));
+        let (search, size) = (&mut self.search, self.size.or(described));
+        let opened = match open_nearby(search, position, size, When::BeforeUpstream).await {
+            Some(found) => Either::Right(found),
+            None => {
+                let nearby = open_nearby(search, position, size, When::InOutage);
+                upstream_or(upstream, nearby, |failures| !failures.any(Cause::Loop)).await?
+            }
+        };
+        self.is_spliced |= position > 0;
+        let ((body, decoding), route) = match opened {
+            Either::Left(opened) => opened,
+            Either::Right((supply, place)) => {
+                (self.size, self.looks_wrong, self.decoding) = (size.or(supply.size), false, None);
+                self.source = Some(Source::Nearby(place.clone()));
+                self.connection = Some(Connection::new(Body::Nearby(supply, place), position));
+                return Ok(());
+            }
+        };
         self.size = self.size.or(body.size).or(described);
         self.looks_wrong = body.is_web_page
             || described.is_some_and(|size| Some(size) != self.size)
             || (decoding.is_some() && described.is_none());
-        self.is_spliced |= self.position > 0;
-        self.connection = Some(Connection { offset: body.start, pending: Bytes::new(), body });
-        (self.route, self.decoding) = (Some(route), decoding);
+        let start = body.start;
+        self.connection = Some(Connection::new(Body::Upstream(body), start));
+        (self.source, self.decoding) = (Some(Source::Upstream(route)), decoding);
         Ok(())
     }
 
@@ -169,29 +192,31 @@ impl Download {
         }
         // Reading to the end of the reply frees the connection for reuse.
         if let Some(mut connection) = self.connection.take_if(|_| self.position >= end) {
-            let _ = tokio::time::timeout(Duration::from_millis(20), connection.body.chunk()).await;
+            let _ = tokio::time::timeout(Duration::from_millis(20), connection.chunk()).await;
         }
         Ok(None)
     }
 
     async fn read(&mut self, end: u64) -> Result<Option<Bytes>, Failure> {
         let Some(connection) = &mut self.connection else { return Ok(None) };
-        if self.is_paced_by_client {
-            connection.body.give_up_slot();
+        if let (true, Body::Upstream(body)) = (self.is_paced_by_client, &mut connection.body) {
+            body.give_up_slot();
         }
+        // The limit is for the link to the upstream.
+        let bandwidth = self.fills.bandwidth.as_ref().filter(|_| !connection.is_nearby());
         loop {
             if connection.pending.is_empty() {
-                match connection.body.chunk().await? {
+                match connection.chunk().await? {
                     Some(chunk) => connection.pending = chunk,
                     None if self.size.is_none() => return Ok(None),
-                    None => return Err(connection.body.failure(Cause::Broken, "the download ended early")),
+                    None => return Err(connection.broken("the download ended early")),
                 }
             }
             // A server that ignored our range sends again what we have.
             let is_repeat = connection.offset < self.position;
             let wanted = if is_repeat { self.position } else { end } - connection.offset;
             let mut length = connection.pending.len().min(usize::try_from(wanted).unwrap_or(usize::MAX));
-            if let Some(bandwidth) = &self.fills.bandwidth {
+            if let Some(bandwidth) = bandwidth {
                 length = length.min(bandwidth.step());
                 bandwidth.spend(length, &self.order.asked_for).await;
             }
@@ -208,6 +233,11 @@ impl Download {
 
     /// Waits until the next try is due, or gives up with `trouble`.
     async fn prepare_to_resume(&mut self, trouble: Failures) -> Result<(), Failures> {
+        if self.connection.take_if(|connection| connection.is_nearby()).is_some() {
+            tracing::info!(digest = %self.order.digest, offset = self.position, error = %trouble, "resuming a download");
+            self.last_progress = Instant::now();
+            return Ok(());
+        }
         let patience = self.fills.upstreams.timeout * MAX_IDLE_TIMEOUTS;
         let was_connected = self.connection.take().is_some();
         // A range has the main download to fall back on.
@@ -229,7 +259,8 @@ impl Download {
         tracing::info!(digest = %self.order.digest, offset = self.position, error = %trouble, "resuming a download");
         if self.fruitless_tries > 0 || self.position == 0 {
             // This endpoint brought nothing, so the others go first.
-            self.plan.routes.sort_by_key(|route| Some(route) == self.route.as_ref());
+            let last = self.source.as_ref().and_then(Source::route);
+            self.plan.routes.sort_by_key(|route| Some(route) == last);
         }
         self.fruitless_tries += 1;
         sleep(pause).await;
@@ -239,15 +270,17 @@ impl Download {
     /// Describes bytes that hashed to `found`.
     pub fn wrong_bytes(&self, found: &Digest) -> Failure {
         let digest = &self.order.digest;
-        let source =
-            self.route.as_ref().map(|route| format!("{}/{}/blobs/", route.endpoint, route.repository));
+        let source = self.source.as_ref().map(|source| match source {
+            Source::Upstream(route) => format!("{}/{}/blobs/", route.endpoint, route.repository),
+            Source::Nearby(place) => format!("{} for ", place.label),
+        });
         let result = format!("wrong bytes: their digest is {found}");
         Failure::new(Cause::Nonsense, format!("{}{digest}", source.unwrap_or_default()), result)
     }
 
     /// Notes that the bytes had the wrong digest. True if the same endpoint may yet give the right ones.
     pub fn blame_wrong_bytes(&self) -> bool {
-        let Some(route) = &self.route else { return true };
+        let Some(route) = self.route() else { return true };
         let (doubts, key) = (&self.fills.doubts.0, (self.order.digest.clone(), route.endpoint.clone()));
         let doubt = match (self.decoding, doubts.get(&key)) {
             (Some(decoded), None | Some(Doubt::Corrupt)) => Doubt::Decode(!decoded),
@@ -259,7 +292,25 @@ impl Download {
     }
 }
 
-/// One try at connecting.
+/// The next nearer place whose copy has the right size.
+async fn open_nearby(
+    search: &mut Option<Box<dyn Search>>,
+    offset: u64,
+    size: Option<u64>,
+    when: When,
+) -> Option<(Supply, Place)> {
+    let search = search.as_mut()?;
+    loop {
+        let (supply, place) = search.open(offset, when).await?;
+        if supply.size.zip(size).is_none_or(|(offered, known)| offered == known) {
+            return Some((supply, place));
+        }
+        search.blame();
+    }
+}
+
+/// One try at connecting to an endpoint.
+#[derive(Clone)]
 struct Request {
     fills: Arc<Fills>,
     order: Arc<Order>,

@@ -13,6 +13,7 @@ use super::progress::{Attempt, Backing, End, Overflow, Progress};
 use super::writer::Writer;
 use super::{Fill, Fills, Order, parallel};
 use crate::metrics::METRICS;
+use crate::nearby::{Content, Search, Source};
 use crate::oci::Hasher;
 use crate::resolve::Route;
 use crate::store::{Partial, Provenance};
@@ -75,10 +76,10 @@ impl Job {
         &self.fill.order
     }
 
-    fn provenance(&self, supplier: Option<&Route>) -> Provenance {
+    fn provenance(&self, source: Option<&Source>) -> Provenance {
         Provenance {
             name: self.order().name.clone(),
-            supplier: supplier.map(Route::supplier),
+            supplier: source.and_then(Source::supplier),
             media_type: None,
         }
     }
@@ -91,17 +92,16 @@ impl Job {
     async fn share(&self, earlier: Vec<Arc<Fill>>) -> Result<Option<End>, Failures> {
         let digest = self.order().digest.clone();
         if let Ok(Some(blob)) = self.fills.store.run(move |store| store.find(&digest)).await {
-            let mut route = None;
+            let mut source = None;
             if !blob.is_linked_to(&self.order().name) {
-                route = self.confirm(|supplier| blob.came_from(supplier), Some(blob.size)).await?;
-                if route.is_none() {
-                    return Ok(None);
-                }
-                self.link().await;
+                let confirmed = self.confirm(|supplier| blob.came_from(supplier), Some(blob.size)).await?;
+                let Some(confirmed) = confirmed else { return Ok(None) };
+                self.link(&confirmed).await;
+                source = Some(confirmed);
             }
             let size = blob.size;
             self.publish(
-                Attempt { backing: Backing::Stored(blob), size: Some(size), route, headers_at: None },
+                Attempt { backing: Backing::Stored(blob), size: Some(size), source, headers_at: None },
                 size,
             );
             return Ok(Some(End::Verified));
@@ -122,7 +122,7 @@ impl Job {
         &self,
         supplied: impl Fn(&str) -> bool,
         size: Option<u64>,
-    ) -> Result<Option<Route>, Failures> {
+    ) -> Result<Option<Source>, Failures> {
         let all = &self.order().plan;
         let plan = Plan {
             routes: all.routes.iter().filter(|route| supplied(&route.supplier())).cloned().collect(),
@@ -130,16 +130,29 @@ impl Job {
         };
         let ask = |visit: Visit| async move { visit.blob_size(&self.order().digest).await };
         match self.fills.upstreams.first_success(&plan, Need::Miss, ask).await {
-            Ok((confirmed, route)) => Ok((confirmed.is_some() && confirmed == size).then_some(route)),
-            Err(failures) if plan.routes.len() == all.routes.len() => Err(failures),
+            Ok((confirmed, route)) => {
+                Ok((confirmed.is_some() && confirmed == size).then_some(Source::Upstream(route)))
+            }
+            Err(failures) if plan.routes.len() == all.routes.len() && self.fills.nearby.is_none() => {
+                Err(failures)
+            }
             Err(_) => Ok(None),
         }
     }
 
-    async fn link(&self) {
+    async fn link(&self, confirmed_by: &Source) {
         let (digest, provenance) = (self.order().digest.clone(), self.provenance(None));
-        if let Err(error) = self.fills.store.run(move |store| store.link(&digest, &provenance)).await {
-            self.warn_not_cached(&error);
+        let linked = self.fills.store.run(move |store| store.link(&digest, &provenance)).await;
+        self.note_filed(linked, Some(confirmed_by));
+    }
+
+    fn note_filed<T>(&self, filed: std::io::Result<T>, source: Option<&Source>) {
+        match (filed, &self.fills.nearby) {
+            (Err(error), _) => self.warn_not_cached(&error),
+            (Ok(_), Some(nearby)) => {
+                nearby.note_content(&self.order().name, Content::Blob(&self.order().digest), source)
+            }
+            (Ok(_), None) => {}
         }
     }
 
@@ -150,11 +163,10 @@ impl Job {
             news.wait_for(|it| it.attempt.is_some() || it.end.is_some()).await.ok()?.attempt.clone()
         };
         let Ok(Some(attempt)) = timeout(LEADER_WAIT, begun).await else { return Ok(None) };
-        let supplied =
-            |supplier: &str| attempt.route.as_ref().is_some_and(|route| route.supplier() == supplier);
-        if self.confirm(supplied, attempt.size).await?.is_none() {
+        let supplier = attempt.source.as_ref().and_then(Source::supplier);
+        let Some(confirmed) = self.confirm(|it| supplier.as_deref() == Some(it), attempt.size).await? else {
             return Ok(None);
-        }
+        };
         leader.order.asked_for.store(true, std::sync::atomic::Ordering::Relaxed);
         loop {
             let progress = news.borrow_and_update().clone();
@@ -167,7 +179,7 @@ impl Job {
             match end {
                 Some(End::Verified) => {
                     leader.retired().await;
-                    self.link().await;
+                    self.link(&confirmed).await;
                     return Ok(end);
                 }
                 Some(_) => return Ok(end),
@@ -182,9 +194,10 @@ impl Job {
             self.fills.store.run(move |store| store.resume(&name, &digest)).await.ok().flatten();
         let mut plan = self.order().plan.clone();
         let (mut wrong, mut second_chances) = (Vec::new(), SECOND_CHANCES);
+        let mut search = None;
         loop {
-            let WrongBytes { download, failure } =
-                match self.attempt(&plan, resumed.take(), wrong.is_empty()).await {
+            let WrongBytes { mut download, failure } =
+                match self.attempt(&plan, resumed.take(), search.take(), wrong.is_empty()).await {
                     Ok(End::Failed(failures)) => return End::Failed(Failures([wrong, failures.0].concat())),
                     Ok(end) => return end,
                     Err(wrong_bytes) => wrong_bytes,
@@ -192,10 +205,15 @@ impl Job {
             self.fill.progress.send_replace(Progress::default());
             tracing::warn!(name = %self.order().name, error = %failure, "discarded a download");
             wrong.push(failure);
+            search = download.search.take();
+            search.iter_mut().for_each(|search| search.blame());
+            if download.route().is_none() {
+                continue;
+            }
             if download.blame_wrong_bytes() && second_chances > 0 {
                 second_chances -= 1;
             } else {
-                plan.routes.retain(|route| Some(route) != download.route.as_ref());
+                plan.routes.retain(|route| Some(route) != download.route());
             }
             if plan.routes.is_empty() {
                 return End::Failed(Failures(wrong));
@@ -207,6 +225,7 @@ impl Job {
         &self,
         plan: &Plan,
         resumed: Option<(Partial, u64, Hasher)>,
+        search_so_far: Option<Box<dyn Search>>,
         may_split: bool,
     ) -> Result<End, WrongBytes> {
         let digest = &self.order().digest;
@@ -217,10 +236,13 @@ impl Job {
         // A crash came between the last byte and the rename.
         if let Some(partial) = partial.as_ref().filter(|_| hasher.digest() == *digest) {
             let backing = Backing::Spool(partial.spool.clone());
-            self.publish(Attempt { backing, size: Some(length), route: None, headers_at: None }, length);
+            self.publish(Attempt { backing, size: Some(length), source: None, headers_at: None }, length);
             return Ok(self.commit(partial.clone(), None).await);
         }
         let mut download = Download::new(self.fills.clone(), self.fill.order.clone(), plan.clone(), length);
+        if search_so_far.is_some() {
+            download.search = search_so_far;
+        }
         if let Err(failures) = download.connect().await {
             if let Some(partial) = partial {
                 blocking(move || partial.suspend(length)).await;
@@ -239,7 +261,12 @@ impl Job {
         let backing =
             partial.as_ref().map_or(Backing::Nothing, |partial| Backing::Spool(partial.spool.clone()));
         self.publish(
-            Attempt { backing, size, route: download.route.clone(), headers_at: self.headers_at(&download) },
+            Attempt {
+                backing,
+                size,
+                source: download.source.clone(),
+                headers_at: self.headers_at(&download),
+            },
             length,
         );
         let mut writer = match room {
@@ -257,7 +284,7 @@ impl Job {
         writer.publish();
         let Writer { partial, hasher, length, .. } = writer;
         match result {
-            Ok(()) if hasher.digest() == *digest => Ok(self.commit(partial, download.route.as_ref()).await),
+            Ok(()) if hasher.digest() == *digest => Ok(self.commit(partial, download.source.as_ref()).await),
             Ok(()) => {
                 blocking(move || partial.discard()).await;
                 Err(WrongBytes {
@@ -288,8 +315,8 @@ impl Job {
         Some(Instant::now() + wait)
     }
 
-    async fn commit(&self, partial: Arc<Partial>, supplier: Option<&Route>) -> End {
-        let (digest, provenance) = (self.order().digest.clone(), self.provenance(supplier));
+    async fn commit(&self, partial: Arc<Partial>, source: Option<&Source>) -> End {
+        let (digest, provenance) = (self.order().digest.clone(), self.provenance(source));
         let mut filing =
             pin!(blocking(move || partial.commit(&digest, &provenance).inspect_err(|_| partial.discard())));
         let filed = match timeout(COMMIT_WAIT, &mut filing).await {
@@ -299,9 +326,7 @@ impl Job {
                 filing.await
             }
         };
-        if let Err(error) = filed {
-            self.warn_not_cached(&error);
-        }
+        self.note_filed(filed, source);
         End::Verified
     }
 

@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::download::Download;
+use crate::nearby::Source;
 use crate::oci::Hasher;
-use crate::resolve::Route;
 use crate::store::{Spool, StoredBlob};
 use crate::upstream::Failures;
 
@@ -37,7 +37,7 @@ impl Progress {
 pub struct Attempt {
     pub backing: Backing,
     pub size: Option<u64>,
-    pub route: Option<Route>,
+    pub source: Option<Source>,
     /// Until then, clients get no headers unless the bytes are verified, so that a bad endpoint
     /// can still be passed over unnoticed. `None` holds them to the end.
     pub headers_at: Option<Instant>,

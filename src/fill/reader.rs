@@ -12,8 +12,8 @@ use tokio::time::sleep_until;
 use super::download::Download;
 use super::progress::{Attempt, Backing, End, Origin, Overflow, Progress};
 use super::{Fill, Fills};
+use crate::nearby::Source;
 use crate::oci::Hasher;
-use crate::resolve::Route;
 use crate::store::read_chunk;
 use crate::task::blocking;
 use crate::upstream::Failures;
@@ -67,16 +67,16 @@ impl Reader {
                     continue;
                 }
             }
-            if let Some(Attempt { backing: Backing::Stored(_), route, .. }) = progress.attempt.as_deref() {
-                self.origin = if route.is_some() { Origin::Confirmed } else { Origin::Held };
+            if let Some(Attempt { backing: Backing::Stored(_), source, .. }) = progress.attempt.as_deref() {
+                self.origin = if source.is_some() { Origin::Confirmed } else { Origin::Held };
             }
             self.attempt = progress.attempt;
             return Ok(());
         }
     }
 
-    pub fn route(&self) -> Option<&Route> {
-        self.attempt.as_ref()?.route.as_ref()
+    pub fn source(&self) -> Option<&Source> {
+        self.attempt.as_ref()?.source.as_ref()
     }
 
     /// The bytes of `range`, which may reach past the end of a blob of unknown size.

@@ -11,6 +11,7 @@ use futures_util::stream::{self, BoxStream};
 
 use super::{Call, Outcome, PullError, Puller};
 use crate::fill::{Order, Origin, Reader};
+use crate::nearby::Source;
 use crate::oci::{Digest, RemoteName};
 use crate::resolve::{ChosenBy, Remote, Target};
 use crate::store::{Store, StoredBlob, read_chunk};
@@ -152,7 +153,7 @@ impl Puller {
         let ask = |visit: Visit| async move { visit.blob_size(digest).await };
         let (size, route) =
             self.within_patience(plan, self.upstreams.first_success(plan, Need::Miss, ask)).await?;
-        call.trace.route = Some(route);
+        call.trace.source = Some(Source::Upstream(route));
         Ok(size)
     }
 
@@ -182,7 +183,7 @@ impl Puller {
         let mut reader = self.fills.read(order).map_err(|_| PullError::Busy)?;
         self.prefetch_layers_after(name, digest, &call.via, intent);
         self.within_patience(&plan, reader.open(intent.needs_size)).await?;
-        call.trace.route = reader.route().cloned();
+        call.trace.source = reader.source().cloned();
         call.trace.outcome = Some(match reader.origin {
             Origin::Downloaded => Outcome::Miss,
             Origin::Joined => Outcome::Collapsed,

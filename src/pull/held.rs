@@ -56,8 +56,8 @@ impl HeldTag {
         *confirmed = Some(asked).max(*confirmed);
     }
 
-    pub fn was_confirmed_within(&self, time: Duration) -> bool {
-        self.confirmed.lock().is_some_and(|confirmed| confirmed.elapsed() < time)
+    pub fn confirmed_ago(&self) -> Option<Duration> {
+        self.confirmed.lock().map(|confirmed| confirmed.elapsed())
     }
 }
 
@@ -138,10 +138,10 @@ impl Held {
         &self,
         name: &RemoteName,
         manifest: &Arc<Manifest>,
-        supplier: String,
+        supplier: Option<String>,
     ) -> impl Future<Output = ()> + use<> {
         self.remember(name, manifest);
-        let (saving, name) = (self.save_manifest(name, manifest, Some(supplier)), name.clone());
+        let (saving, name) = (self.save_manifest(name, manifest, supplier), name.clone());
         async move { await_save(saving, &name).await }
     }
 
@@ -183,14 +183,20 @@ impl Held {
         Some((tag, manifest))
     }
 
-    pub async fn hold_tag(&self, name: &RemoteName, pointer: &Pointer, record: TagRecord, asked: Instant) {
+    /// `asked` is when the check that confirmed it began, if one did.
+    pub async fn hold_tag(
+        &self,
+        name: &RemoteName,
+        pointer: &Pointer,
+        record: TagRecord,
+        asked: Option<Instant>,
+    ) {
         let key = (name.clone(), pointer.clone());
         // A slow check must not undo one that began after it.
-        if self.tags.peek(&key).is_some_and(|held| *held.confirmed.lock() > Some(asked)) {
+        if self.tags.peek(&key).is_some_and(|held| *held.confirmed.lock() > asked) {
             return;
         }
-        let tag =
-            Arc::new(HeldTag { record, confirmed: Mutex::new(Some(asked)), disk_check: Reminder::new() });
+        let tag = Arc::new(HeldTag { record, confirmed: Mutex::new(asked), disk_check: Reminder::new() });
         self.tags.insert(key.clone(), tag.clone());
         await_save(self.save_tag(key, &tag), name).await;
     }

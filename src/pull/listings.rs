@@ -9,6 +9,7 @@ use tokio::time::{Instant, timeout};
 
 use super::flights::Flights;
 use super::{Call, Outcome, PullError, Puller};
+use crate::nearby::Source;
 use crate::oci::{Digest, Index, RemoteName, Tag};
 use crate::resolve::{Route, Target};
 use crate::store::Pointer;
@@ -124,7 +125,8 @@ impl Puller {
             return Err(plan.unanswered(CHECK_DEADLINE).into());
         }
         let (tags, route) = self.within_patience(&plan, flight.answer()).await?;
-        (call.trace.outcome, call.trace.route) = (Some(Outcome::of_fetch(flight.joined)), Some(route));
+        call.trace.outcome = Some(Outcome::of_fetch(flight.joined));
+        call.trace.source = Some(Source::Upstream(route));
         Ok(tags)
     }
 

@@ -1,17 +1,17 @@
-//! Manifests by digest and by tag.
+//! Manifests, and the fetching of one by its digest.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
 
-use tokio::time::{timeout, timeout_at};
+use futures_util::future::Either;
+use tokio::time::timeout;
 
 use super::flights::Flight;
-use super::held::HeldTag;
 use super::{Call, Outcome, PullError, Puller};
-use crate::oci::{Algorithm, Digest, INDEX, Manifest, Reference, RemoteName, Repository, Tag};
-use crate::resolve::{ChosenBy, Remote, Route, Target};
-use crate::store::{Pointer, TagRecord};
-use crate::upstream::{CHECK_DEADLINE, Cause, Failure, Failures, Need, Plan, Visit};
+use crate::nearby::{Content, Source, When, upstream_or};
+use crate::oci::{Digest, Manifest, Reference, RemoteName};
+use crate::resolve::{ChosenBy, Remote, Target};
+use crate::store::Pointer;
+use crate::upstream::{CHECK_DEADLINE, Cause, Failures, Need, Plan, Visit};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Wanted {
@@ -21,13 +21,13 @@ pub enum Wanted {
 
 #[derive(Clone)]
 pub struct Fetched {
-    manifest: Arc<Manifest>,
-    route: Route,
-    /// False if the upstream only confirmed what was held.
-    is_new: bool,
+    pub manifest: Arc<Manifest>,
+    pub source: Source,
+    /// False if the answer only confirmed what was held.
+    pub is_new: bool,
+    /// A tag as somewhere nearby last saw it, since the upstream did not say.
+    pub is_stale: bool,
 }
-
-type Check = (RemoteName, Pointer, Repository, Option<Arc<HeldTag>>);
 
 impl Puller {
     /// `is_head` matters where a client may be probing before a push.
@@ -133,21 +133,35 @@ impl Puller {
         name: RemoteName,
         digest: Digest,
     ) -> Result<Fetched, Failures> {
-        let reference = &Reference::Digest(digest);
+        let reference = &Reference::Digest(digest.clone());
         let get = |visit: Visit| async move { visit.manifest(reference).await };
-        let (manifest, route) = self.upstreams.first_success(&plan, Need::Miss, get).await?;
-        let fetched = Fetched { manifest: Arc::new(manifest), route, is_new: true };
+        let nearby = async |when| self.fills.nearby.as_ref()?.manifest(&name, &digest, when).await;
+        let answer = match nearby(When::BeforeUpstream).await {
+            Some(found) => Either::Right(found),
+            None => {
+                let upstream = self.upstreams.first_success(&plan, Need::Miss, get);
+                upstream_or(upstream, nearby(When::InOutage), |failures| !failures.any(Cause::Loop)).await?
+            }
+        };
+        let (manifest, source) = match answer {
+            Either::Left((manifest, route)) => (manifest, Source::Upstream(route)),
+            Either::Right((manifest, place)) => (manifest, Source::Nearby(place)),
+        };
+        let fetched = Fetched { manifest: Arc::new(manifest), source, is_new: true, is_stale: false };
         self.take_in(&plan, &name, &fetched).await;
         Ok(fetched)
     }
 
-    async fn take_in(self: &Arc<Self>, plan: &Plan, name: &RemoteName, fetched: &Fetched) {
-        let saved = self.held.hold_manifest(name, &fetched.manifest, fetched.route.supplier());
+    pub(super) async fn take_in(self: &Arc<Self>, plan: &Plan, name: &RemoteName, fetched: &Fetched) {
+        let saved = self.held.hold_manifest(name, &fetched.manifest, fetched.source.supplier());
+        if let Some(nearby) = &self.fills.nearby {
+            nearby.note_content(name, Content::Manifest(&fetched.manifest), Some(&fetched.source));
+        }
         self.prefetch_config(plan, name, &fetched.manifest);
         saved.await;
     }
 
-    async fn await_miss(
+    pub(super) async fn await_miss(
         &self,
         call: &mut Call,
         plan: &Plan,
@@ -170,157 +184,12 @@ impl Puller {
             }
         };
         let fetched = self.within_patience(plan, answer).await?;
-        call.trace.route = Some(fetched.route);
+        if fetched.is_stale {
+            let trouble =
+                format!("the upstream did not confirm it, so this is the copy of {}", fetched.source.label());
+            (call.trace.outcome, call.trace.trouble) = (Some(Outcome::Stale), Some(trouble));
+        }
+        call.trace.source = Some(fetched.source);
         Ok(fetched.manifest)
-    }
-
-    /// The manifest that a tag, or a list of referrers, stands for now.
-    pub(super) async fn by_pointer(
-        self: &Arc<Self>,
-        call: &mut Call,
-        name: &RemoteName,
-        pointer: Pointer,
-        is_probe: bool,
-    ) -> Result<Arc<Manifest>, PullError> {
-        let rewritten = self.resolver.get().rewritten(name)?;
-        let held =
-            self.held.tag(name, &pointer).await.filter(|(tag, _)| self.is_current(&tag.record, &rewritten));
-        if let Some((tag, manifest)) = &held
-            && (self.policy.offline || tag.was_confirmed_within(self.policy.tag_ttl))
-        {
-            call.trace.outcome = Some(Outcome::Hit);
-            return Ok(manifest.clone());
-        }
-        let plan = self.plan(name, &call.via)?;
-        let wanted = Wanted::Pointer(name.clone(), pointer.clone());
-        let check = (name.clone(), pointer, rewritten, held.as_ref().map(|(tag, _)| tag.clone()));
-        let check = self.clone().check(plan.clone(), check);
-        let Some((_, held)) = held else {
-            let flight = self.manifest_fetches.join(wanted, self.upstreams.client_patience(), check)?;
-            return self.await_miss(call, &plan, flight, is_probe).await;
-        };
-
-        let trouble = match self.manifest_fetches.join(wanted, CHECK_DEADLINE, check) {
-            Err(busy) => busy,
-            Ok(mut flight) => match timeout_at(flight.began + CHECK_DEADLINE, flight.answer()).await {
-                Ok(Ok(fetched)) => {
-                    call.trace.outcome = Some(if fetched.is_new {
-                        Outcome::of_fetch(flight.joined)
-                    } else {
-                        Outcome::Revalidated
-                    });
-                    call.trace.route = Some(fetched.route);
-                    return Ok(fetched.manifest);
-                }
-                Ok(Err(failures)) if self.is_final(&failures) || failures.any(Cause::Loop) => {
-                    return Err(failures.into());
-                }
-                Ok(Err(failures)) => failures.into(),
-                Err(_) => plan.unanswered(CHECK_DEADLINE).into(),
-            },
-        };
-        (call.trace.outcome, call.trace.trouble) = (Some(Outcome::Stale), Some(trouble.to_string()));
-        Ok(held)
-    }
-
-    /// Whether a held tag still means what the name does. Offline, there is nothing else it could mean.
-    pub(super) fn is_current(&self, record: &TagRecord, rewritten: &Repository) -> bool {
-        self.policy.offline || record.rewritten == *rewritten
-    }
-
-    /// Whether a held copy is to be withheld after these answers.
-    pub(super) fn is_final(&self, failures: &Failures) -> bool {
-        self.policy.strict_tags && !failures.is_outage()
-    }
-
-    /// Asks where a pointer stands, and holds the answer.
-    async fn check(
-        self: Arc<Self>,
-        plan: Plan,
-        (name, pointer, rewritten, held): Check,
-    ) -> Result<Fetched, Failures> {
-        let asked = std::time::Instant::now();
-        // In a repository that we know nothing of, a HEAD could only be followed by a GET.
-        let key = name.clone();
-        let may_be_held = held.is_some() || self.store.run(move |store| store.has_held_tags(&key)).await;
-        let ask = |visit: Visit| async {
-            match &pointer {
-                Pointer::Tag(tag) => self.ask_for_tag(visit, &name, tag, may_be_held).await,
-                Pointer::Referrers(subject) => self.ask_for_referrers(visit, &name, subject).await,
-            }
-        };
-        let need = if held.is_some() { Need::Check } else { Need::Miss };
-        let ((manifest, is_new), route) = match self.upstreams.first_success(&plan, need, ask).await {
-            Ok(answer) => answer,
-            Err(failures) => {
-                if held.is_some() && self.is_final(&failures) {
-                    self.held.drop_tag(&name, &pointer).await;
-                }
-                return Err(failures);
-            }
-        };
-        let fetched = Fetched { manifest, route, is_new };
-        let manifest_saved = async {
-            if is_new {
-                self.take_in(&plan, &name, &fetched).await;
-            }
-        };
-        let tag_saved = async {
-            match held.filter(|held| held.record.digest == fetched.manifest.digest) {
-                Some(unchanged) => unchanged.confirm(asked),
-                None => self.held.hold_tag(&name, &pointer, record_of(&fetched, rewritten), asked).await,
-            }
-        };
-        // In any order: a tag whose manifest is missing is not held.
-        tokio::join!(biased; manifest_saved, tag_saved);
-        Ok(fetched)
-    }
-
-    /// The manifest, and whether it had to be fetched.
-    async fn ask_for_tag(
-        &self,
-        visit: Visit,
-        name: &RemoteName,
-        tag: &Tag,
-        may_be_held: bool,
-    ) -> Result<(Arc<Manifest>, bool), Failure> {
-        if may_be_held && let Some(digest) = visit.tag_digest(tag).await? {
-            if let Some(manifest) = self.held.manifest(name, &digest).await {
-                return Ok((manifest, false));
-            }
-            match visit.manifest(&Reference::Digest(digest)).await {
-                // Some registries know a manifest only by its tag.
-                Err(Failure { cause: Cause::NotFound, .. }) => {}
-                result => return result.map(|manifest| (Arc::new(manifest), true)),
-            }
-        }
-        visit.manifest(&Reference::Tag(tag.clone())).await.map(|manifest| (Arc::new(manifest), true))
-    }
-
-    /// The list is itself an index, so it is held as any other.
-    async fn ask_for_referrers(
-        &self,
-        visit: Visit,
-        name: &RemoteName,
-        subject: &Digest,
-    ) -> Result<(Arc<Manifest>, bool), Failure> {
-        let bytes = visit.referrers(subject).await?.to_bytes();
-        let digest = Digest::of(Algorithm::Sha256, &bytes);
-        if let Some(unchanged) = self.held.manifest(name, &digest).await {
-            return Ok((unchanged, false));
-        }
-        let index = Manifest::parse(bytes, digest, Some(INDEX));
-        index
-            .map(|index| (Arc::new(index), true))
-            .map_err(|error| Failure::new(Cause::Nonsense, &visit.route.endpoint, error))
-    }
-}
-
-fn record_of(fetched: &Fetched, rewritten: Repository) -> TagRecord {
-    TagRecord {
-        digest: fetched.manifest.digest.clone(),
-        rewritten,
-        source: format!("{}/{}", fetched.route.endpoint, fetched.route.repository),
-        since: SystemTime::UNIX_EPOCH.elapsed().unwrap_or(Duration::ZERO).as_secs(),
     }
 }

@@ -1,0 +1,224 @@
+//! Tags and lists of referrers: names whose manifest the upstream may change.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use futures_util::future::Either;
+use tokio::time::timeout_at;
+
+use super::held::HeldTag;
+use super::manifests::{Fetched, Wanted};
+use super::{Call, Outcome, PullError, Puller};
+use crate::nearby::{Place, Source, Tagged, When, upstream_or};
+use crate::oci::{Algorithm, Digest, INDEX, Manifest, Reference, RemoteName, Repository, Tag};
+use crate::resolve::Route;
+use crate::store::{Pointer, TagRecord};
+use crate::upstream::{CHECK_DEADLINE, Cause, Failure, Failures, Need, Plan, Visit};
+
+/// A manifest from the upstream, and whether it had to be fetched.
+type Answer = (Arc<Manifest>, bool);
+
+/// One asking of where a pointer stands.
+struct Check {
+    plan: Plan,
+    name: RemoteName,
+    pointer: Pointer,
+    rewritten: Repository,
+    held: Option<Arc<HeldTag>>,
+}
+
+impl Puller {
+    /// The manifest that a tag, or a list of referrers, stands for now.
+    pub(super) async fn by_pointer(
+        self: &Arc<Self>,
+        call: &mut Call,
+        name: &RemoteName,
+        pointer: Pointer,
+        is_probe: bool,
+    ) -> Result<Arc<Manifest>, PullError> {
+        let rewritten = self.resolver.get().rewritten(name)?;
+        let held =
+            self.held.tag(name, &pointer).await.filter(|(tag, _)| self.is_current(&tag.record, &rewritten));
+        if let Some((tag, manifest)) = &held
+            && (self.policy.offline || tag.confirmed_ago().is_some_and(|ago| ago < self.policy.tag_ttl))
+        {
+            call.trace.outcome = Some(Outcome::Hit);
+            return Ok(manifest.clone());
+        }
+        let plan = self.plan(name, &call.via)?;
+        let wanted = Wanted::Pointer(name.clone(), pointer.clone());
+        let detour = self.fills.nearby.as_ref().map(|nearby| nearby.check_delay(name, &pointer));
+        let deadline = CHECK_DEADLINE + detour.unwrap_or_default();
+        let tag = held.as_ref().map(|(tag, _)| tag.clone());
+        let check = Check { plan: plan.clone(), name: name.clone(), pointer, rewritten, held: tag };
+        let check = self.clone().check(check);
+        let Some((_, held)) = held else {
+            let flight = self.manifest_fetches.join(wanted, self.upstreams.client_patience(), check)?;
+            return self.await_miss(call, &plan, flight, is_probe).await;
+        };
+
+        let trouble = match self.manifest_fetches.join(wanted, deadline, check) {
+            Err(busy) => busy,
+            Ok(mut flight) => match timeout_at(flight.began + deadline, flight.answer()).await {
+                Ok(Ok(fetched)) => {
+                    call.trace.outcome = Some(if fetched.is_new {
+                        Outcome::of_fetch(flight.joined)
+                    } else {
+                        Outcome::Revalidated
+                    });
+                    call.trace.source = Some(fetched.source);
+                    return Ok(fetched.manifest);
+                }
+                Ok(Err(failures)) if self.is_final(&failures) || failures.any(Cause::Loop) => {
+                    return Err(failures.into());
+                }
+                Ok(Err(failures)) => failures.into(),
+                Err(_) => plan.unanswered(deadline).into(),
+            },
+        };
+        (call.trace.outcome, call.trace.trouble) = (Some(Outcome::Stale), Some(trouble.to_string()));
+        Ok(held)
+    }
+
+    /// Whether a held tag still means what the name does. Offline, there is nothing else it could mean.
+    pub(super) fn is_current(&self, record: &TagRecord, rewritten: &Repository) -> bool {
+        self.policy.offline || record.rewritten == *rewritten
+    }
+
+    /// Whether a held copy is to be withheld after these answers.
+    pub(super) fn is_final(&self, failures: &Failures) -> bool {
+        self.policy.strict_tags && !failures.is_outage()
+    }
+
+    /// Asks where a pointer stands, and holds the answer.
+    async fn check(self: Arc<Self>, check: Check) -> Result<Fetched, Failures> {
+        let Check { plan, name, pointer, held, .. } = &check;
+        let asked = Instant::now();
+        let (fetched, record, confirmed) = match self.ask_anyone(&check).await {
+            Ok(Either::Left(((manifest, is_new), route))) => {
+                let record = match held.as_ref().filter(|held| held.record.digest == manifest.digest) {
+                    Some(unchanged) => unchanged.record.clone(),
+                    None => record_of(&manifest, &route, &check.rewritten),
+                };
+                self.fills
+                    .nearby
+                    .iter()
+                    .for_each(|it| it.note_tag(name, pointer, Some((&record, &manifest))));
+                (
+                    Fetched { manifest, source: Source::Upstream(route), is_new, is_stale: false },
+                    record,
+                    Some(asked),
+                )
+            }
+            Ok(Either::Right((Tagged { manifest, record, confirmed_ago }, place))) => {
+                let is_new = self.held.manifest(name, &manifest.digest).await.is_none();
+                let is_stale = confirmed_ago.is_none();
+                let confirmed = confirmed_ago.and_then(|ago| asked.checked_sub(ago));
+                (Fetched { manifest, source: Source::Nearby(place), is_new, is_stale }, record, confirmed)
+            }
+            Err(failures) => {
+                if self.is_final(&failures) {
+                    self.fills.nearby.iter().for_each(|it| it.note_tag(name, pointer, None));
+                    if held.is_some() {
+                        self.held.drop_tag(name, pointer).await;
+                    }
+                }
+                return Err(failures);
+            }
+        };
+        let manifest_saved = async {
+            if fetched.is_new {
+                self.take_in(plan, name, &fetched).await;
+            }
+        };
+        let tag_saved = async {
+            match held.as_ref().filter(|held| held.record.digest == record.digest) {
+                Some(unchanged) => confirmed.into_iter().for_each(|asked| unchanged.confirm(asked)),
+                None => self.held.hold_tag(name, pointer, record, confirmed).await,
+            }
+        };
+        // In any order: a tag whose manifest is missing is not held.
+        tokio::join!(biased; manifest_saved, tag_saved);
+        Ok(fetched)
+    }
+
+    /// The upstream's answer, or one from nearby: its own check, or else its copy in an outage.
+    async fn ask_anyone(&self, check: &Check) -> Result<Either<(Answer, Route), (Tagged, Place)>, Failures> {
+        let Check { name, pointer, rewritten, held, .. } = check;
+        let nearby = async |when| self.fills.nearby.as_ref()?.tag(name, pointer, rewritten, when).await;
+        let is_fresh = |tagged: &Tagged| tagged.confirmed_ago.is_some_and(|ago| ago <= self.policy.tag_ttl);
+        match nearby(When::BeforeUpstream).await {
+            Some(found) if is_fresh(&found.0) => Ok(Either::Right(found)),
+            _ if held.is_some() => self.ask_upstream(check).await.map(Either::Left),
+            _ => {
+                // Docker Hub denies every name that it does not know, so only a refused login is trouble.
+                let may_help = |failures: &Failures| {
+                    (failures.is_outage() || failures.any(Cause::LoginRefused))
+                        && !(self.is_final(failures) || failures.any(Cause::Loop))
+                };
+                upstream_or(self.ask_upstream(check), nearby(When::InOutage), may_help).await
+            }
+        }
+    }
+
+    async fn ask_upstream(&self, check: &Check) -> Result<(Answer, Route), Failures> {
+        let Check { plan, name, pointer, held, .. } = check;
+        // In a repository that we know nothing of, a HEAD could only be followed by a GET.
+        let key = name.clone();
+        let may_be_held = held.is_some() || self.store.run(move |store| store.has_held_tags(&key)).await;
+        let ask = |visit: Visit| async {
+            match pointer {
+                Pointer::Tag(tag) => self.ask_for_tag(visit, name, tag, may_be_held).await,
+                Pointer::Referrers(subject) => self.ask_for_referrers(visit, name, subject).await,
+            }
+        };
+        self.upstreams.first_success(plan, if held.is_some() { Need::Check } else { Need::Miss }, ask).await
+    }
+
+    async fn ask_for_tag(
+        &self,
+        visit: Visit,
+        name: &RemoteName,
+        tag: &Tag,
+        may_be_held: bool,
+    ) -> Result<Answer, Failure> {
+        if may_be_held && let Some(digest) = visit.tag_digest(tag).await? {
+            if let Some(manifest) = self.held.manifest(name, &digest).await {
+                return Ok((manifest, false));
+            }
+            match visit.manifest(&Reference::Digest(digest)).await {
+                // Some registries know a manifest only by its tag.
+                Err(Failure { cause: Cause::NotFound, .. }) => {}
+                result => return result.map(|manifest| (Arc::new(manifest), true)),
+            }
+        }
+        visit.manifest(&Reference::Tag(tag.clone())).await.map(|manifest| (Arc::new(manifest), true))
+    }
+
+    /// The list is itself an index, so it is held as any other.
+    async fn ask_for_referrers(
+        &self,
+        visit: Visit,
+        name: &RemoteName,
+        subject: &Digest,
+    ) -> Result<Answer, Failure> {
+        let bytes = visit.referrers(subject).await?.to_bytes();
+        let digest = Digest::of(Algorithm::Sha256, &bytes);
+        if let Some(unchanged) = self.held.manifest(name, &digest).await {
+            return Ok((unchanged, false));
+        }
+        let index = Manifest::parse(bytes, digest, Some(INDEX));
+        index
+            .map(|index| (Arc::new(index), true))
+            .map_err(|error| Failure::new(Cause::Nonsense, &visit.route.endpoint, error))
+    }
+}
+
+fn record_of(manifest: &Manifest, route: &Route, rewritten: &Repository) -> TagRecord {
+    TagRecord {
+        digest: manifest.digest.clone(),
+        rewritten: rewritten.clone(),
+        source: format!("{}/{}", route.endpoint, route.repository),
+        since: SystemTime::UNIX_EPOCH.elapsed().unwrap_or(Duration::ZERO).as_secs(),
+    }
+}
