@@ -7,7 +7,6 @@ mod wire;
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -92,9 +91,9 @@ impl Service {
 /// A socket's path may have only about 100 bytes. On Linux a descriptor can stand for the directory.
 fn at_socket<T>(directory: &Path, act: impl Fn(&Path) -> io::Result<T>) -> io::Result<T> {
     act(&directory.join(SOCKET)).or_else(|error| match error.kind() {
-        io::ErrorKind::InvalidInput if cfg!(target_os = "linux") => {
+        io::ErrorKind::InvalidInput => {
             let handle = File::open(directory)?;
-            act(&PathBuf::from(format!("/proc/self/fd/{}/{SOCKET}", handle.as_raw_fd())))
+            act(&crate::os::short_path(&handle).ok_or(error)?.join(SOCKET))
         }
         _ => Err(error),
     })

@@ -1,6 +1,7 @@
 //! The command line. Results go to standard output, and everything else to standard error.
 
 mod check;
+mod completions;
 mod console;
 mod doctor;
 mod explain;
@@ -9,7 +10,7 @@ mod healthcheck;
 mod images;
 mod import;
 mod listings;
-#[cfg(test)]
+mod man;
 mod reference;
 mod serve;
 mod setup;
@@ -19,7 +20,7 @@ mod verify;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use clap::{CommandFactory, FromArgMatches};
+use clap::{CommandFactory, FromArgMatches, Parser};
 
 use crate::admin::Command as Admin;
 use crate::config::{DialFlags, EnvFile, RoutingFlags, StoreFlags};
@@ -27,7 +28,7 @@ use crate::resolve::Resolver;
 use crate::upstream::Upstreams;
 
 /// A pull-through OCI registry proxy with rewrites, a streaming cache and pushes
-#[derive(clap::Parser)]
+#[derive(Parser)]
 #[command(name = "pullgate", version)]
 enum Command {
     /// Serve the registry API
@@ -62,6 +63,10 @@ enum Command {
     Verify(StoreArgs),
     /// Succeed if the server on this machine answers
     Healthcheck(healthcheck::Args),
+    /// Print a script that completes these commands in a shell
+    Completions(completions::Args),
+    /// Print the man page, for `man -l -` or a file named pullgate.1
+    Man,
 }
 
 #[derive(clap::Args)]
@@ -87,9 +92,11 @@ pub fn run() -> ExitCode {
 }
 
 fn execute() -> anyhow::Result<()> {
-    let file = EnvFile::load()?;
-    let definition = variables::attach(Command::command(), &file);
-    let warnings = variables::check(&definition, &file)?;
+    let (definition, warnings) = match with_variables() {
+        // The env file may be broken, or closed to this user.
+        Err(_) if asks_only_about_the_program() => (Command::command(), Vec::new()),
+        result => result?,
+    };
     match Command::from_arg_matches(&definition.get_matches())? {
         Command::Serve(args) => serve::run(*args, warnings),
         Command::Setup(args) => setup::run(&args),
@@ -107,6 +114,25 @@ fn execute() -> anyhow::Result<()> {
         Command::Missing(args) => listings::missing(&args),
         Command::Verify(args) => verify::run(&args),
         Command::Healthcheck(args) => healthcheck::run(&args),
+        // From the bare definition, in which this machine's env file has set no defaults.
+        Command::Completions(args) => completions::run(&args, Command::command()),
+        Command::Man => man::run(&Command::command()),
+    }
+}
+
+/// The command line's definition with the env file's values, and the warnings about that file.
+fn with_variables() -> anyhow::Result<(clap::Command, Vec<String>)> {
+    let file = EnvFile::load()?;
+    let definition = variables::attach(Command::command(), &file);
+    let warnings = variables::check(&definition, &file)?;
+    Ok((definition, warnings))
+}
+
+fn asks_only_about_the_program() -> bool {
+    match Command::try_parse() {
+        Ok(command) => matches!(command, Command::Completions(_) | Command::Man),
+        // To clap, --help and --version are errors that go to standard output.
+        Err(error) => !error.use_stderr(),
     }
 }
 

@@ -75,6 +75,7 @@ async fn serve(settings: &Settings, store: &Arc<Store>, routing: &Arc<Watched<Re
     let stopping = CancellationToken::new();
     maintenance::start(store, flags.gc_grace, flags.scrub_interval, &stopping);
     announce(settings, store, &routing.get(), &addresses);
+    crate::systemd::report_ready();
 
     stop_signal().await;
     tracing::info!("draining");

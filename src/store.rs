@@ -30,7 +30,7 @@ use std::sync::Arc;
 use dashmap::{DashMap, DashSet};
 use parking_lot::{Mutex, MutexGuard, RwLock};
 
-pub use self::arrivals::{Arrivals, write_behind};
+pub use self::arrivals::Arrivals;
 pub use self::blobs::{Provenance, StoredBlob};
 pub use self::files::write_private;
 pub use self::history::seconds_now;

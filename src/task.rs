@@ -35,13 +35,13 @@ where
 }
 
 /// Downloads can keep dozens of these threads busy, and a cached manifest must not queue behind
-/// them for a core. Only Linux has priorities per thread.
+/// them for a core.
 fn give_way_to_requests() {
     thread_local! {
         static HAS_GIVEN_WAY: Cell<bool> = const { Cell::new(false) };
     }
-    if cfg!(target_os = "linux") && !HAS_GIVEN_WAY.replace(true) {
-        let _ = rustix::process::nice(10);
+    if !HAS_GIVEN_WAY.replace(true) {
+        crate::os::lower_thread_priority();
     }
 }
 

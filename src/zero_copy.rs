@@ -9,6 +9,7 @@ use std::any::Any;
 use std::fs::File;
 use std::io::{self, IoSlice};
 use std::ops::Range;
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -56,7 +57,7 @@ impl Drop for Mapping {
 impl Mappings {
     /// `None` where there is no `sendfile` of the kind used here.
     pub fn new() -> Option<Self> {
-        cfg!(target_os = "linux").then(Self::default)
+        crate::os::HAS_SENDFILE.then(Self::default)
     }
 
     /// A body for `range` of `file`, or `None` if it is better copied. `lease` lives until all is sent.
@@ -106,25 +107,14 @@ impl Mappings {
 }
 
 /// Sends what the socket will take of `length` bytes at `offset`.
-#[cfg(target_os = "linux")]
-pub fn sendfile(
-    socket: impl std::os::fd::AsFd,
-    file: &File,
-    mut offset: u64,
-    length: usize,
-) -> io::Result<usize> {
-    match rustix::fs::sendfile(socket, file, Some(&mut offset), length)? {
+pub fn sendfile(socket: impl AsFd, file: &File, offset: u64, length: usize) -> io::Result<usize> {
+    match crate::os::sendfile(socket, file, offset, length)? {
         0 => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the stored file is shorter than it was")),
         sent => {
             crate::metrics::METRICS.sendfile_bytes.inc_by(sent as u64);
             Ok(sent)
         }
     }
-}
-
-#[cfg(not(target_os = "linux"))]
-pub fn sendfile(_: impl std::os::fd::AsFd, _: &File, _: u64, _: usize) -> io::Result<usize> {
-    Err(io::ErrorKind::Unsupported.into())
 }
 
 fn is_in_memory(window: &[u8]) -> bool {

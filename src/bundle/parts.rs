@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use tempfile::TempPath;
 
-use crate::store::write_behind;
+use crate::os::write_behind;
 
 /// `NAME.001`, or Zarf's `NAME.part001`.
 fn split_name(path: &Path) -> Option<(&str, u32)> {

@@ -7,7 +7,7 @@ use clap::{Arg, ArgAction, Command};
 use crate::config::EnvFile;
 
 /// These say what one run of a command acts on, which a forgotten variable must not decide.
-const WITHOUT_VARIABLE: [&str; 6] = ["all", "file", "name", "output", "pulled-since", "without"];
+pub const WITHOUT_VARIABLE: [&str; 6] = ["all", "file", "name", "output", "pulled-since", "without"];
 
 fn variable_of(flag: &Arg) -> Option<String> {
     let long = flag.get_long().filter(|long| !WITHOUT_VARIABLE.contains(long));

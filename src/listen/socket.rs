@@ -91,7 +91,7 @@ impl AsyncWrite for Socket<'_> {
     }
 }
 
-#[cfg(all(test, target_os = "linux"))]
+#[cfg(all(test, target_os = "linux", not(feature = "portable")))]
 mod tests {
     use std::convert::Infallible;
     use std::io::Write;

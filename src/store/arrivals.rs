@@ -10,6 +10,7 @@ use tempfile::TempPath;
 
 use super::{Hold, Store};
 use crate::oci::{Algorithm, Digest, Hasher};
+use crate::os::write_behind;
 
 const CHUNK_BYTES: u64 = 512 << 10;
 /// How far hashing may run ahead of writing.
@@ -88,15 +89,4 @@ impl Arrivals {
     pub(super) fn take(&self, digest: &Digest) -> Option<TempPath> {
         self.staged.lock().remove(digest)
     }
-}
-
-/// Starts the disk on the last `length` bytes written, so that the final sync finds little to do.
-pub fn write_behind(file: &File, length: usize) {
-    #[cfg(target_os = "linux")]
-    if let Ok(end) = rustix::fs::tell(file) {
-        let (start, length) = (end.saturating_sub(length as u64), std::num::NonZero::new(length as u64));
-        let _ = rustix::fs::fadvise(file, start, length, rustix::fs::Advice::DontNeed);
-    }
-    #[cfg(not(target_os = "linux"))]
-    let _ = (file, length);
 }

@@ -46,7 +46,7 @@ impl Drop for Buffer {
 pub async fn read_chunk(file: &Arc<File>, offset: u64, end: u64) -> io::Result<Bytes> {
     let length = (end - offset).min(CHUNK_BYTES as u64) as usize;
     let mut buffer = Buffer::new(length);
-    let count = match read_if_in_memory(file, &mut buffer.0[..length], offset) {
+    let count = match crate::os::read_if_in_memory(file, &mut buffer.0[..length], offset) {
         Some(count) => count,
         None => {
             let file = file.clone();
@@ -63,17 +63,4 @@ pub async fn read_chunk(file: &Arc<File>, offset: u64, end: u64) -> io::Result<B
         return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the stored file is shorter than it was"));
     }
     Ok(Bytes::from_owner(buffer).slice(..count))
-}
-
-#[cfg(target_os = "linux")]
-fn read_if_in_memory(file: &File, buffer: &mut [u8], offset: u64) -> Option<usize> {
-    let flags = rustix::io::ReadWriteFlags::NOWAIT;
-    rustix::io::preadv2(file, &mut [io::IoSliceMut::new(buffer)], offset, flags)
-        .ok()
-        .filter(|&count| count > 0)
-}
-
-#[cfg(not(target_os = "linux"))]
-fn read_if_in_memory(_: &File, _: &mut [u8], _: u64) -> Option<usize> {
-    None
 }

@@ -1,14 +1,16 @@
 //! Real registries, container runtimes and images. `scripts/install-tools` provides the programs.
 
+#[cfg(target_os = "linux")]
 mod containerd;
 mod docker_registry;
+#[cfg(target_os = "linux")]
 mod dockerd;
 pub mod images;
 mod process;
+#[cfg(target_os = "linux")]
 mod sandbox;
 
-pub use containerd::{Containerd, Release};
 pub use docker_registry::{DockerRegistry, RegistryOptions};
-pub use dockerd::Dockerd;
 pub use process::{Daemon, Run, find_program};
-pub use sandbox::Sandbox;
+#[cfg(target_os = "linux")]
+pub use {containerd::Containerd, containerd::Release, dockerd::Dockerd, sandbox::Sandbox};

@@ -1,7 +1,7 @@
 //! Running other programs: to their end, or in the background.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Child, Command, Output, Stdio};
 
 use tempfile::NamedTempFile;
@@ -68,7 +68,8 @@ impl Daemon {
     }
 
     /// A command whose shims, containers and mounts all end with it, being in namespaces of its own.
-    pub(super) fn contained(program: &Path) -> Command {
+    #[cfg(target_os = "linux")]
+    pub(super) fn contained(program: &std::path::Path) -> Command {
         let mut command = Command::new("unshare");
         command.args(["--pid", "--fork", "--kill-child", "--mount-proc"]).arg(program);
         command.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
