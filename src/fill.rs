@@ -102,8 +102,12 @@ impl Fills {
     /// Follows the blob's fill, starting it if there is none.
     pub fn read(self: &Arc<Self>, order: Order) -> Result<Reader, Busy> {
         let (fill, joined) = self.join(order)?;
-        fill.order.asked_for.store(true, Relaxed);
         Ok(Reader::new(self.clone(), fill, joined))
+    }
+
+    /// Follows the blob's fill if there is one.
+    pub fn read_running(self: &Arc<Self>, name: &RemoteName, digest: &Digest) -> Option<Reader> {
+        self.running_for(name, digest).map(|fill| Reader::new(self.clone(), fill, true))
     }
 
     /// The fill, and whether it was under way already.

@@ -9,8 +9,8 @@ use std::str::FromStr;
 
 use crate::api::{ByteRange, ParsedRoute, parse_chunk_range};
 use crate::config::{
-    DockerConfig, Endpoint, EnvFile, ImagePattern, ListenAddress, Pattern, Registries, Rewrites, Size, Users,
-    decode_text,
+    DockerConfig, Endpoint, EnvFile, ImagePattern, ListenAddress, Pattern, PeerAddress, Registries, Rewrites,
+    Size, Users, decode_text,
 };
 use crate::oci::{Algorithm, Digest, Host, Manifest, Name, Reference, RemoteName};
 use crate::upstream::{Challenge, NoProxy, next_link, parse_content_range, parse_token, summarise};
@@ -27,6 +27,7 @@ pub const TARGETS: &[(&str, Check)] = &[
     ("rewrite", rewrite),
     ("files", files),
     ("values", values),
+    ("peer", crate::peer::check_decoding),
     ("list", bundle::list),
     ("inventory", bundle::inventory),
     ("archive", bundle::archive),
@@ -140,6 +141,9 @@ fn values(bytes: &[u8]) {
     assert!(text.parse::<Size>().into_iter().all(|size| size.0 <= 1 << 60 && !size.to_string().is_empty()));
     assert!(
         text.parse::<ListenAddress>().into_iter().all(|address| address.reachable().port() == address.port())
+    );
+    assert!(
+        text.parse::<PeerAddress>().into_iter().all(|peer| !peer.host.is_empty() && peer.port != Some(0))
     );
     if let (Ok(pattern), Ok(name)) = (
         format!("r.test/{text}").parse::<ImagePattern>(),

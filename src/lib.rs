@@ -21,6 +21,7 @@ mod metrics;
 mod nearby;
 mod oci;
 mod os;
+mod peer;
 mod pull;
 mod push;
 mod resolve;

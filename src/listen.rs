@@ -14,7 +14,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use hyper::body::Incoming;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
@@ -57,7 +59,20 @@ pub trait Application: Send + Sync + 'static {
     + 'static;
 }
 
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+
+/// Something other than HTTP on the same ports, which a client chooses in its TLS hello.
+pub trait Protocol: Send + Sync {
+    /// For ALPN.
+    fn name(&self) -> &'static [u8];
+    fn tls(&self) -> Arc<rustls::ServerConfig>;
+    fn serve<'a>(&'a self, stream: &'a mut dyn Duplex) -> BoxFuture<'a, ()>;
+}
+
 pub struct Options {
+    pub other_protocol: Option<Arc<dyn Protocol>>,
     pub tls: Option<Arc<Watched<Tls>>>,
     pub client_timeout: Duration,
     pub max_connections: usize,

@@ -50,6 +50,10 @@ metrics! {
     fallbacks: Family<EndpointLabels<1>, Counter> = Family::default(), "Answers from an endpoint that is not the first for its registry";
     upstream_quota_remaining: Family<EndpointLabels<1>, Gauge> = Family::default(), "Pulls left, as Docker Hub last reported";
     upstream_quota_limit: Family<EndpointLabels<1>, Gauge> = Family::default(), "Pulls allowed, as Docker Hub last reported";
+    peers: Family<Labels<1>, Gauge> = Family::default(), "Other nodes of the cluster, by state";
+    peer_requests: Family<Labels<1>, Counter> = Family::default(), "Requests to peers for content, by result";
+    peer_received_bytes: Counter = Counter::default(), "Bytes of manifests and blobs received from peers";
+    peer_sent_bytes: Counter = Counter::default(), "Bytes of manifests and blobs sent to peers";
     downloads: Gauge = Gauge::default(), "Blob downloads in progress";
     uncached_blobs: Counter = Counter::default(), "Blobs served without being cached, for lack of room or a failing disk";
     cache_bytes: Gauge = Gauge::default(), "Bytes under the cap";

@@ -2,6 +2,7 @@
 
 mod blobs;
 mod flights;
+mod for_peer;
 mod held;
 mod kept;
 mod listings;
@@ -18,6 +19,7 @@ use std::time::Duration;
 use http::HeaderValue;
 
 pub use self::blobs::{Blob, BlobSource, Intent};
+pub use self::for_peer::ForPeer;
 use crate::config::Watched;
 use crate::fill::{DownloadReport, Fills};
 use crate::nearby::Source;

@@ -12,8 +12,10 @@ use crate::access::Access;
 use crate::api::{Api, Board};
 use crate::config::{Reload, RoutingFlags, Settings, Size, TlsMode, Users, Watched, hostname};
 use crate::fill::Fills;
-use crate::listen::{self, Authority, Server, Tls};
+use crate::listen::{self, Authority, Protocol, Server, Tls};
+use crate::nearby::Nearby;
 use crate::oci::Host;
+use crate::peer::{Answers, Identity, Peers};
 use crate::pull::{Policy, Puller};
 use crate::push::{Pusher, Writes};
 use crate::resolve::Resolver;
@@ -58,11 +60,15 @@ async fn serve(settings: &Settings, store: &Arc<Store>, routing: &Arc<Watched<Re
     let listeners = listen::bind(&settings.listen)?;
     let addresses: Vec<SocketAddr> = listeners.iter().map(|listener| listener.address).collect();
     let (tls, authority) = tls(settings)?;
-    let mut api = assemble(settings, store, routing)?;
+    let peers = peers(settings, &addresses).await?;
+    let mut api = assemble(settings, store, routing, peers.clone().map(|peers| peers as Arc<dyn Nearby>))?;
+    api.configuration.extend(peers.iter().map(|peers| peers.identity.clone() as Arc<dyn Reload>));
+    let answers = peers.map(|peers| Answers::new(peers, api.puller.clone(), store.clone()));
     api.authority = authority.map(|authority| authority.pem.clone().into());
     api.configuration.extend(tls.clone().map(|tls| tls as Arc<dyn Reload>));
     tokio::spawn(follow_files(api.configuration.clone(), hang_up));
     let options = listen::Options {
+        other_protocol: answers.map(|answers| Arc::new(answers) as Arc<dyn Protocol>),
         tls,
         client_timeout: flags.client_timeout,
         max_connections: flags.max_connections as usize,
@@ -124,7 +130,21 @@ fn tls(settings: &Settings) -> Result<(Option<WatchedTls>, Option<Arc<Authority>
     Ok((Some(tls), authority))
 }
 
-fn assemble(settings: &Settings, store: &Arc<Store>, routing: &Arc<Watched<Resolver>>) -> Result<Api> {
+async fn peers(settings: &Settings, listening: &[SocketAddr]) -> Result<Option<Arc<Peers>>> {
+    let flags = &settings.flags;
+    let (Some(secret_file), Some(&first)) = (flags.peers.peer_secret_file.clone(), listening.first()) else {
+        return Ok(None);
+    };
+    let identity = Watched::new("peer-secret", move || Ok((Identity::load(&secret_file)?, Vec::new())))?;
+    Peers::start(&flags.peers, identity, first, flags.dial.upstream_timeout).await.map(Some)
+}
+
+fn assemble(
+    settings: &Settings,
+    store: &Arc<Store>,
+    routing: &Arc<Watched<Resolver>>,
+    nearby: Option<Arc<dyn Nearby>>,
+) -> Result<Api> {
     let (flags, security) = (&settings.flags, &settings.flags.security);
     let users = security
         .htpasswd
@@ -137,7 +157,7 @@ fn assemble(settings: &Settings, store: &Arc<Store>, routing: &Arc<Watched<Resol
     let fills = Fills::new(
         store.clone(),
         upstreams.clone(),
-        None,
+        nearby,
         flags.bandwidth_limit.map(|rate| rate.0),
         !flags.no_parallel_ranges,
     );

@@ -28,6 +28,7 @@ use quick_cache::sync::Cache;
 use tokio::time::{Instant, sleep, sleep_until};
 
 pub use self::blobs::BlobBody;
+pub use self::dns::Dns;
 pub use self::examine::is_pullgate;
 pub use self::failure::{Cause, Failure, Failures};
 use self::health::{Condition, Health};
@@ -123,6 +124,12 @@ impl Upstreams {
             .iter()
             .filter_map(|route| self.health.get(&route.endpoint))
             .any(|it| it.answered_within(time))
+    }
+
+    /// Counts as wanting them, so that they are probed until they are back.
+    pub fn are_all_down(&self, plan: &Plan) -> bool {
+        let is_down = |health: Arc<Health>| !matches!(health.condition(), Condition::Up);
+        plan.routes.iter().all(|route| self.health.get(&route.endpoint).is_some_and(is_down))
     }
 
     /// Runs `operation` at each endpoint in turn, until it succeeds.

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use crate::config::{Finding, ServeFlags, Settings, Severity, Users};
+use crate::config::{Finding, ServeFlags, Settings, Severity, Users, read_peer_secrets};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -46,7 +46,7 @@ pub fn run(args: Args, mut warnings: Vec<String>) -> Result<()> {
 }
 
 /// Each thing that `serve` loads before it listens, with the warnings that it would log.
-fn load(flags: ServeFlags) -> [Result<Vec<String>>; 5] {
+fn load(flags: ServeFlags) -> [Result<Vec<String>>; 6] {
     let (routing, security) = (&flags.routing, &flags.security);
     let exposure = |registries| flags.exposure(&registries).map(str::to_owned);
     [
@@ -56,6 +56,7 @@ fn load(flags: ServeFlags) -> [Result<Vec<String>>; 5] {
         security.identity().map(|_| Vec::new()),
         security.client_authorities().map(|_| Vec::new()),
         security.htpasswd.as_deref().map_or(Ok(Vec::new()), |path| Ok(Users::load(path)?.1)),
+        flags.peers.peer_secret_file.as_deref().map(read_peer_secrets).transpose().map(|_| Vec::new()),
         Settings::load(flags).map(|_| Vec::new()),
     ]
 }

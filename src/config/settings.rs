@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 
-use super::{ListenAddress, Registries, RoutingFlags, SecurityFlags, Size};
+use super::{ListenAddress, PeerFlags, Registries, RoutingFlags, SecurityFlags, Size};
 
 pub const DEFAULT_CACHE_SIZE: &str = "20GiB";
 const DEFAULT_PORTS: [u16; 2] = [5000, 5001];
@@ -120,6 +120,8 @@ pub struct ServeFlags {
     pub read_only: bool,
     #[command(flatten)]
     pub security: SecurityFlags,
+    #[command(flatten)]
+    pub peers: PeerFlags,
     /// How long a client may be idle or stalled
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = positive_duration)]
     pub client_timeout: Duration,
@@ -171,18 +173,15 @@ pub struct Settings {
 impl Settings {
     pub fn load(flags: ServeFlags) -> Result<Self> {
         flags.security.validate()?;
+        let listen = flags.listen.addresses()?;
+        flags.peers.validate(&listen, flags.dial.offline)?;
         let allow_delete =
             match variable("REGISTRY_STORAGE_DELETE_ENABLED").map(|word| word.to_lowercase()).as_deref() {
                 None | Some("true" | "yes" | "on" | "1") => true,
                 Some("false" | "no" | "off" | "0") => false,
                 Some(_) => anyhow::bail!("REGISTRY_STORAGE_DELETE_ENABLED must be true or false"),
             };
-        Ok(Self {
-            listen: flags.listen.addresses()?,
-            data_dir: flags.listen.store.data_dir()?,
-            allow_delete,
-            flags,
-        })
+        Ok(Self { listen, data_dir: flags.listen.store.data_dir()?, allow_delete, flags })
     }
 }
 

@@ -30,6 +30,7 @@ pub struct Reader {
 
 impl Reader {
     pub(super) fn new(fills: Arc<Fills>, fill: Arc<Fill>, joined: bool) -> Self {
+        fill.order.asked_for.store(true, std::sync::atomic::Ordering::Relaxed);
         let news = fill.progress.subscribe();
         let origin = match (joined, &news.borrow().end) {
             (false, _) => Origin::Downloaded,
@@ -96,6 +97,11 @@ impl Reader {
         );
         download.size = self.size;
         download
+    }
+
+    /// Whether reading on will take a download of its own.
+    pub fn has_overflowed(&self) -> bool {
+        matches!(self.news.borrow().end, Some(End::Overflowed(_)))
     }
 
     fn is_verified(&self) -> bool {

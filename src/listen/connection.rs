@@ -10,13 +10,15 @@ use futures_util::TryFutureExt;
 use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use rustls::server::Acceptor;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout, timeout_at};
+use tokio_rustls::LazyConfigAcceptor;
 
 use super::activity::{Activity, Watched};
 use super::socket::Socket;
-use super::{Application, Client, Server, Tls};
+use super::{Application, Client, Protocol, Server};
 use crate::zero_copy::Mappings;
 
 const TLS_HANDSHAKE_RECORD: u8 = 0x16;
@@ -37,20 +39,10 @@ impl<A: Application> Server<A> {
         };
         let activity = Arc::new(Activity::default());
         let mut socket = Socket { stream: &mut stream, activity: Some(activity.clone()), mappings: None };
-        let ended_cleanly = match (first[0] == TLS_HANDSHAKE_RECORD, &self.options.tls) {
-            (true, Some(tls)) => {
-                Box::pin(self.serve_tls(tls.snapshot(), socket, client, activity, has_place)).await
-            }
-            // Clients fall back to plain HTTP only if the reply to their hello starts with `HTTP/`.
-            (true, None) => {
-                refuse(
-                    socket,
-                    "400 Bad Request",
-                    "UNSUPPORTED",
-                    "this port speaks plain HTTP only (--tls off)",
-                )
-                .await
-            }
+        let speaks_tls = self.options.tls.is_some() || self.options.other_protocol.is_some();
+        let ended_cleanly = match (first[0] == TLS_HANDSHAKE_RECORD, speaks_tls) {
+            (true, true) => Box::pin(self.serve_tls(socket, client, activity, has_place)).await,
+            (true, false) => refuse_tls(socket).await,
             (false, _) if !has_place => refuse_as_full(socket).await,
             (false, _) => {
                 socket.mappings = Mappings::new().filter(|_| self.options.sendfile);
@@ -78,10 +70,26 @@ impl<A: Application> Server<A> {
         }
     }
 
+    /// One step of a handshake. Its failure says whether the connection ended cleanly.
+    async fn shake_hands<T>(
+        &self,
+        client: SocketAddr,
+        deadline: Instant,
+        step: impl Future<Output = std::io::Result<T>>,
+    ) -> Result<T, bool> {
+        match self.unless_stopped(timeout_at(deadline, step)).await {
+            Some(Ok(Ok(done))) => Ok(done),
+            Some(Ok(Err(error))) => {
+                tracing::debug!(%client, %error, "TLS handshake failed");
+                Err(false)
+            }
+            _ => Err(true),
+        }
+    }
+
     /// Like the two below, false if the client may have sent more than was read.
     async fn serve_tls(
         &self,
-        tls: Arc<Tls>,
         socket: Socket<'_>,
         client: SocketAddr,
         activity: Arc<Activity>,
@@ -89,15 +97,37 @@ impl<A: Application> Server<A> {
     ) -> bool {
         let Ok(local) = socket.stream.local_addr() else { return true };
         let patience = if has_place { self.options.client_timeout } else { LINGER_TIME };
-        let mut stream =
-            match self.unless_stopped(timeout(patience, tls.accept(socket, local.ip(), has_place))).await {
-                Some(Ok(Ok(stream))) => stream,
-                Some(Ok(Err(error))) => {
-                    tracing::debug!(%client, %error, "TLS handshake failed");
-                    return false;
+        let deadline = Instant::now() + patience;
+        let hello = LazyConfigAcceptor::new(Acceptor::default(), socket);
+        let handshake = match self.shake_hands(client, deadline, hello).await {
+            Ok(handshake) => handshake,
+            Err(ended_cleanly) => return ended_cleanly,
+        };
+        let is_chosen = |other: &&Arc<dyn Protocol>| {
+            handshake.client_hello().alpn().is_some_and(|mut names| names.any(|name| name == other.name()))
+        };
+        let accepted = match (self.options.other_protocol.as_ref().filter(is_chosen), &self.options.tls) {
+            (Some(_), _) if !has_place => return true,
+            (Some(other), _) => {
+                match self.shake_hands(client, deadline, handshake.into_stream(other.tls())).await {
+                    Ok(mut stream) => {
+                        // Its clients have other servers to turn to, so it is not waited for.
+                        self.stopping.run_until_cancelled(other.serve(&mut stream)).await;
+                        return true;
+                    }
+                    Err(ended_cleanly) => Err(ended_cleanly),
                 }
-                _ => return true,
-            };
+            }
+            (None, Some(tls)) => {
+                self.shake_hands(client, deadline, tls.snapshot().accept(handshake, local.ip(), has_place))
+                    .await
+            }
+            (None, None) => return refuse_tls(handshake.io).await,
+        };
+        let mut stream = match accepted {
+            Ok(stream) => stream,
+            Err(ended_cleanly) => return ended_cleanly,
+        };
         if !has_place {
             return refuse_as_full(stream).await;
         }
@@ -174,6 +204,11 @@ pub fn http1() -> http1::Builder {
     // With `writev`, body slices reach the socket uncopied. Time-outs are `Activity`'s job.
     builder.max_buf_size(MAX_HEADER_BYTES).writev(true).header_read_timeout(None);
     builder
+}
+
+/// Clients fall back to plain HTTP only if the reply to their hello starts with `HTTP/`.
+async fn refuse_tls(io: impl AsyncWrite + Unpin) -> bool {
+    refuse(io, "400 Bad Request", "UNSUPPORTED", "this port speaks plain HTTP only (--tls off)").await
 }
 
 async fn refuse_as_full(io: impl AsyncWrite + Unpin) -> bool {

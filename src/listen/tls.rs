@@ -8,11 +8,11 @@ use std::time::{Duration, SystemTime};
 use anyhow::Context;
 use quick_cache::sync::Cache;
 use rustls::pki_types::CertificateDer;
+use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::ClientCertVerifier;
-use rustls::server::{Acceptor, WebPkiClientVerifier};
 use rustls::{RootCertStore, ServerConfig};
 use tokio::io::{AsyncRead, AsyncWrite};
-use tokio_rustls::LazyConfigAcceptor;
+use tokio_rustls::StartHandshake;
 use tokio_rustls::server::TlsStream;
 
 use super::Authority;
@@ -63,11 +63,10 @@ impl Tls {
 
     pub(super) async fn accept<S: AsyncRead + AsyncWrite + Unpin>(
         &self,
-        socket: S,
+        handshake: StartHandshake<S>,
         local: IpAddr,
         offer_http2: bool,
     ) -> io::Result<TlsStream<S>> {
-        let handshake = LazyConfigAcceptor::new(Acceptor::default(), socket).await?;
         let mut config = match self {
             Self::Supplied(config) => config.clone(),
             Self::Automatic(issuer) => {

@@ -49,6 +49,12 @@ impl From<StoredBlob> for Blob {
     }
 }
 
+impl From<Reader> for Blob {
+    fn from(open: Reader) -> Self {
+        Self { size: open.size, source: BlobSource::Filling(Box::new(open)) }
+    }
+}
+
 impl Blob {
     /// The offsets of all its bytes.
     pub fn whole(&self) -> Range<u64> {
@@ -190,7 +196,7 @@ impl Puller {
             Origin::Confirmed => Outcome::Revalidated,
             Origin::Held => Outcome::Hit,
         });
-        Ok(Blob { size: reader.size, source: BlobSource::Filling(Box::new(reader)) })
+        Ok(reader.into())
     }
 
     /// The size that a manifest served for this repository gave the blob.

@@ -40,7 +40,7 @@ impl Puller {
         Naming(self, hosts)
     }
 
-    fn own_call(&self, name: &RemoteName) -> Call {
+    pub(super) fn own_call(&self, name: &RemoteName) -> Call {
         let asked = Asked {
             name: Name::Plain(name.repository.clone()),
             namespace: Some(name.registry.clone()),

@@ -103,7 +103,7 @@ impl StoredBlob {
         self.record.suppliers.iter().any(|known| known == supplier)
     }
 
-    pub(super) fn first_supplier(&self) -> Option<String> {
+    pub fn first_supplier(&self) -> Option<String> {
         self.record.suppliers.first().cloned()
     }
 }
@@ -157,7 +157,7 @@ impl Store {
     }
 
     /// Settles a doubt about a blob, by hashing it if it has changed or is `suspect`.
-    pub(super) fn recheck(&self, digest: &Digest, suspect: bool) -> io::Result<Option<StoredBlob>> {
+    pub fn recheck(&self, digest: &Digest, suspect: bool) -> io::Result<Option<StoredBlob>> {
         let _lock = self.lock_blob(digest);
         let item = Item::Blob(digest.clone());
         match self.open_blob(digest)? {

@@ -16,7 +16,7 @@ use crate::oci::{Digest, Host, RemoteName, Repository, Tag};
 const TAG_COST: u64 = 2 * BLOCK;
 
 /// A name for a manifest that the upstream may change.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Pointer {
     Tag(Tag),
     /// The list of a manifest's referrers.

@@ -1,0 +1,116 @@
+//! Sharing with the other nodes of a cluster, so that together they fetch everything once.
+//!
+//! Every blob, manifest and tag ranks the nodes, and the first is its owner. A node asks only those
+//! that outrank it to fetch, so requests cannot go in circles however views of the cluster differ.
+
+mod answers;
+mod documents;
+mod feed;
+mod identity;
+mod link;
+mod members;
+mod search;
+mod tree;
+mod watch;
+mod wire;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use quick_cache::sync::Cache;
+use tokio::time::Instant;
+
+pub use self::answers::Answers;
+pub use self::identity::Identity;
+use self::members::{Members, Subject};
+#[cfg(any(test, fuzzing))]
+pub use self::wire::check_decoding;
+use crate::config::{PeerFlags, Watched};
+use crate::nearby::{Nearby, Place, Search, Tagged, When};
+use crate::oci::{Digest, Manifest, RemoteName, Repository};
+use crate::store::Pointer;
+
+/// A peer that has nothing to send says so this often.
+const HEARTBEAT: Duration = Duration::from_millis(250);
+/// A peer that sends no whole frame for this long is dead, frozen, cut off or too slow.
+const SILENCE: Duration = Duration::from_secs(2);
+/// How many peers are asked something at once.
+const WAVE: usize = 16;
+
+type BlobKey = (RemoteName, Digest);
+
+pub struct Peers {
+    members: Members,
+    pub identity: Arc<Watched<Identity>>,
+    /// For each download that is idle, the nodes between it and the upstream, and when that was heard.
+    waiting_on: Cache<BlobKey, (Instant, Vec<SocketAddr>)>,
+    /// How long an upstream may make no progress.
+    upstream_timeout: Duration,
+}
+
+impl Peers {
+    /// Starts to follow the membership. `listening` is the server's first address.
+    pub async fn start(
+        flags: &PeerFlags,
+        identity: Arc<Watched<Identity>>,
+        listening: SocketAddr,
+        upstream_timeout: Duration,
+    ) -> Result<Arc<Self>> {
+        let mut roster = watch::Roster::new(flags, listening.port());
+        let me = roster.own_address(flags, listening).await?;
+        let waiting_on = Cache::new(crate::fill::MAX_FILLS);
+        let peers = Arc::new(Self { members: Members::new(me), identity, waiting_on, upstream_timeout });
+        roster.begin(&peers.members).await;
+        tokio::spawn(roster.follow(peers.clone()));
+        tokio::spawn(peers.clone().revive_for_ever());
+        Ok(peers)
+    }
+
+    /// How long a live peer may take to begin an answer before another way is tried too.
+    fn patience(&self) -> Duration {
+        self.upstream_timeout / 2
+    }
+
+    /// This node, and those that its download is waiting on in turn.
+    fn chain(&self, key: &BlobKey) -> Vec<SocketAddr> {
+        let recent = self.waiting_on.get(key).filter(|(heard, _)| heard.elapsed() < 3 * HEARTBEAT);
+        std::iter::once(self.members.me).chain(recent.into_iter().flat_map(|(_, chain)| chain)).collect()
+    }
+}
+
+impl Nearby for Peers {
+    fn search(self: Arc<Self>, name: &RemoteName, digest: &Digest, size: Option<u64>) -> Box<dyn Search> {
+        Box::new(search::BlobSearch::new(self, (name.clone(), digest.clone()), size))
+    }
+
+    fn manifest<'a>(
+        &'a self,
+        name: &'a RemoteName,
+        digest: &'a Digest,
+        when: When,
+    ) -> BoxFuture<'a, Option<(Manifest, Place)>> {
+        self.find_manifest(name, digest, when).boxed()
+    }
+
+    fn tag<'a>(
+        &'a self,
+        name: &'a RemoteName,
+        pointer: &'a Pointer,
+        rewritten: &'a Repository,
+        when: When,
+    ) -> BoxFuture<'a, Option<(Tagged, Place)>> {
+        self.find_tag(name, pointer, rewritten, when).boxed()
+    }
+
+    fn check_delay(&self, name: &RemoteName, pointer: &Pointer) -> Duration {
+        if self.members.above(&Subject::pointer(name, pointer)).is_empty() { Duration::ZERO } else { SILENCE }
+    }
+}
+
+fn place_of(peer: SocketAddr, supplier: Option<String>) -> Place {
+    Place { label: format!("peer {peer}").into(), supplier }
+}

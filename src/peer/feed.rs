@@ -1,0 +1,92 @@
+//! A blob's bytes as they come from one peer.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use super::link::{Link, Trouble};
+use super::wire::{Answer, BlobQuestion, Frame, Question};
+use super::{BlobKey, Peers};
+
+/// A node waits this much longer for each node between it and the upstream. So when the first of
+/// them stalls, only its own followers leave, and the rest of the tree stays as it is.
+const GRACE_PER_HOP: Duration = Duration::from_secs(1);
+
+pub struct Feed {
+    peers: Arc<Peers>,
+    key: BlobKey,
+    link: Link,
+    /// Such a peer outranks this node, so of any circle it is not this link that must give.
+    is_owner: bool,
+}
+
+pub enum Opened {
+    Feed { feed: Box<Feed>, size: Option<u64>, supplier: Option<String> },
+    Follow(SocketAddr),
+}
+
+impl Feed {
+    pub async fn open(
+        peers: &Arc<Peers>,
+        peer: SocketAddr,
+        question: BlobQuestion,
+    ) -> Result<Opened, Trouble> {
+        let opening = async {
+            let (key, is_owner) = ((question.name.clone(), question.digest.clone()), question.may_fetch);
+            let link = peers.ask(peer, &Question::Blob(question)).await?;
+            let mut feed = Box::new(Self { peers: peers.clone(), key, link, is_owner });
+            // As long as the owner's own upstream may take to answer.
+            match feed.next_frame(peers.upstream_timeout * 5 / 2).await? {
+                Frame::Message(Answer::Blob { size, supplier }) => Ok(Opened::Feed { feed, size, supplier }),
+                Frame::Message(Answer::Follow(other)) => Ok(Opened::Follow(other)),
+                _ => Err(Trouble::out_of_turn()),
+            }
+        };
+        let opened = opening.await;
+        peers.note(peer, &opened);
+        opened
+    }
+
+    pub fn peer(&self) -> SocketAddr {
+        self.link.peer
+    }
+
+    pub async fn chunk(&mut self) -> Result<Option<Bytes>, Trouble> {
+        let chunk = loop {
+            // Long enough for the owner to notice a stall and resume.
+            match self.next_frame(self.peers.upstream_timeout * 3 / 2).await {
+                Ok(Frame::Message(Answer::Checking)) => {}
+                Ok(Frame::Content(bytes)) => return Ok(Some(bytes)),
+                Ok(Frame::Message(Answer::Yes)) => return Ok(None),
+                Ok(Frame::Message(_)) => break Err(Trouble::out_of_turn()),
+                Err(trouble) => break Err(trouble),
+            }
+        };
+        self.peers.note(self.peer(), &chunk);
+        chunk
+    }
+
+    /// The next frame that is no heartbeat.
+    async fn next_frame(&mut self, patience: Duration) -> Result<Frame<Answer>, Trouble> {
+        let began = Instant::now();
+        loop {
+            let mut chain = match self.link.next().await? {
+                Frame::Message(Answer::Waiting(chain)) => chain,
+                frame => return Ok(frame),
+            };
+            if let Some(own_place) = chain.iter().position(|&node| node == self.peers.members.me) {
+                if !self.is_owner {
+                    return Err(Trouble::Circular);
+                }
+                chain.truncate(own_place);
+            }
+            if began.elapsed() > patience + GRACE_PER_HOP * chain.len().saturating_sub(1) as u32 {
+                return Err(Trouble::refused(format!("it has had nothing to send for {patience:?}")));
+            }
+            self.peers.waiting_on.insert(self.key.clone(), (Instant::now(), chain));
+        }
+    }
+}

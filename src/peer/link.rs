@@ -1,0 +1,150 @@
+//! The asker's side of one connection.
+
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use futures_util::{Stream, StreamExt, stream};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+
+use super::members::Subject;
+use super::wire::{self, Answer, Frame, Question, Refusal, Request};
+use super::{Peers, SILENCE, WAVE};
+use crate::metrics::METRICS;
+
+/// A ping cannot show that a peer has stopped sending nonsense.
+const BAN: Duration = Duration::from_secs(300);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Trouble {
+    #[error("it said nothing for {SILENCE:?}")]
+    Silent,
+    #[error("{0}")]
+    Broken(String),
+    #[error("{0}")]
+    Nonsense(String),
+    /// The peer is well, but did not deliver.
+    #[error("{}", crate::oci::excerpt(&.0.reason))]
+    Refused(Refusal),
+    #[error("it is waiting for this node")]
+    Circular,
+}
+
+impl Trouble {
+    pub fn refused(reason: impl ToString) -> Self {
+        Self::Refused(Refusal { reason: reason.to_string(), is_absent: false })
+    }
+
+    pub fn out_of_turn() -> Self {
+        Self::Nonsense("it answered another question".into())
+    }
+}
+
+impl From<io::Error> for Trouble {
+    fn from(error: io::Error) -> Self {
+        use rustls::{AlertDescription, Error};
+        Self::Broken(match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+            Some(Error::InvalidCertificate(_) | Error::AlertReceived(AlertDescription::UnknownCA)) => {
+                "it has another secret in its --peer-secret-file".into()
+            }
+            Some(Error::AlertReceived(_) | Error::InvalidMessage(_)) => {
+                format!("{error}; is it a pullgate started with --peer?")
+            }
+            _ if error.kind() == ErrorKind::UnexpectedEof => "it hung up".into(),
+            _ => error.to_string(),
+        })
+    }
+}
+
+pub struct Link {
+    pub peer: SocketAddr,
+    stream: TlsStream<TcpStream>,
+}
+
+impl Link {
+    /// A refusal is trouble.
+    pub async fn next(&mut self) -> Result<Frame<Answer>, Trouble> {
+        match timeout(SILENCE, wire::receive(&mut self.stream)).await.map_err(|_| Trouble::Silent)?? {
+            Frame::Message(Answer::No(refusal)) => Err(Trouble::Refused(refusal)),
+            frame => {
+                if let Frame::Content(bytes) = &frame {
+                    METRICS.peer_received_bytes.inc_by(bytes.len() as u64);
+                }
+                Ok(frame)
+            }
+        }
+    }
+
+    /// The first message that is no heartbeat.
+    pub async fn answer(&mut self, patience: Duration) -> Result<Answer, Trouble> {
+        let answer = async {
+            loop {
+                match self.next().await? {
+                    Frame::Message(Answer::Waiting(_)) => {}
+                    Frame::Message(answer) => return Ok(answer),
+                    Frame::Content(_) => return Err(Trouble::out_of_turn()),
+                }
+            }
+        };
+        timeout(patience, answer).await.map_err(|_| Trouble::refused(format!("no answer in {patience:?}")))?
+    }
+}
+
+impl Peers {
+    pub(super) async fn ask(&self, peer: SocketAddr, question: &Question) -> Result<Link, Trouble> {
+        let connector = TlsConnector::from(self.identity.get().asking.clone());
+        let request = Request { from: self.members.me, question: question.clone() };
+        let connect = async {
+            let socket = TcpStream::connect(peer).await?;
+            socket.set_nodelay(true)?;
+            let mut stream = Box::pin(connector.connect(peer.ip().into(), socket)).await?;
+            wire::send(&mut stream, Frame::Message(request)).await?;
+            Ok(Link { peer, stream })
+        };
+        timeout(SILENCE, connect).await.map_err(|_| Trouble::Silent)?
+    }
+
+    /// Whether the peer answers yes.
+    pub(super) async fn confirms(&self, peer: SocketAddr, question: &Question) -> bool {
+        let answer = async { self.ask(peer, question).await?.answer(2 * SILENCE).await };
+        answer.await.inspect_err(|trouble| self.note_health(peer, trouble)).is_ok_and(|it| it == Answer::Yes)
+    }
+
+    /// Asks everyone in order of rank, a wave at a time, and gives what they have as it comes.
+    pub(super) fn canvass<T, F: Future<Output = Option<T>>>(
+        &self,
+        subject: &Subject,
+        ask: impl FnMut(SocketAddr) -> F,
+    ) -> impl Stream<Item = T> {
+        stream::iter(self.members.everyone(subject))
+            .map(ask)
+            .buffer_unordered(WAVE)
+            .filter_map(std::future::ready)
+    }
+
+    /// Records how a request for content ended.
+    pub(super) fn note<T>(&self, peer: SocketAddr, result: &Result<T, Trouble>) {
+        let label = match result {
+            Ok(_) => "ok",
+            Err(Trouble::Refused(_) | Trouble::Circular) => "declined",
+            Err(Trouble::Silent | Trouble::Broken(_)) => "failed",
+            Err(Trouble::Nonsense(_)) => "wrong",
+        };
+        METRICS.peer_requests.get_or_create(&[("result", label)]).inc();
+        if let Err(trouble) = result {
+            tracing::debug!(%peer, error = %trouble, "a peer did not deliver");
+            self.note_health(peer, trouble);
+        }
+    }
+
+    fn note_health(&self, peer: SocketAddr, trouble: &Trouble) {
+        match trouble {
+            Trouble::Silent | Trouble::Broken(_) => self.members.mark_down(peer, Duration::ZERO, trouble),
+            Trouble::Nonsense(_) => self.members.mark_down(peer, BAN, trouble),
+            Trouble::Refused(_) | Trouble::Circular => {}
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! Reads made for another node. It gets what a client naming the same registry would, at most:
+//! never a pushed repository. They start no prefetch of layers, and leave no record of a pull.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Blob, Call, Outcome, PullError, Puller};
+use crate::fill::{Order, Origin};
+use crate::nearby::{Source, Tagged};
+use crate::oci::{Digest, Manifest, Reference, RemoteName, Repository};
+use crate::resolve::Target;
+use crate::store::{Pointer, TagRecord};
+use crate::upstream::Plan;
+
+pub struct ForPeer<'a> {
+    puller: &'a Arc<Puller>,
+    name: RemoteName,
+    call: Call,
+    may_fetch: bool,
+    supplier: Option<String>,
+}
+
+impl Puller {
+    pub fn for_peer(self: &Arc<Self>, name: RemoteName, may_fetch: bool) -> Result<ForPeer<'_>, PullError> {
+        let mut call = self.own_call(&name);
+        if !matches!(self.resolve(&mut call)?, Target::Remote(remote) if remote.name == name) {
+            return Err(PullError::Unknown(format!("{} is a name of this server", name.registry)));
+        }
+        self.admit(&name)?;
+        Ok(ForPeer { puller: self, name, call, may_fetch, supplier: None })
+    }
+}
+
+impl ForPeer<'_> {
+    /// Where what was last read first came from.
+    pub fn supplier(&self) -> Option<String> {
+        self.supplier.clone().or_else(|| self.call.trace.source.as_ref().and_then(Source::supplier))
+    }
+
+    fn not_held(&self) -> PullError {
+        PullError::Unknown(format!("it does not hold this from {}", self.name))
+    }
+
+    /// A node that cannot reach the upstream says so at once, since the asker may be able to.
+    fn plan(&self) -> Result<Plan, PullError> {
+        if !self.may_fetch {
+            return Err(self.not_held());
+        }
+        let plan = self.puller.plan(&self.name, &self.call.via)?;
+        match self.puller.upstreams.are_all_down(&plan) {
+            true => Err(PullError::Unknown(format!("its endpoints for {} are down", self.name))),
+            false => Ok(plan),
+        }
+    }
+
+    /// The file is opened for this request alone.
+    pub async fn blob_at_rest(&mut self, digest: &Digest) -> Result<Blob, PullError> {
+        let (store, key) = (&self.puller.store, digest.clone());
+        let found = store.run(move |store| store.find(&key)).await?;
+        let blob =
+            found.filter(|blob| store.serves(&self.name, digest, blob)).ok_or_else(|| self.not_held())?;
+        self.supplier = blob.first_supplier();
+        Ok(blob.into())
+    }
+
+    pub async fn blob(&mut self, digest: &Digest, described_size: Option<u64>) -> Result<Blob, PullError> {
+        // In this order, a download that ends meanwhile is not missed.
+        let fills = &self.puller.fills;
+        let mut reader = match fills.read_running(&self.name, digest) {
+            Some(reader) => reader,
+            None => {
+                if let Ok(blob) = self.blob_at_rest(digest).await {
+                    return Ok(blob);
+                }
+                let (name, digest, plan) = (self.name.clone(), digest.clone(), self.plan()?);
+                let order = Order { name, digest, plan, described_size, asked_for: true.into() };
+                fills.read(order).map_err(|_| PullError::Busy)?
+            }
+        };
+        reader.open(false).await?;
+        if reader.has_overflowed() {
+            return Err(PullError::Unknown("it has no room for the blob".into()));
+        }
+        if matches!(reader.origin, Origin::Held | Origin::Confirmed)
+            && let Ok(blob) = self.blob_at_rest(digest).await
+        {
+            return Ok(blob);
+        }
+        self.call.trace.source = reader.source().cloned();
+        Ok(reader.into())
+    }
+
+    pub async fn manifest(&mut self, digest: &Digest) -> Result<Arc<Manifest>, PullError> {
+        if let Some(manifest) = self.puller.held_manifest(&self.name, digest).await {
+            return Ok(manifest);
+        }
+        self.plan()?;
+        self.puller.by_digest(&mut self.call, &self.name, digest, false).await
+    }
+
+    /// As the upstream has it if this may fetch, and else as this node's clients would get it in an outage.
+    pub async fn tag(&mut self, pointer: Pointer, rewritten: &Repository) -> Result<Tagged, PullError> {
+        let puller = self.puller;
+        if puller.resolver.get().rewritten(&self.name)? != *rewritten {
+            return Err(PullError::Unknown(format!("it has other rewrite rules for {}", self.name)));
+        }
+        if self.may_fetch {
+            self.plan()?;
+            puller.by_pointer(&mut self.call, &self.name, pointer.clone(), false).await?;
+        } else if let Some(kept) = self.kept_tag(&pointer, rewritten).await {
+            return Ok(kept);
+        }
+        let held = puller.held.tag(&self.name, &pointer).await;
+        let (tag, manifest) = held
+            .filter(|(tag, _)| puller.is_current(&tag.record, rewritten))
+            .ok_or_else(|| self.not_held())?;
+        let confirmed_ago = match self.call.trace.outcome {
+            Some(Outcome::Miss | Outcome::Collapsed | Outcome::Revalidated) => Some(Duration::ZERO),
+            Some(Outcome::Hit) => tag.confirmed_ago(),
+            _ => None,
+        };
+        Ok(Tagged { manifest, record: tag.record.clone(), confirmed_ago })
+    }
+
+    async fn kept_tag(&self, pointer: &Pointer, rewritten: &Repository) -> Option<Tagged> {
+        let Pointer::Tag(tag) = pointer else { return None };
+        let manifest = self.puller.kept_manifest(&self.name, &Reference::Tag(tag.clone())).await?;
+        // Dated to the dawn of time, so that any copy of the upstream's word goes before it.
+        let (digest, source) = (manifest.digest.clone(), "a peer's imported or pinned image".into());
+        let record = TagRecord { digest, rewritten: rewritten.clone(), source, since: 0 };
+        Some(Tagged { manifest, record, confirmed_ago: None })
+    }
+}
