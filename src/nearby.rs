@@ -60,7 +60,7 @@ pub trait Nearby: Send + Sync {
 
 /// Remembers, over one download, what has been tried. So it runs out of places in the end.
 pub trait Search: Send + Sync {
-    /// The blob from `offset` on. Called again, with a later offset, if its bytes break off.
+    /// The blob from `offset` on. Called again if that supply has the wrong size or breaks off.
     fn open(&mut self, offset: u64, when: When) -> BoxFuture<'_, Option<(Supply, Place)>>;
 
     /// The download had the wrong digest. No place that contributed to it may be offered again.

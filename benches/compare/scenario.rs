@@ -1,6 +1,7 @@
 //! The work that is measured. Client, upstream and server all run on this machine, over loopback, and every
 //! server keeps its files under `TMPDIR`.
 
+mod cluster;
 mod cold_layer;
 mod connections;
 mod far_image;
@@ -51,6 +52,8 @@ pub enum Scenario {
     RealPull,
     /// Start-up time and memory at 10,000 and 100,000 blobs
     LargeStore,
+    /// 8 and 64 peers pull one cold image together
+    Cluster,
 }
 
 impl Scenario {
@@ -68,6 +71,7 @@ impl Scenario {
             Self::Push => push::run(field),
             Self::RealPull => real_pull::run(field),
             Self::LargeStore => large_store::run(field),
+            Self::Cluster => cluster::run(field),
         }
     }
 }

@@ -78,13 +78,18 @@ impl Upstream {
         self.registry.bytes_sent.load(Ordering::Relaxed)
     }
 
-    /// How many times over `blob` has been sent, counted once any download in the background has ended.
+    /// How many times over `blob` has been sent.
     pub fn copies_sent(&self, blob: &Blob) -> f64 {
+        self.bytes_sent_in_the_end() as f64 / blob.size() as f64
+    }
+
+    /// Counted once any download in the background has ended.
+    pub fn bytes_sent_in_the_end(&self) -> usize {
         loop {
             let sent = self.bytes_sent();
             std::thread::sleep(25 * TICK);
             if self.bytes_sent() == sent {
-                return sent as f64 / blob.size() as f64;
+                return sent;
             }
         }
     }

@@ -138,3 +138,18 @@ tests:
           - exp_labels: {instance: a, tier: kept, severity: critical}
             exp_annotations:
               summary: 'a found damage in content that it cannot fetch again. Run pullgate verify.'
+
+  - name: PullgateCutOffFromPeers
+    interval: 1m
+    input_series:
+      - {series: 'pullgate_peers{instance="a", state="down"}', values: 7x15}
+      - {series: 'pullgate_peers{instance="a", state="up"}', values: 0x15}
+      - {series: 'pullgate_peers{instance="b", state="down"}', values: 1x15}
+      - {series: 'pullgate_peers{instance="b", state="up"}', values: 6x15}
+    alert_rule_test:
+      - alertname: PullgateCutOffFromPeers
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: 'a cannot reach most of its peers, and downloads for itself. Its log says why.'

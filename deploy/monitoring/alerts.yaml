@@ -78,3 +78,10 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: '{{ $labels.instance }} found damage in content that it cannot fetch again. Run pullgate verify.'
+
+      - alert: PullgateCutOffFromPeers
+        expr: pullgate_peers{state="down"} > ignoring (state) pullgate_peers{state="up"}
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.instance }} cannot reach most of its peers, and downloads for itself. Its log says why.'

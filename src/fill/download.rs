@@ -305,7 +305,6 @@ async fn open_nearby(
         if supply.size.zip(size).is_none_or(|(offered, known)| offered == known) {
             return Some((supply, place));
         }
-        search.blame();
     }
 }
 

@@ -31,6 +31,8 @@ pub struct BlobSearch {
     pending: JoinSet<Result<Offer, Trouble>>,
     /// Whom the bytes so far have come from.
     senders: Vec<SocketAddr>,
+    /// Set while all of them have come in one answer.
+    sole_sender: Option<SocketAddr>,
     owners_left: usize,
     has_asked_next_in_rank: bool,
     has_asked_everyone: bool,
@@ -57,6 +59,7 @@ struct Offer {
 
 impl Search for BlobSearch {
     fn open(&mut self, offset: u64, when: When) -> BoxFuture<'_, Option<Found>> {
+        self.sole_sender = None;
         async move {
             let offer = match when {
                 When::BeforeUpstream => self.before_upstream(offset).await?,
@@ -64,15 +67,14 @@ impl Search for BlobSearch {
             };
             self.pending = JoinSet::new();
             self.senders.push(offer.feed.peer());
+            self.sole_sender = (offset == 0).then(|| offer.feed.peer());
             Some(self.quest.clone().supply(offer))
         }
         .boxed()
     }
 
     fn blame(&mut self) {
-        self.senders.dedup();
-        // Of several, nobody can tell which it was.
-        if let [sender] = self.senders[..] {
+        if let Some(sender) = self.sole_sender.take() {
             let trouble = Trouble::Nonsense(format!("it sent wrong bytes for {}", self.quest.key.1));
             self.quest.peers.note::<()>(sender, &Err(trouble));
         }
@@ -89,6 +91,7 @@ impl BlobSearch {
             quest: Arc::new(Quest { peers, key, size, subject, spent, failed_relays }),
             pending: JoinSet::new(),
             senders: Vec::new(),
+            sole_sender: None,
             owners_left: MAX_FRUITLESS_OWNERS,
             has_asked_next_in_rank: false,
             has_asked_everyone: false,

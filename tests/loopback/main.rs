@@ -32,6 +32,15 @@ mod air_gap {
     mod warm;
 }
 
+/// Several nodes that share what they fetch.
+mod peers {
+    mod faults;
+    mod outages;
+    mod sharing;
+    pub mod support;
+    mod trust;
+}
+
 /// Names, tags, manifests and blobs on their way to a client.
 mod pull {
     mod fills;

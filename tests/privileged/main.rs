@@ -1,5 +1,6 @@
-//! Tests that need root: small file systems, and network namespaces without a network.
+//! Tests that need root: small file systems, and network namespaces with and without a network.
 
+mod cluster;
 mod full_disk;
 mod guard;
 mod no_network;

@@ -3,7 +3,6 @@
 use testkit::{Client, Image, Response, TestCa, basic, wait_until};
 
 use super::files::{user, with_users};
-use super::metrics::sum;
 use crate::site::{APP, MINE, Site, pullgate};
 
 fn guarded(flags: &[&str]) -> Site {
@@ -101,9 +100,9 @@ fn wrong_passwords_do_not_hold_up_a_user_who_has_logged_in() {
         site.gate.client().authorized(basic("slow", &format!("{number}"))).call("GET", "/v2/").begin()
     };
     let _waiting: Vec<_> = (0..GUESSERS).map(guess).collect();
-    wait_until("the guesses to arrive", || sum(&site.gate, "connections") > GUESSERS as f64);
+    wait_until("the guesses to arrive", || site.gate.metric("connections") > GUESSERS as f64);
     member.repo(APP).pull("v1", &site.image);
-    assert_eq!(sum(&site.gate, "login_failures_total"), 0.0, "the pull waited for a guess");
+    assert_eq!(site.gate.metric("login_failures_total"), 0.0, "the pull waited for a guess");
 }
 
 #[test]

@@ -4,29 +4,11 @@ use std::collections::BTreeSet;
 
 use regex::Regex;
 use testkit::disk::flip_a_byte;
-use testkit::{FakeRegistry, Image, KIB, MIB, Pullgate, wait_until};
+use testkit::{FakeRegistry, Image, KIB, MIB};
 
+use crate::peers::support::Cluster;
 use crate::site::{MINE, Site};
 use crate::yaml;
-
-fn samples(gate: &Pullgate) -> Vec<(String, f64)> {
-    let text = String::from_utf8(gate.get("/metrics").has_status(200).body).unwrap();
-    let samples = text.lines().filter_map(|line| line.strip_prefix("pullgate_")?.rsplit_once(' '));
-    samples.map(|(series, value)| (series.to_owned(), value.parse().unwrap())).collect()
-}
-
-/// Adds up the samples that fit `selector`: a name without its prefix, and then any `label="value"`.
-pub fn sum(gate: &Pullgate, selector: &str) -> f64 {
-    let fits =
-        |series: &str| selector.split(' ').all(|word| series.split(['{', ',', '}']).any(|it| it == word));
-    samples(gate).into_iter().filter(|(series, _)| fits(series)).map(|(_, value)| value).sum()
-}
-
-/// A request is counted when its reply has been sent, which the client may notice first.
-#[track_caller]
-fn expect(gate: &Pullgate, selector: &str, value: usize) {
-    wait_until(&format!("{selector} to be {value}"), || sum(gate, selector) == value as f64);
-}
 
 #[test]
 fn hits_misses_stale_answers_and_bytes_are_counted() {
@@ -36,17 +18,17 @@ fn hits_misses_stale_answers_and_bytes_are_counted() {
     site.pull_layer();
     gate.wait_until_cached(site.layer());
     site.pull_layer();
-    expect(gate, "endpoint_up", 1);
+    gate.wait_for_metric("endpoint_up", 1);
     site.upstream.stop();
     site.pull_tag();
 
-    expect(gate, r#"requests_total kind="blob" cache="miss" status="2xx""#, 1);
-    expect(gate, r#"requests_total kind="blob" cache="hit""#, 1);
-    expect(gate, r#"requests_total kind="manifest" cache="stale""#, 1);
-    expect(gate, r#"request_duration_seconds_count kind="blob""#, 2);
-    expect(gate, "served_bytes_total", 2 * (layer + manifest));
-    expect(gate, "fetched_bytes_total", layer + manifest);
-    expect(gate, "endpoint_up", 0);
+    gate.wait_for_metric(r#"requests_total kind="blob" cache="miss" status="2xx""#, 1);
+    gate.wait_for_metric(r#"requests_total kind="blob" cache="hit""#, 1);
+    gate.wait_for_metric(r#"requests_total kind="manifest" cache="stale""#, 1);
+    gate.wait_for_metric(r#"request_duration_seconds_count kind="blob""#, 2);
+    gate.wait_for_metric("served_bytes_total", 2 * (layer + manifest));
+    gate.wait_for_metric("fetched_bytes_total", layer + manifest);
+    gate.wait_for_metric("endpoint_up", 0);
     for probe in ["/healthz", "/readyz"] {
         gate.get(probe).has_status(200);
     }
@@ -60,9 +42,8 @@ fn a_fallback_past_a_refused_login_is_counted_and_logged() {
         launch.registries(yaml::hub_at(&[&mirror, upstream])).arg("--no-prefetch")
     });
     site.pull_tag();
-    expect(&site.gate, &format!("fallbacks_total endpoint={:?}", site.upstream.url("/v2")), 1);
-    expect(
-        &site.gate,
+    site.gate.wait_for_metric(&format!("fallbacks_total endpoint={:?}", site.upstream.url("/v2")), 1);
+    site.gate.wait_for_metric(
         &format!(r#"upstream_operations_total endpoint={:?} result="denied""#, mirror.url("/v2")),
         1,
     );
@@ -81,7 +62,7 @@ fn clients_cannot_add_series() {
             site.gate.client().call(&format!("M{number}"), &format!("/path{number}")).send();
         }
         site.gate.get("/metrics");
-        samples(&site.gate).into_iter().map(|(series, _)| series).collect::<BTreeSet<_>>()
+        site.gate.samples().into_iter().map(|(series, _)| series).collect::<BTreeSet<_>>()
     };
     series_after(0..2);
     assert_eq!(series_after(2..4), series_after(4..8));
@@ -111,18 +92,20 @@ fn eventful() -> Site {
 #[test]
 fn quota_disk_evictions_and_damage_are_reported() {
     let Site { gate, .. } = &eventful();
-    expect(gate, "upstream_quota_remaining", 76);
-    expect(gate, "cache_limit_bytes", MIB);
-    expect(gate, "uncached_blobs_total", 1);
-    expect(gate, r#"damaged_blobs_total tier="kept""#, 1);
+    gate.wait_for_metric("upstream_quota_remaining", 76);
+    gate.wait_for_metric("cache_limit_bytes", MIB);
+    gate.wait_for_metric("uncached_blobs_total", 1);
+    gate.wait_for_metric(r#"damaged_blobs_total tier="kept""#, 1);
     for metric in ["cache_bytes", "disk_free_bytes", "evictions_total", "evicted_bytes_total"] {
-        assert!(sum(gate, metric) > 0.0, "{metric}");
+        assert!(gate.metric(metric) > 0.0, "{metric}");
     }
 }
 
 #[test]
 fn every_metric_and_label_in_the_dashboard_and_the_alerts_exists() {
-    let samples = samples(&eventful().gate);
+    let cluster = Cluster::start(2);
+    cluster.cache_layer(1);
+    let samples = [eventful().gate.samples(), cluster.nodes[1].samples()].concat();
     let selector = Regex::new(r"pullgate_(\w+)(?:\{([^}]*)\})?").unwrap();
     let label = Regex::new(r"(\w+)(?:=|!=)").unwrap();
     for file in [

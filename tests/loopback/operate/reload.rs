@@ -6,7 +6,6 @@ use std::sync::{Arc, Mutex};
 use testkit::{Blob, FakeRegistry, Image, KIB, Pullgate, Reply, TestCa, basic, wait_until};
 
 use super::files::{File, Mounted, tls_files, user};
-use super::metrics::sum;
 use crate::site::{APP, NEVER_GIVE_UP, hub, in_parallel, pullgate, registry_with};
 use crate::yaml;
 
@@ -20,7 +19,7 @@ fn start(mounted: &Mounted) -> Pullgate {
 
 #[track_caller]
 fn wait_for_reloads(gate: &Pullgate, count: u32) {
-    let done = || sum(gate, r#"reloads_total result="ok" configuration="registries""#);
+    let done = || gate.metric(r#"reloads_total result="ok" configuration="registries""#);
     wait_until("a reload", || done() >= count.into());
 }
 
@@ -131,7 +130,7 @@ fn a_broken_file_is_reported_and_the_old_configuration_stays() {
     hub(&gate, APP).pull("v1", &image);
     gate.get("/readyz").has_status(200);
     assert!(String::from_utf8_lossy(&gate.get("/").body).contains("registries.yaml:2"));
-    let is_ok = || sum(&gate, r#"configuration_ok configuration="registries""#);
+    let is_ok = || gate.metric(r#"configuration_ok configuration="registries""#);
     assert_eq!(is_ok(), 0.0);
 
     mounted.swap(&registries(yaml::hub_at(&[&upstream]) + "  a.test:\n    endpoints: []\n"));

@@ -231,6 +231,15 @@ impl Pullgate {
         self.signal(Signal::HUP);
     }
 
+    /// Stops the process without closing its sockets.
+    pub fn freeze(&mut self) {
+        self.signal(Signal::STOP);
+    }
+
+    pub fn thaw(&mut self) {
+        self.signal(Signal::CONT);
+    }
+
     fn signal(&mut self, signal: Signal) {
         // The id of a process that has been reaped may belong to another by now.
         if self.is_running() {

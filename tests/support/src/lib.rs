@@ -2,11 +2,13 @@
 
 pub mod ca;
 pub mod client;
+pub mod cluster;
 mod commands;
 pub mod content;
 pub mod disk;
 pub mod fake;
 pub mod launch;
+mod metrics;
 pub mod net;
 pub mod poll;
 pub mod real;
