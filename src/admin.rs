@@ -93,7 +93,8 @@ fn at_socket<T>(directory: &Path, act: impl Fn(&Path) -> io::Result<T>) -> io::R
     act(&directory.join(SOCKET)).or_else(|error| match error.kind() {
         io::ErrorKind::InvalidInput => {
             let handle = File::open(directory)?;
-            act(&crate::os::short_path(&handle).ok_or(error)?.join(SOCKET))
+            let too_long = || io::Error::other("the path is too long for a socket; use a shorter --data-dir");
+            act(&crate::os::short_path(&handle).ok_or_else(too_long)?.join(SOCKET))
         }
         _ => Err(error),
     })

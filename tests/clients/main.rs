@@ -10,6 +10,8 @@ mod monitoring;
 mod page;
 mod pulls;
 mod pushes;
+mod release;
 mod rewrites;
 mod setup;
 mod support;
+mod systemd;

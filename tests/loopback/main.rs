@@ -71,6 +71,7 @@ mod serve {
     mod limits;
     mod listeners;
     mod logs;
+    mod platform;
     mod registries_file;
 }
 
