@@ -2,6 +2,7 @@
 //! or other registry software.
 
 mod command;
+mod manual;
 mod site;
 mod yaml;
 
