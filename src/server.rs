@@ -192,7 +192,8 @@ fn assemble(
 }
 
 fn announce(settings: &Settings, store: &Store, routing: &Resolver, addresses: &[SocketAddr]) {
-    if let Some(warning) = settings.flags.exposure(&routing.registries) {
+    let warnings = [settings.flags.exposure(&routing.registries), settings.flags.dropped_login()];
+    for warning in warnings.into_iter().flatten() {
         tracing::warn!("{warning}");
     }
     let (cached, cap) = (Size(store.cached_bytes()), Size(store.cache_size()));

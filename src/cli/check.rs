@@ -48,7 +48,8 @@ pub fn run(args: Args, mut warnings: Vec<String>) -> Result<()> {
 /// Each thing that `serve` loads before it listens, with the warnings that it would log.
 fn load(flags: ServeFlags) -> [Result<Vec<String>>; 6] {
     let (routing, security) = (&flags.routing, &flags.security);
-    let exposure = |registries| flags.exposure(&registries).map(str::to_owned);
+    let exposure =
+        |registries| flags.exposure(&registries).into_iter().chain(flags.dropped_login()).map(str::to_owned);
     [
         routing
             .load()

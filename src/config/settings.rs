@@ -152,6 +152,15 @@ pub struct ServeFlags {
 }
 
 impl ServeFlags {
+    /// A warning, if `registry:2` would have asked for a login in this environment and pullgate does not.
+    pub fn dropped_login(&self) -> Option<&'static str> {
+        let variables = ["REGISTRY_AUTH", "REGISTRY_AUTH_HTPASSWD_PATH", "REGISTRY_AUTH_TOKEN_REALM"];
+        let was_required = variables.into_iter().filter_map(variable).any(|value| value != "none");
+        (was_required && !self.security.requires_login()).then_some(
+            "REGISTRY_AUTH is not read, so anyone can pull and push; require a login with --htpasswd",
+        )
+    }
+
     /// A warning, if strangers could make use of the upstream logins.
     pub fn exposure(&self, registries: &Registries) -> Option<&'static str> {
         let is_open = (!self.security.requires_login() || self.security.anonymous_pull)

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use testkit::{Client, Image, ReservedPort, wait_until};
+use testkit::{Client, Image, ReservedPort, TestCa, wait_until};
 
 use crate::site::{APP, MINE, pullgate, registry_with};
 
@@ -45,6 +45,16 @@ fn the_delete_variable_switches_deletes_on_and_off() {
         gate.repo(MINE).push("v1", &image);
         gate.repo(MINE).delete_manifest(&image.manifest.digest).has_status(status);
     }
+}
+
+#[test]
+fn a_login_that_only_the_old_registry_would_require_is_warned_of() {
+    let launch = pullgate().env("REGISTRY_AUTH_HTPASSWD_PATH", "/auth/htpasswd");
+    launch.clone().start().wait_for_log(&["WARN", "REGISTRY_AUTH", "--htpasswd"]);
+    launch.fails("check --strict");
+
+    let ca = TestCa::generate();
+    launch.env("PULLGATE_CLIENT_CA", ca.cert_file()).run("check --strict");
 }
 
 #[test]
