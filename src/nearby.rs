@@ -15,7 +15,7 @@ use futures_util::future::{BoxFuture, Either};
 use crate::oci::{Digest, Manifest, RemoteName, Repository};
 use crate::resolve::Route;
 use crate::store::{Pointer, TagRecord};
-use crate::upstream::{CHECK_DEADLINE, Failures};
+use crate::upstream::{CHECK_DEADLINE, Cause, Failures};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum When {
@@ -36,8 +36,8 @@ pub trait Nearby: Send + Sync {
         when: When,
     ) -> BoxFuture<'a, Option<(Manifest, Place)>>;
 
-    /// Where a pointer stands under the same rewrite. Before the upstream, only an answer confirmed
-    /// within `--tag-ttl` is used. In an outage this is asked only if no copy is held.
+    /// Where a pointer stands under the same rewrite. Before the upstream, an answer not confirmed
+    /// within `--tag-ttl` is only a last resort. In an outage this is asked only if no copy is held.
     fn tag<'a>(
         &'a self,
         name: &'a RemoteName,
@@ -125,11 +125,27 @@ impl Source {
     }
 }
 
-/// Asks the upstream, and turns to `nearby` as well once it is slow, or has failed in a way that `may_help`.
+/// A verdict on a name is none: Docker Hub denies every name that it does not know.
+fn is_out(failures: &Failures) -> bool {
+    (failures.is_outage() || failures.any(Cause::LoginRefused)) && !failures.any(Cause::Loop)
+}
+
+/// The upstream's answer, or `None` if it is slow or out and there is somewhere else to look.
+pub async fn unless_out<T>(
+    upstream: impl Future<Output = Result<T, Failures>>,
+    has_nearby: bool,
+) -> Result<Option<T>, Failures> {
+    let answer = upstream_or(upstream, std::future::ready(has_nearby.then_some(()))).await?;
+    Ok(match answer {
+        Either::Left(answer) => Some(answer),
+        Either::Right(()) => None,
+    })
+}
+
+/// Asks the upstream, and turns to `nearby` as well once it is slow or out.
 pub async fn upstream_or<U, N>(
     upstream: impl Future<Output = Result<U, Failures>>,
     nearby: impl Future<Output = Option<N>>,
-    may_help: impl Fn(&Failures) -> bool,
 ) -> Result<Either<U, N>, Failures> {
     let (mut upstream, mut nearby) = (pin!(upstream), pin!(nearby));
     let failures = tokio::select! {
@@ -145,6 +161,6 @@ pub async fn upstream_or<U, N>(
             };
         }
     };
-    let found = if may_help(&failures) { nearby.await } else { None };
+    let found = if is_out(&failures) { nearby.await } else { None };
     found.map(Either::Right).ok_or(failures)
 }

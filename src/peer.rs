@@ -27,6 +27,7 @@ use tokio::time::Instant;
 pub use self::answers::Answers;
 pub use self::identity::Identity;
 use self::members::{Members, Subject};
+use self::wire::Answer;
 #[cfg(any(test, fuzzing))]
 pub use self::wire::check_decoding;
 use crate::config::{PeerFlags, Watched};
@@ -43,11 +44,18 @@ const WAVE: usize = 16;
 
 type BlobKey = (RemoteName, Digest);
 
+#[derive(Clone)]
+enum Idle {
+    /// The nodes between this one and the upstream.
+    WaitingOn(Vec<SocketAddr>),
+    Checking(u64),
+}
+
 pub struct Peers {
     members: Members,
     pub identity: Arc<Watched<Identity>>,
-    /// For each download that is idle, the nodes between it and the upstream, and when that was heard.
-    waiting_on: Cache<BlobKey, (Instant, Vec<SocketAddr>)>,
+    /// Why each idle download is so, and when that was heard.
+    idle: Cache<BlobKey, (Instant, Idle)>,
     /// How long an upstream may make no progress.
     upstream_timeout: Duration,
 }
@@ -62,8 +70,8 @@ impl Peers {
     ) -> Result<Arc<Self>> {
         let mut roster = watch::Roster::new(flags, listening.port());
         let me = roster.own_address(flags, listening).await?;
-        let waiting_on = Cache::new(crate::fill::MAX_FILLS);
-        let peers = Arc::new(Self { members: Members::new(me), identity, waiting_on, upstream_timeout });
+        let idle = Cache::new(crate::fill::MAX_FILLS);
+        let peers = Arc::new(Self { members: Members::new(me), identity, idle, upstream_timeout });
         roster.begin(&peers.members).await;
         tokio::spawn(roster.follow(peers.clone()));
         tokio::spawn(peers.clone().revive_for_ever());
@@ -75,10 +83,15 @@ impl Peers {
         self.upstream_timeout / 2
     }
 
-    /// This node, and those that its download is waiting on in turn.
-    fn chain(&self, key: &BlobKey) -> Vec<SocketAddr> {
-        let recent = self.waiting_on.get(key).filter(|(heard, _)| heard.elapsed() < 3 * HEARTBEAT);
-        std::iter::once(self.members.me).chain(recent.into_iter().flat_map(|(_, chain)| chain)).collect()
+    /// Passes on what this node's own download of the blob has lately heard.
+    fn heartbeat(&self, blob: Option<&BlobKey>) -> Answer {
+        let heard =
+            blob.and_then(|key| self.idle.get(key)).filter(|(when, _)| when.elapsed() < 3 * HEARTBEAT);
+        match heard {
+            Some((_, Idle::Checking(bytes))) => Answer::Checking(bytes),
+            Some((_, Idle::WaitingOn(chain))) => Answer::Waiting([vec![self.members.me], chain].concat()),
+            None => Answer::Waiting(vec![self.members.me]),
+        }
     }
 }
 

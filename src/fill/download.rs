@@ -131,7 +131,7 @@ impl Download {
             Some(found) => Either::Right(found),
             None => {
                 let nearby = open_nearby(search, position, size, When::InOutage);
-                upstream_or(upstream, nearby, |failures| !failures.any(Cause::Loop)).await?
+                upstream_or(upstream, nearby).await?
             }
         };
         self.is_spliced |= position > 0;

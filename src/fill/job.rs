@@ -13,7 +13,7 @@ use super::progress::{Attempt, Backing, End, Overflow, Progress};
 use super::writer::Writer;
 use super::{Fill, Fills, Order, parallel};
 use crate::metrics::METRICS;
-use crate::nearby::{Content, Search, Source};
+use crate::nearby::{Content, Search, Source, unless_out};
 use crate::oci::Hasher;
 use crate::resolve::Route;
 use crate::store::{Partial, Provenance};
@@ -129,14 +129,15 @@ impl Job {
             via: all.via.clone(),
         };
         let ask = |visit: Visit| async move { visit.blob_size(&self.order().digest).await };
-        match self.fills.upstreams.first_success(&plan, Need::Miss, ask).await {
-            Ok((confirmed, route)) => {
+        let asking = self.fills.upstreams.first_success(&plan, Need::Miss, ask);
+        match unless_out(asking, self.fills.nearby.is_some()).await {
+            Ok(Some((confirmed, route))) => {
                 Ok((confirmed.is_some() && confirmed == size).then_some(Source::Upstream(route)))
             }
             Err(failures) if plan.routes.len() == all.routes.len() && self.fills.nearby.is_none() => {
                 Err(failures)
             }
-            Err(_) => Ok(None),
+            _ => Ok(None),
         }
     }
 

@@ -1,6 +1,6 @@
 //! Answers other nodes' requests.
 
-use std::io::{self, Read};
+use std::io::{self, Read, Seek};
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
@@ -13,13 +13,13 @@ use tokio::time::timeout;
 
 use super::members::Subject;
 use super::tree::{Asker, Trees};
-use super::wire::{self, About, Answer, BlobQuestion, Frame, PROTOCOL, Question, Refusal, Request};
+use super::wire::{self, About, Answer, BlobQuestion, Frame, Lack, PROTOCOL, Question, Refusal, Request};
 use super::{BlobKey, HEARTBEAT, Peers, SILENCE};
 use crate::listen::{Duplex, Protocol};
 use crate::metrics::METRICS;
 use crate::nearby::Tagged;
 use crate::oci::{Digest, Hasher, Manifest, RemoteName};
-use crate::pull::{Blob, BlobSource, ForPeer, PullError, Puller};
+use crate::pull::{BlobSource, ForPeer, PullError, Puller};
 use crate::store::{Store, StoredBlob};
 use crate::task::blocking;
 use crate::upstream::Cause;
@@ -44,15 +44,20 @@ enum Stop {
 
 impl Stop {
     fn because(reason: impl ToString) -> Self {
-        Self::Refuse(Refusal { reason: crate::oci::excerpt(&reason.to_string()), is_absent: false })
+        Self::Refuse(Refusal { reason: crate::oci::excerpt(&reason.to_string()), lack: None })
     }
 }
 
 impl From<PullError> for Stop {
     fn from(error: PullError) -> Self {
-        let is_absent =
-            matches!(&error, PullError::Upstream(all) if all.0.iter().all(|it| it.cause == Cause::NotFound));
-        Self::Refuse(Refusal { reason: crate::oci::excerpt(&error.to_string()), is_absent })
+        let lack = match &error {
+            PullError::Upstream(all) if all.0.iter().all(|it| it.cause == Cause::NotFound) => {
+                Some(Lack::Upstream)
+            }
+            PullError::Unknown(_) => Some(Lack::Here),
+            _ => None,
+        };
+        Self::Refuse(Refusal { reason: crate::oci::excerpt(&error.to_string()), lack })
     }
 }
 
@@ -136,6 +141,7 @@ impl Answers {
         let BlobQuestion { name, digest, size, offset, may_fetch, follows_any_but } = question;
         let key = (name.clone(), digest.clone());
         let mut asked = self.admit(from, name, may_fetch.then(|| Subject::content(&digest)))?;
+        let found = out.while_waiting(asked.find_blob(&digest, size, offset == 0)).await??;
         if let Some(failed_by) = &follows_any_but {
             let members = &self.peers.members;
             let asker = Asker { address: from, is_member: members.contains(from), failed_by };
@@ -144,7 +150,7 @@ impl Answers {
             }
         }
         out.blob = Some(key);
-        let blob: Blob = out.while_waiting(asked.blob(&digest, size)).await??;
+        let blob = out.while_waiting(asked.open_blob(found, &digest)).await??;
         if blob.size.is_some_and(|size| offset > size) {
             return Err(Stop::because("the blob ends before that offset"));
         }
@@ -163,7 +169,8 @@ impl Answers {
     /// The asker's clients read behind its download, so wrong bytes found only at their end would
     /// fail a pull. TLS guards them on the way, and this against a disk that has gone bad.
     async fn check_at_rest(&self, out: &mut Out<'_>, blob: &StoredBlob, digest: &Digest) -> Result<(), Stop> {
-        let mut hasher = Hasher::new(digest.algorithm());
+        let (mut hasher, mut checked) = (Hasher::new(digest.algorithm()), 0);
+        (&*blob.file).rewind()?;
         loop {
             let (file, count);
             file = blob.file.clone();
@@ -172,8 +179,9 @@ impl Answers {
                 (hasher, count)
             })
             .await;
+            checked += CHECK_STEP_BYTES;
             match count {
-                Ok(CHECK_STEP_BYTES) => out.say(Answer::Checking).await?,
+                Ok(CHECK_STEP_BYTES) => out.say(Answer::Checking(checked)).await?,
                 Ok(_) if hasher.digest() == *digest => return Ok(()),
                 _ => break,
             }
@@ -212,10 +220,7 @@ impl Out<'_> {
         loop {
             match timeout(HEARTBEAT, &mut work).await {
                 Ok(value) => return Ok(value),
-                Err(_) => {
-                    let chain = self.blob.as_ref().map(|key| self.peers.chain(key));
-                    self.say(Answer::Waiting(chain.unwrap_or_default())).await?;
-                }
+                Err(_) => self.say(self.peers.heartbeat(self.blob.as_ref())).await?,
             }
         }
     }

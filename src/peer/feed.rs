@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::link::{Link, Trouble};
 use super::wire::{Answer, BlobQuestion, Frame, Question};
-use super::{BlobKey, Peers};
+use super::{BlobKey, Idle, Peers};
 
 /// A node waits this much longer for each node between it and the upstream. So when the first of
 /// them stalls, only its own followers leave, and the rest of the tree stays as it is.
@@ -55,15 +55,12 @@ impl Feed {
     }
 
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, Trouble> {
-        let chunk = loop {
-            // Long enough for the owner to notice a stall and resume.
-            match self.next_frame(self.peers.upstream_timeout * 3 / 2).await {
-                Ok(Frame::Message(Answer::Checking)) => {}
-                Ok(Frame::Content(bytes)) => return Ok(Some(bytes)),
-                Ok(Frame::Message(Answer::Yes)) => return Ok(None),
-                Ok(Frame::Message(_)) => break Err(Trouble::out_of_turn()),
-                Err(trouble) => break Err(trouble),
-            }
+        // Long enough for the owner to notice a stall and resume.
+        let chunk = match self.next_frame(self.peers.upstream_timeout * 3 / 2).await {
+            Ok(Frame::Content(bytes)) => return Ok(Some(bytes)),
+            Ok(Frame::Message(Answer::Yes)) => return Ok(None),
+            Ok(Frame::Message(_)) => Err(Trouble::out_of_turn()),
+            Err(trouble) => Err(trouble),
         };
         self.peers.note(self.peer(), &chunk);
         chunk
@@ -71,22 +68,37 @@ impl Feed {
 
     /// The next frame that is no heartbeat.
     async fn next_frame(&mut self, patience: Duration) -> Result<Frame<Answer>, Trouble> {
-        let began = Instant::now();
+        let (mut last_progress, mut checked) = (Instant::now(), 0);
         loop {
-            let mut chain = match self.link.next().await? {
-                Frame::Message(Answer::Waiting(chain)) => chain,
+            let (idle, hops) = match self.link.next().await? {
+                Frame::Message(Answer::Checking(bytes)) if bytes > checked => {
+                    (last_progress, checked) = (Instant::now(), bytes);
+                    (Some(Idle::Checking(bytes)), 0)
+                }
+                // Passed on, old news could go round a circle for ever.
+                Frame::Message(Answer::Checking(_)) => (None, 0),
+                Frame::Message(Answer::Waiting(chain)) => {
+                    let chain = self.up_to_this_node(chain)?;
+                    let hops = chain.len().saturating_sub(1) as u32;
+                    (Some(Idle::WaitingOn(chain)), hops)
+                }
                 frame => return Ok(frame),
             };
-            if let Some(own_place) = chain.iter().position(|&node| node == self.peers.members.me) {
-                if !self.is_owner {
-                    return Err(Trouble::Circular);
-                }
-                chain.truncate(own_place);
-            }
-            if began.elapsed() > patience + GRACE_PER_HOP * chain.len().saturating_sub(1) as u32 {
+            if last_progress.elapsed() > patience + GRACE_PER_HOP * hops {
                 return Err(Trouble::refused(format!("it has had nothing to send for {patience:?}")));
             }
-            self.peers.waiting_on.insert(self.key.clone(), (Instant::now(), chain));
+            if let Some(idle) = idle {
+                self.peers.idle.insert(self.key.clone(), (Instant::now(), idle));
+            }
         }
+    }
+
+    fn up_to_this_node(&self, mut chain: Vec<SocketAddr>) -> Result<Vec<SocketAddr>, Trouble> {
+        match chain.iter().position(|&node| node == self.peers.members.me) {
+            Some(_) if !self.is_owner => return Err(Trouble::Circular),
+            Some(own_place) => chain.truncate(own_place),
+            None => {}
+        }
+        Ok(chain)
     }
 }

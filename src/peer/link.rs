@@ -35,7 +35,7 @@ pub enum Trouble {
 
 impl Trouble {
     pub fn refused(reason: impl ToString) -> Self {
-        Self::Refused(Refusal { reason: reason.to_string(), is_absent: false })
+        Self::Refused(Refusal { reason: reason.to_string(), lack: None })
     }
 
     pub fn out_of_turn() -> Self {
@@ -123,6 +123,7 @@ impl Peers {
             .map(ask)
             .buffer_unordered(WAVE)
             .filter_map(std::future::ready)
+            .fuse()
     }
 
     /// Records how a request for content ended.

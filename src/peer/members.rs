@@ -41,6 +41,12 @@ enum Standing {
     Down(Instant),
 }
 
+impl Standing {
+    fn is_due(self) -> bool {
+        matches!(self, Self::Down(due) if due <= Instant::now())
+    }
+}
+
 pub struct Members {
     pub me: SocketAddr,
     others: Mutex<BTreeMap<SocketAddr, Standing>>,
@@ -86,9 +92,9 @@ impl Members {
         up
     }
 
-    /// All the others, those that are down last.
+    /// Those too that are down and may be back by now, last.
     pub fn everyone(&self, subject: &Subject) -> Vec<SocketAddr> {
-        [self.up(subject), self.ranked(subject, |standing| standing != Standing::Up)].concat()
+        [self.up(subject), self.ranked(subject, Standing::is_due)].concat()
     }
 
     fn ranked(&self, subject: &Subject, is_wanted: impl Fn(Standing) -> bool) -> Vec<SocketAddr> {
@@ -98,8 +104,7 @@ impl Members {
     }
 
     pub fn due_for_ping(&self) -> Vec<SocketAddr> {
-        let now = Instant::now();
-        self.those(|standing| matches!(standing, Standing::Down(due) if due <= now))
+        self.those(Standing::is_due)
     }
 
     fn those(&self, is_wanted: impl Fn(Standing) -> bool) -> Vec<SocketAddr> {
@@ -132,11 +137,8 @@ impl Members {
     }
 
     pub fn mark_up(&self, peer: SocketAddr) {
-        let now = Instant::now();
         self.change(|others| {
-            if let Some(standing) = others.get_mut(&peer)
-                && matches!(*standing, Standing::Down(due) if due <= now)
-            {
+            if let Some(standing) = others.get_mut(&peer).filter(|standing| standing.is_due()) {
                 *standing = Standing::Up;
                 tracing::info!(%peer, "peer is back in use");
             }
@@ -192,6 +194,7 @@ mod tests {
         members.mark_down(node(2), Duration::ZERO, "refused");
         members.mark_up(node(2));
         assert!(!members.is_up(node(2)) && members.due_for_ping().is_empty());
+        assert!(members.everyone(&Subject("blob".into())).is_empty());
         tokio::time::advance(Duration::from_secs(60)).await;
         assert_eq!(members.due_for_ping(), [node(2)]);
         members.mark_up(node(2));

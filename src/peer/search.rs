@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use super::feed::{Feed, Opened};
 use super::link::Trouble;
 use super::members::Subject;
-use super::wire::{BlobQuestion, Question};
+use super::wire::{BlobQuestion, Lack, Question, Refusal};
 use super::{BlobKey, HEARTBEAT, Peers, WAVE, place_of};
 use crate::nearby::{Place, Search, Supply, When};
 
@@ -22,6 +22,9 @@ use crate::nearby::{Place, Search, Supply, When};
 const MAX_FRUITLESS_OWNERS: usize = 3;
 /// After these, whoever is asked must send the bytes itself.
 const MAX_FAILED_RELAYS: usize = 3;
+
+/// A peer whose bytes break off this often is given up on, even if no other has them.
+const MAX_SUPPLIES: usize = 3;
 
 type Found = (Supply, Place);
 
@@ -35,7 +38,6 @@ pub struct BlobSearch {
     sole_sender: Option<SocketAddr>,
     owners_left: usize,
     has_asked_next_in_rank: bool,
-    has_asked_everyone: bool,
 }
 
 /// What a search shares with its requests.
@@ -48,6 +50,8 @@ struct Quest {
     spent: Mutex<Vec<SocketAddr>>,
     /// Nodes that this one was handed on to, in vain.
     failed_relays: Mutex<Vec<SocketAddr>>,
+    /// These had a part in wrong bytes.
+    blamed: Mutex<Vec<SocketAddr>>,
 }
 
 struct Offer {
@@ -78,7 +82,7 @@ impl Search for BlobSearch {
             let trouble = Trouble::Nonsense(format!("it sent wrong bytes for {}", self.quest.key.1));
             self.quest.peers.note::<()>(sender, &Err(trouble));
         }
-        self.quest.failed_relays.lock().extend(&self.senders);
+        self.quest.blamed.lock().extend(&self.senders);
         self.quest.spent.lock().append(&mut self.senders);
     }
 }
@@ -86,15 +90,14 @@ impl Search for BlobSearch {
 impl BlobSearch {
     pub fn new(peers: Arc<Peers>, key: BlobKey, size: Option<u64>) -> Self {
         let subject = Subject::content(&key.1);
-        let (spent, failed_relays) = Default::default();
+        let (spent, failed_relays, blamed) = Default::default();
         Self {
-            quest: Arc::new(Quest { peers, key, size, subject, spent, failed_relays }),
+            quest: Arc::new(Quest { peers, key, size, subject, spent, failed_relays, blamed }),
             pending: JoinSet::new(),
             senders: Vec::new(),
             sole_sender: None,
             owners_left: MAX_FRUITLESS_OWNERS,
             has_asked_next_in_rank: false,
-            has_asked_everyone: false,
         }
     }
 
@@ -114,12 +117,14 @@ impl BlobSearch {
                 Ok(Some(Ok(Ok(offer)))) => return Some(offer),
                 Ok(Some(Ok(Err(Trouble::Silent)))) => peers.call_roll(&quest.subject).await,
                 Ok(Some(Ok(Err(Trouble::Broken(_) | Trouble::Circular)))) => {}
-                Ok(Some(Ok(Err(Trouble::Refused(refusal))))) if refusal.is_absent => self.owners_left = 0,
+                Ok(Some(Ok(Err(Trouble::Refused(Refusal { lack: Some(lack), .. }))))) => match lack {
+                    Lack::Upstream => self.owners_left = 0,
+                    Lack::Here => {}
+                },
                 _ => self.owners_left -= 1,
             }
         }
-        // With a slow upstream, every node dialling it too would help nobody.
-        self.first_pending().await
+        None
     }
 
     /// Ranks shift as nodes come and go, so an owner may lack what the cluster has.
@@ -145,30 +150,17 @@ impl BlobSearch {
     }
 
     async fn in_outage(&mut self, offset: u64) -> Option<Offer> {
-        if !self.has_asked_everyone {
-            let quest = &self.quest;
-            let mut holders =
-                pin!(quest.peers.canvass(&quest.subject, |peer| quest.clone().if_it_holds(peer)));
-            loop {
-                let offer = tokio::select! {
-                    Some(Ok(offer)) = self.pending.join_next() => offer,
-                    holder = holders.next() => match holder {
-                        Some(holder) => quest.clone().ask(holder, offset, false).await,
-                        None => break,
-                    },
-                };
-                if let Ok(offer) = offer {
-                    return Some(offer);
-                }
-            }
-            self.has_asked_everyone = true;
-        }
-        self.first_pending().await
-    }
-
-    async fn first_pending(&mut self) -> Option<Offer> {
+        let (quest, senders) = (&self.quest, &self.senders);
+        let may_deliver = |peer| senders.iter().filter(|&&sender| sender == peer).count() < MAX_SUPPLIES;
+        let ask = async |peer| if may_deliver(peer) { quest.clone().if_it_holds(peer).await } else { None };
+        let mut holders = pin!(quest.peers.canvass(&quest.subject, ask));
         loop {
-            if let Ok(Ok(offer)) = self.pending.join_next().await? {
+            let offer = tokio::select! {
+                Some(Ok(offer)) = self.pending.join_next() => offer,
+                Some(holder) = holders.next() => quest.clone().ask(holder, offset, false).await,
+                else => return None,
+            };
+            if let Ok(offer) = offer {
                 return Some(offer);
             }
         }
@@ -184,11 +176,11 @@ impl Quest {
         is_new
     }
 
-    /// A peer that could not fetch the blob may well have it by now, so only its bytes count against it.
+    /// A peer that could not deliver before may well have the blob by now.
     async fn if_it_holds(self: Arc<Self>, peer: SocketAddr) -> Option<SocketAddr> {
-        let has_failed = self.failed_relays.lock().contains(&peer);
+        let is_blamed = self.blamed.lock().contains(&peer);
         let question = Question::HoldsBlob(self.key.0.clone(), self.key.1.clone());
-        (!has_failed && self.peers.confirms(peer, &question).await).then_some(peer)
+        (!is_blamed && self.peers.confirms(peer, &question).await).then_some(peer)
     }
 
     /// Asks a peer, and then whichever node it hands this one on to.

@@ -27,6 +27,7 @@ pub struct Request {
 }
 
 /// With `may_fetch` the asker takes the other for the owner. Without, it wants only what is there.
+/// So it does from any offset but 0, or it would wait while the other fetched all that it has already.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Question {
     Ping,
@@ -52,8 +53,8 @@ pub struct BlobQuestion {
 pub enum Answer {
     /// The heartbeat: the sender, and the nodes that it is waiting on in turn.
     Waiting(Vec<SocketAddr>),
-    /// Another stretch of a stored blob has been hashed.
-    Checking,
+    /// A heartbeat that shows progress: the node at the head of the chain has hashed this much of its copy.
+    Checking(u64),
     Yes,
     No(Refusal),
     Follow(SocketAddr),
@@ -69,8 +70,15 @@ pub enum Answer {
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Refusal {
     pub reason: String,
+    pub lack: Option<Lack>,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Lack {
     /// The upstream does not have it, so no other node need be asked to fetch it.
-    pub is_absent: bool,
+    Upstream,
+    /// The node has none of it and will not begin, which says nothing of the upstream.
+    Here,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]

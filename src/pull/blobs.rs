@@ -11,7 +11,7 @@ use futures_util::stream::{self, BoxStream};
 
 use super::{Call, Outcome, PullError, Puller};
 use crate::fill::{Order, Origin, Reader};
-use crate::nearby::Source;
+use crate::nearby::{Source, unless_out};
 use crate::oci::{Digest, RemoteName};
 use crate::resolve::{ChosenBy, Remote, Target};
 use crate::store::{Store, StoredBlob, read_chunk};
@@ -50,8 +50,8 @@ impl From<StoredBlob> for Blob {
 }
 
 impl From<Reader> for Blob {
-    fn from(open: Reader) -> Self {
-        Self { size: open.size, source: BlobSource::Filling(Box::new(open)) }
+    fn from(reader: Reader) -> Self {
+        Self { size: reader.size, source: BlobSource::Filling(Box::new(reader)) }
     }
 }
 
@@ -150,6 +150,7 @@ impl Puller {
         self.fetch_blob(call, name, digest, intent).await
     }
 
+    /// `None` if it takes a download to tell.
     async fn upstream_size(
         &self,
         call: &mut Call,
@@ -157,8 +158,9 @@ impl Puller {
         digest: &Digest,
     ) -> Result<Option<u64>, PullError> {
         let ask = |visit: Visit| async move { visit.blob_size(digest).await };
-        let (size, route) =
-            self.within_patience(plan, self.upstreams.first_success(plan, Need::Miss, ask)).await?;
+        let asking = self.upstreams.first_success(plan, Need::Miss, ask);
+        let answer = unless_out(asking, self.fills.nearby.is_some());
+        let Some((size, route)) = self.within_patience(plan, answer).await? else { return Ok(None) };
         call.trace.source = Some(Source::Upstream(route));
         Ok(size)
     }

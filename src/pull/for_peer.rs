@@ -1,16 +1,17 @@
 //! Reads made for another node. It gets what a client naming the same registry would, at most:
 //! never a pushed repository. They start no prefetch of layers, and leave no record of a pull.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Blob, Call, Outcome, PullError, Puller};
+use super::{Blob, BlobSource, Call, Outcome, PullError, Puller};
 use crate::fill::{Order, Origin};
 use crate::nearby::{Source, Tagged};
 use crate::oci::{Digest, Manifest, Reference, RemoteName, Repository};
 use crate::resolve::Target;
 use crate::store::{Pointer, TagRecord};
-use crate::upstream::Plan;
+use crate::upstream::{Cause, Failure, Failures, Plan};
 
 pub struct ForPeer<'a> {
     puller: &'a Arc<Puller>,
@@ -48,7 +49,9 @@ impl ForPeer<'_> {
         }
         let plan = self.puller.plan(&self.name, &self.call.via)?;
         match self.puller.upstreams.are_all_down(&plan) {
-            true => Err(PullError::Unknown(format!("its endpoints for {} are down", self.name))),
+            true => {
+                Err(Failures::from(Failure::new(Cause::Broken, &self.name, "its endpoints are down")).into())
+            }
             false => Ok(plan),
         }
     }
@@ -63,23 +66,32 @@ impl ForPeer<'_> {
         Ok(blob.into())
     }
 
-    pub async fn blob(&mut self, digest: &Digest, described_size: Option<u64>) -> Result<Blob, PullError> {
+    /// The blob at rest or on its way. With `may_begin`, one that is neither is sent for.
+    pub async fn find_blob(
+        &mut self,
+        digest: &Digest,
+        described_size: Option<u64>,
+        may_begin: bool,
+    ) -> Result<Blob, PullError> {
         // In this order, a download that ends meanwhile is not missed.
-        let fills = &self.puller.fills;
-        let mut reader = match fills.read_running(&self.name, digest) {
-            Some(reader) => reader,
-            None => {
-                if let Ok(blob) = self.blob_at_rest(digest).await {
-                    return Ok(blob);
-                }
-                let (name, digest, plan) = (self.name.clone(), digest.clone(), self.plan()?);
-                let order = Order { name, digest, plan, described_size, asked_for: true.into() };
-                fills.read(order).map_err(|_| PullError::Busy)?
-            }
-        };
+        if let Some(reader) = self.puller.fills.read_running(&self.name, digest) {
+            return Ok(reader.into());
+        }
+        match self.blob_at_rest(digest).await {
+            Err(_) if may_begin => {}
+            found => return found,
+        }
+        let (name, digest, plan) = (self.name.clone(), digest.clone(), self.plan()?);
+        let order = Order { name, digest, plan, described_size, asked_for: true.into() };
+        self.puller.fills.read(order).map(Blob::from).map_err(|_| PullError::Busy)
+    }
+
+    /// Waits until what was found can be read.
+    pub async fn open_blob(&mut self, found: Blob, digest: &Digest) -> Result<Blob, PullError> {
+        let BlobSource::Filling(mut reader) = found.source else { return Ok(found) };
         reader.open(false).await?;
         if reader.has_overflowed() {
-            return Err(PullError::Unknown("it has no room for the blob".into()));
+            return Err(io::Error::new(io::ErrorKind::StorageFull, "there is no room for the blob").into());
         }
         if matches!(reader.origin, Origin::Held | Origin::Confirmed)
             && let Ok(blob) = self.blob_at_rest(digest).await
@@ -87,7 +99,7 @@ impl ForPeer<'_> {
             return Ok(blob);
         }
         self.call.trace.source = reader.source().cloned();
-        Ok(reader.into())
+        Ok((*reader).into())
     }
 
     pub async fn manifest(&mut self, digest: &Digest) -> Result<Arc<Manifest>, PullError> {

@@ -140,7 +140,7 @@ impl Puller {
             Some(found) => Either::Right(found),
             None => {
                 let upstream = self.upstreams.first_success(&plan, Need::Miss, get);
-                upstream_or(upstream, nearby(When::InOutage), |failures| !failures.any(Cause::Loop)).await?
+                upstream_or(upstream, nearby(When::InOutage)).await?
             }
         };
         let (manifest, source) = match answer {
@@ -169,15 +169,17 @@ impl Puller {
         is_probe: bool,
     ) -> Result<Arc<Manifest>, PullError> {
         call.trace.outcome = Some(Outcome::of_fetch(flight.joined));
+        // Time for a silent peer, then for a silent upstream, and then to look for a copy nearby.
+        let wait = CHECK_DEADLINE * if self.fills.nearby.is_some() { 3 } else { 1 };
         let answer = async {
             loop {
-                match timeout(CHECK_DEADLINE, flight.answer()).await {
+                match timeout(wait, flight.answer()).await {
                     Ok(answer) => return answer,
                     // A slow upstream is waited for, and one that says nothing at all is not.
                     Err(_)
                         if is_probe && !self.upstreams.has_answered_within(plan, flight.began.elapsed()) =>
                     {
-                        return Err(plan.unanswered(CHECK_DEADLINE));
+                        return Err(plan.unanswered(wait));
                     }
                     Err(_) => {}
                 }

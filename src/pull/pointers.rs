@@ -150,13 +150,23 @@ impl Puller {
         match nearby(When::BeforeUpstream).await {
             Some(found) if is_fresh(&found.0) => Ok(Either::Right(found)),
             _ if held.is_some() => self.ask_upstream(check).await.map(Either::Left),
-            _ => {
-                // Docker Hub denies every name that it does not know, so only a refused login is trouble.
-                let may_help = |failures: &Failures| {
-                    (failures.is_outage() || failures.any(Cause::LoginRefused))
-                        && !(self.is_final(failures) || failures.any(Cause::Loop))
+            unconfirmed => {
+                // A refused login is a verdict, which `--strict-tags` lets no copy overrule.
+                let upstream = async {
+                    match self.ask_upstream(check).await {
+                        Err(failures) if self.is_final(&failures) || failures.any(Cause::Loop) => {
+                            Ok(Err(failures))
+                        }
+                        answer => answer.map(Ok),
+                    }
                 };
-                upstream_or(self.ask_upstream(check), nearby(When::InOutage), may_help).await
+                match upstream_or(upstream, nearby(When::InOutage)).await {
+                    Ok(Either::Left(answer)) => answer.map(Either::Left),
+                    Ok(Either::Right(found)) => Ok(Either::Right(found)),
+                    Err(failures) => unconfirmed
+                        .map(|(copy, place)| Either::Right((Tagged { confirmed_ago: None, ..copy }, place)))
+                        .ok_or(failures),
+                }
             }
         }
     }

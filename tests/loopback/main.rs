@@ -39,6 +39,7 @@ mod peers {
     mod outages;
     mod sharing;
     pub mod support;
+    mod tap;
     mod trust;
 }
 

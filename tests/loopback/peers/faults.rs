@@ -157,3 +157,31 @@ fn a_peer_that_is_no_pullgate_is_named_and_left() {
     cluster.pull_everywhere();
     cluster.nodes[0].wait_for_log(&["peer is down", &stranger.addr().to_string()]);
 }
+
+#[test]
+fn nodes_that_are_not_pulling_do_not_take_over_half_way() {
+    let mut cluster = without_backstops(6);
+    let (_gate, downloads) = cluster.pull_half(4..6);
+    cluster.nodes[0].kill();
+    cluster.finish(downloads);
+    assert_eq!(cluster.upstream_offsets(), [0, HALF]);
+}
+
+#[test]
+fn a_node_dials_for_itself_when_all_above_it_wait_in_vain() {
+    let dead_end = FakeRegistry::start();
+    dead_end.fall_silent();
+    let cluster = Cluster::launched(5, |node, launch| match node {
+        4 => launch.args(["--upstream-timeout", "4s"]),
+        _ => launch.registries(yaml::hub_at(&[&dead_end])).args(NEVER_GIVE_UP),
+    });
+    cluster.app(4).pull_blob(cluster.layer());
+}
+
+#[test]
+fn a_frozen_owner_does_not_turn_dockers_probe_for_a_tag_into_not_found() {
+    let mut cluster = without_backstops(2);
+    let [owner, asker] = cluster.tag_ranks()[..] else { unreachable!() };
+    cluster.nodes[owner].freeze();
+    cluster.nodes[asker].repo(APP).head_manifest("v1").describes(&cluster.image.manifest);
+}

@@ -3,7 +3,8 @@
 use testkit::{FakeRegistry, Image, Index, Reply};
 
 use super::support::Cluster;
-use crate::site::{APP, NEVER_GIVE_UP};
+use super::tap::{Fault, Tap};
+use crate::site::{APP, NEVER_GIVE_UP, hub};
 
 /// Only `holder` has the image: the others were down when it was pulled.
 fn held_only_by(holder: usize, size: u8) -> Cluster {
@@ -81,4 +82,53 @@ fn strict_tags_take_no_peers_copy_of_a_deleted_tag() {
     cluster.nodes[0].restart_with(|launch| launch.arg("--strict-tags"));
     cluster.upstream.answer("/manifests/", Reply::error(404, "MANIFEST_UNKNOWN"));
     cluster.app(0).manifest("v1").has_error(404, "MANIFEST_UNKNOWN");
+}
+
+#[test]
+fn a_head_and_a_layer_held_for_another_repository_do_not_wait_for_a_silent_upstream() {
+    let cluster = held_only_by(1, 2);
+    cluster.upstream.add_blob("team/other", cluster.layer());
+    hub(&cluster.nodes[0], "team/other").pull_blob(cluster.layer());
+    cluster.nodes[0].wait_until_cached(cluster.layer());
+    cluster.upstream.fall_silent();
+    cluster.app(0).head_blob(&cluster.image.config).describes(&cluster.image.config);
+    cluster.app(0).pull_blob(cluster.layer());
+}
+
+#[test]
+fn the_only_copy_still_serves_after_its_file_was_touched() {
+    let cluster = held_only_by(0, 2);
+    let file = std::fs::File::options().write(true).open(cluster.nodes[0].cached_file(cluster.layer()));
+    file.unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    cluster.upstream.stop();
+    cluster.app(1).pull_blob(cluster.layer());
+    assert_eq!(cluster.nodes[1].metric(r#"peer_requests_total result="declined""#), 0.0);
+}
+
+#[test]
+fn a_download_goes_on_when_the_only_holder_is_back() {
+    let mut cluster = held_only_by(0, 2);
+    let (holder, front) = (&mut cluster.nodes[0], cluster.addresses.all[0]);
+    let tap = Tap::before(holder, front, Fault::CutOnce);
+    cluster.upstream.stop();
+    cluster.app(1).pull_blob(cluster.layer());
+    assert!(tap.has_struck());
+}
+
+#[test]
+fn the_owners_copy_is_served_when_the_upstream_now_denies_a_tag() {
+    let cluster = Cluster::start(3);
+    let [_, first, late] = cluster.tag_ranks()[..] else { unreachable!() };
+    cluster.app(first).pull("v1", &cluster.image);
+    cluster.upstream.require_login("someone", "a rotated password");
+    cluster.app(late).pull("v1", &cluster.image);
+}
+
+#[test]
+fn a_mistyped_name_does_not_set_off_a_search() {
+    let cluster = Cluster::start(8);
+    let missing = Image::small("missing").manifest;
+    cluster.app(0).manifest("nope").has_status(404);
+    cluster.app(0).manifest(&missing.digest).has_status(404);
+    assert!(cluster.nodes[0].metric("peer_requests_total") <= 2.0);
 }

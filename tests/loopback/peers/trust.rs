@@ -1,13 +1,10 @@
 //! Who may ask a node for what, and what passes between nodes.
 
-use std::io::{Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::sync::{Arc, Mutex};
-
 use testkit::cluster::PEER_SECRET;
-use testkit::{Image, Launch, assert_mentions, wait_until};
+use testkit::{Image, Launch, assert_mentions};
 
-use super::support::{Cluster, HALF};
+use super::support::Cluster;
+use super::tap::{Fault, Tap};
 use crate::site::{APP, MINE, hub, pullgate};
 
 /// Node 0 holds the layer and is then changed, and the upstream is gone.
@@ -121,48 +118,15 @@ fn pushed_repositories_are_not_shared() {
     assert_eq!(cluster.sent_by(0), 0);
 }
 
-/// Stands at `front` for the node at `back`, records what passes, and flips one bit half way through the layer.
-fn tap(front: SocketAddr, back: SocketAddr) -> Arc<Mutex<Vec<u8>>> {
-    let (listener, seen) = (TcpListener::bind(front).unwrap(), Arc::<Mutex<Vec<u8>>>::default());
-    let record = seen.clone();
-    let pass = move |mut from: TcpStream, mut to: TcpStream| {
-        let (record, mut buffer, mut passed) = (record.clone(), [0; 8192], 0);
-        std::thread::spawn(move || {
-            while let Ok(count @ 1..) = from.read(&mut buffer) {
-                record.lock().unwrap().extend(&buffer[..count]);
-                buffer[0] ^= u8::from((passed..passed + count).contains(&HALF));
-                passed += count;
-                let _ = to.write_all(&buffer[..count]);
-            }
-            let _ = to.shutdown(Shutdown::Both);
-        });
-    };
-    std::thread::spawn(move || {
-        for asker in listener.incoming().flatten() {
-            let Ok(node) = TcpStream::connect(back) else { return };
-            pass(asker.try_clone().unwrap(), node.try_clone().unwrap());
-            pass(node, asker);
-        }
-    });
-    seen
-}
-
 #[test]
 fn the_network_sees_neither_secret_nor_content_and_cannot_change_a_byte_unnoticed() {
     let mut cluster = Cluster::start(2);
-    let front = cluster.addresses.all[0];
-    cluster.nodes[0]
-        .restart_with(|launch| launch.listen(["127.0.0.1:0"]).args(["--advertise", &front.to_string()]));
-    let seen = tap(front, cluster.nodes[0].addr());
+    let tap = Tap::before(&mut cluster.nodes[0], cluster.addresses.all[0], Fault::FlipOnce);
     cluster.app(1).pull_blob(cluster.layer());
-    wait_until("the change to be noticed", || {
-        cluster.nodes[1].metric(r#"peer_requests_total result="failed""#) > 0.0
-    });
-
-    let seen = seen.lock().unwrap();
-    assert!(seen.len() >= HALF);
+    assert!(tap.has_struck());
+    cluster.nodes[1].wait_for_metric(r#"peer_requests_total result="failed""#, 1);
     for private in [PEER_SECRET.as_bytes(), APP.as_bytes(), &cluster.layer().bytes[..32]] {
-        assert!(!seen.windows(private.len()).any(|window| window == private));
+        assert!(!tap.has_seen(private));
     }
 }
 
