@@ -8,6 +8,7 @@ mod k3d;
 mod logins;
 mod monitoring;
 mod page;
+mod peers;
 mod pulls;
 mod pushes;
 mod release;
