@@ -17,6 +17,7 @@ pub mod invariants;
 mod listen;
 mod log;
 mod maintenance;
+mod memo;
 mod metrics;
 mod nearby;
 mod oci;

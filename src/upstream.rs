@@ -41,6 +41,7 @@ pub use self::{
     token::parse as parse_token,
 };
 use crate::config::{Endpoint, Watched};
+use crate::memo::Memo;
 use crate::resolve::{Resolver, Route};
 
 /// How long a tag check may take while a held copy could be served instead.
@@ -106,9 +107,7 @@ impl Upstreams {
     }
 
     pub fn visit(self: &Arc<Self>, route: &Route, via: &HeaderValue) -> Visit {
-        let Ok(health) = self
-            .health
-            .get_or_insert_with(&route.endpoint, || Ok::<_, std::convert::Infallible>(Arc::default()));
+        let health = self.health.get_or_make(&route.endpoint, Arc::default);
         Visit {
             upstreams: self.clone(),
             route: route.clone(),

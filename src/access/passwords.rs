@@ -11,6 +11,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::config::Secret;
+use crate::memo::Memo;
 use crate::metrics::METRICS;
 
 const MAX_REMEMBERED: usize = 4096;
@@ -86,8 +87,7 @@ impl Passwords {
         if self.wrong.get(&fingerprint).is_some() {
             return Some(self.refuse_slowly().await);
         }
-        let turn =
-            self.turns.get_or_insert_with(&(client, user.to_owned()), || Ok::<_, ()>(Arc::default())).ok()?;
+        let turn = self.turns.get_or_make(&(client, user.to_owned()), Arc::default);
         let _turn = turn.lock().await;
         // A client sends the same password on all its connections at once.
         if self.right.contains_key(&fingerprint) {

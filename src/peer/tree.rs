@@ -1,6 +1,7 @@
 //! Hands askers on to nodes that asked before, so that no link carries more than a few copies.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -8,6 +9,7 @@ use quick_cache::sync::Cache;
 use tokio::time::Instant;
 
 use super::BlobKey;
+use crate::memo::Memo;
 
 /// Each level adds a hop's delay, and each follower a copy: a thousand nodes are six levels.
 const FOLLOWERS: u32 = 3;
@@ -15,7 +17,7 @@ const FOLLOWERS: u32 = 3;
 const LIFETIME: Duration = Duration::from_secs(300);
 const MAX_TREES: usize = 256;
 
-pub struct Trees(Cache<BlobKey, std::sync::Arc<Mutex<Tree>>>);
+pub struct Trees(Cache<BlobKey, Arc<Mutex<Tree>>>);
 
 impl Default for Trees {
     fn default() -> Self {
@@ -38,8 +40,7 @@ impl Trees {
         asker: &Asker<'_>,
         is_up: impl Fn(SocketAddr) -> bool,
     ) -> Option<SocketAddr> {
-        let Ok(tree) =
-            self.0.get_or_insert_with(key, || Ok::<_, std::convert::Infallible>(Default::default()));
+        let tree = self.0.get_or_make(key, Arc::default);
         let mut tree = tree.lock();
         if tree.last_asked.elapsed() > LIFETIME {
             *tree = Tree::default();

@@ -8,6 +8,7 @@ use quick_cache::Weighter;
 use quick_cache::sync::Cache;
 
 use super::recent::Recent;
+use crate::memo::Memo;
 use crate::oci::{Digest, Manifest, Part, RemoteName};
 use crate::store::{Pointer, Provenance, Store, TagRecord};
 
@@ -165,15 +166,10 @@ impl Held {
             None => {
                 let (name, pointer) = key.clone();
                 let record = self.store.run(move |store| store.held_tag(&name, &pointer)).await.ok()??;
-                let loaded = || {
-                    Ok::<_, ()>(Arc::new(HeldTag {
-                        record,
-                        confirmed: Mutex::new(None),
-                        disk_check: Reminder::new(),
-                    }))
-                };
+                let loaded =
+                    || Arc::new(HeldTag { record, confirmed: Mutex::new(None), disk_check: Reminder::new() });
                 // A check may have brought a newer one meanwhile.
-                self.tags.get_or_insert_with(&key, loaded).ok()?
+                self.tags.get_or_make(&key, loaded)
             }
         };
         let manifest = self.manifest(name, &tag.record.digest).await?;

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use quick_cache::sync::Cache;
 
+use crate::memo::Memo;
 use crate::oci::{Digest, Manifest, RemoteName};
 
 const MAX_REPOSITORIES: usize = 1024;
@@ -29,9 +30,8 @@ impl Default for Recent {
 
 impl Recent {
     pub fn note(&self, name: &RemoteName, manifest: &Manifest) {
-        if manifest.blobs().next().is_some()
-            && let Ok(served) = self.served.get_or_insert_with(name, || Ok::<_, ()>(Served::default()))
-        {
+        if manifest.blobs().next().is_some() {
+            let served = self.served.get_or_make(name, Served::default);
             let mut served = served.lock();
             served.retain(|(digest, _)| *digest != manifest.digest);
             served.truncate(MAX_MANIFESTS_PER_REPOSITORY - 1);

@@ -18,6 +18,7 @@ use super::transport::Request;
 use super::visit::Visit;
 use super::{reply, token};
 use crate::config::{Credentials, Endpoint};
+use crate::memo::Memo;
 use crate::oci::Repository;
 
 /// At a few kilobytes a token, a few megabytes in all.
@@ -146,7 +147,7 @@ impl Login<'_> {
     ) -> Result<Option<Arc<Token>>, Failure> {
         let sessions = &self.visit.upstreams.logins.0;
         let session = match challenge {
-            Some(_) => sessions.get_or_insert_with(&self.key, || Ok::<_, ()>(Arc::default())).ok(),
+            Some(_) => Some(sessions.get_or_make(&self.key, Arc::default)),
             None => sessions.get(&self.key),
         };
         let Some(session) = session else { return Ok(None) };

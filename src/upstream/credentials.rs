@@ -13,6 +13,7 @@ use tokio::time::{Instant, timeout};
 
 use super::Upstreams;
 use crate::config::{Credentials, DockerLogin, Reload, Secret};
+use crate::memo::Memo;
 use crate::oci::Host;
 use crate::resolve::Route;
 
@@ -89,9 +90,7 @@ impl Upstreams {
 impl Helpers {
     async fn ask(&self, name: String, host: &Host, is_renewal: bool, patience: Duration) -> Answer {
         let key = (name, host.clone());
-        let Ok(answer) = self.answers.get_or_insert_with(&key, || Ok::<_, ()>(Arc::default())) else {
-            return Answer::default();
-        };
+        let answer = self.answers.get_or_make(&key, Arc::default);
         let mut answer = answer.lock().await;
         let lifetime = match (is_renewal, &answer.problem) {
             (true, _) => HELPER_MIN_INTERVAL,
