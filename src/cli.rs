@@ -1,5 +1,6 @@
 //! The command line. Results go to standard output, and everything else to standard error.
 
+mod chart;
 mod check;
 mod completions;
 mod console;
@@ -11,6 +12,7 @@ mod images;
 mod import;
 mod listings;
 mod man;
+mod node;
 mod reference;
 mod serve;
 mod setup;
@@ -67,6 +69,9 @@ enum Command {
     Completions(completions::Args),
     /// Print the man page, for `man -l -` or a file named pullgate.1
     Man,
+    /// Steps of the Helm chart's pods, which have no shell
+    #[command(subcommand, hide = true)]
+    Chart(chart::Step),
 }
 
 #[derive(clap::Args)]
@@ -114,6 +119,7 @@ fn execute() -> anyhow::Result<()> {
         Command::Missing(args) => listings::missing(&args),
         Command::Verify(args) => verify::run(&args),
         Command::Healthcheck(args) => healthcheck::run(&args),
+        Command::Chart(step) => chart::run(&step),
         // From the bare definition, in which this machine's env file has set no defaults.
         Command::Completions(args) => completions::run(&args, Command::command()),
         Command::Man => man::run(&Command::command()),

@@ -1,9 +1,7 @@
 //! `pullgate doctor`: tries what pulls depend on, and says what to do about each failure.
 
-mod containerd;
 mod disk;
 mod engines;
-mod node;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -14,7 +12,7 @@ use anyhow::{Result, ensure};
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 
-use self::node::Node;
+use super::node::{self, Node, containerd};
 use super::setup::Address;
 use crate::config::{CacheFlags, DialFlags, Endpoint, ListenFlags, RoutingFlags};
 use crate::diagnosis::{Check, Verdict};

@@ -39,7 +39,7 @@ impl Flag {
 
 pub fn sections(definition: &Command) -> Vec<Section> {
     let mut sections: Vec<Section> = Vec::new();
-    for command in definition.get_subcommands() {
+    for command in definition.get_subcommands().filter(|command| !command.is_hide_set()) {
         let flags = command.get_arguments().filter(|flag| !flag.is_hide_set()).map(Flag::new);
         let (as_above, flags): (Vec<_>, _) =
             flags.partition(|flag| sections.iter().any(|earlier| earlier.flags.contains(flag)));

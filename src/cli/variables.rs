@@ -7,7 +7,8 @@ use clap::{Arg, ArgAction, Command};
 use crate::config::EnvFile;
 
 /// These say what one run of a command acts on, which a forgotten variable must not decide.
-pub const WITHOUT_VARIABLE: [&str; 6] = ["all", "file", "name", "output", "pulled-since", "without"];
+pub const WITHOUT_VARIABLE: [&str; 8] =
+    ["all", "apply", "file", "name", "output", "pulled-since", "undo", "without"];
 
 fn variable_of(flag: &Arg) -> Option<String> {
     let long = flag.get_long().filter(|long| !WITHOUT_VARIABLE.contains(long));
@@ -58,4 +59,20 @@ pub fn check(command: &Command, file: &EnvFile) -> Result<Vec<String>> {
         }
     }
     Ok(warnings)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    /// Kubernetes sets `NAME_PORT…` and `NAME_SERVICE_…` for each Service, such as one named `pullgate`.
+    #[test]
+    fn no_variable_can_be_set_by_a_service_link() {
+        let command = crate::cli::Command::command();
+        for variable in command.get_subcommands().flat_map(Command::get_arguments).filter_map(variable_of) {
+            assert!(!variable.split('_').any(|word| word == "PORT" || word == "SERVICE"), "{variable}");
+        }
+    }
 }

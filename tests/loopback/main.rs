@@ -9,6 +9,7 @@ mod yaml;
 /// Running it: the commands that explain, reloads, access, metrics and the status page.
 mod operate {
     mod access;
+    mod chart_steps;
     mod check;
     mod credentials;
     mod doctor;
@@ -19,6 +20,7 @@ mod operate {
     mod page;
     mod reload;
     mod secrets;
+    mod setup_on_a_node;
 }
 
 /// Commands on whole images, and carrying them between sites.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use toml::Value;
 
-use super::node::{Node, items, list, read_toml};
+use crate::cli::node::{Node, items, list, read_toml};
 use crate::config::{Endpoint, read_text};
 use crate::diagnosis::Check;
 

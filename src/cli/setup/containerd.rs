@@ -2,14 +2,9 @@
 
 use super::plan::Plan;
 use super::request::{Address, Request};
+use crate::cli::node::containerd::{HOSTS_DIR, HOSTS_FILE, REGISTRY_TABLE_V2, REGISTRY_TABLE_V3};
 
-pub const HOSTS_DIR: &str = "/etc/containerd/certs.d";
-
-/// The table of `config_path` in version 2 of `config.toml`, which containerd 2 reads as well.
-pub const REGISTRY_TABLE_V2: &str = "io.containerd.grpc.v1.cri";
-pub const REGISTRY_TABLE_V3: &str = "io.containerd.cri.v1.images";
-
-const CA_NAME: &str = "pullgate-ca.crt";
+pub const CA_NAME: &str = "pullgate-ca.crt";
 
 pub fn plan(request: &Request) -> Plan {
     let mut plan = Plan::default();
@@ -38,7 +33,21 @@ pub fn config_path(table: &str) -> String {
 /// [`HOSTS_DIR`].
 pub fn add_hosts_files(plan: &mut Plan, request: &Request, endpoint: &Address, directory: &str) {
     plan.trust(request, &format!("{directory}/{CA_NAME}"));
-    let ca = request.ca.as_ref().map(|_| format!("ca = \"{HOSTS_DIR}/{CA_NAME}\"\n")).unwrap_or_default();
+    for HostsFile { purpose, registry, content } in hosts_files(request, endpoint, HOSTS_DIR) {
+        plan.file(&purpose, format!("{directory}/{registry}/{HOSTS_FILE}"), content);
+    }
+}
+
+pub struct HostsFile {
+    purpose: String,
+    /// The name of its directory.
+    pub registry: String,
+    pub content: String,
+}
+
+/// The files that make a node dial `endpoint`, if it finds them and the request's CA in `hosts_dir`.
+pub fn hosts_files(request: &Request, endpoint: &Address, hosts_dir: &str) -> Vec<HostsFile> {
+    let ca = request.ca.as_ref().map(|_| format!("ca = \"{hosts_dir}/{CA_NAME}\"\n")).unwrap_or_default();
     // `server` replaces the registry itself as the last resort. containerd 1.6 discards a file that has
     // no `host` table, so the endpoint is named there as well.
     let hosts_toml = |settings: &str, fallback: bool| {
@@ -46,18 +55,24 @@ pub fn add_hosts_files(plan: &mut Plan, request: &Request, endpoint: &Address, d
         format!("{server}[host.\"{endpoint}\"]\n{settings}")
     };
 
-    let mirror = hosts_toml(&format!("capabilities = [\"pull\", \"resolve\"]\n{ca}"), request.fallback);
-    for registry in request.mirrors_or(&["_default"]) {
+    let pull_only = format!("capabilities = [\"pull\", \"resolve\"]\n{ca}");
+    let mut mirror = hosts_toml(&pull_only, request.fallback);
+    if let Some(standby) = &request.standby {
+        // An address that has lost its route answers nothing, and containerd would wait 30 s for it.
+        mirror += &format!("\n[host.\"{standby}\"]\n{pull_only}dial_timeout = \"2s\"\n");
+    }
+    let mirror_file = |registry: &str| {
         let subject = if request.mirrors.is_empty() {
             "every registry without a directory of its own"
         } else {
             registry
         };
-        plan.file(&format!("Mirror {subject}"), format!("{directory}/{registry}/hosts.toml"), &mirror);
-    }
-    plan.file(
-        "Reach the images pushed to pullgate",
-        format!("{directory}/{}/hosts.toml", request.address.host),
-        hosts_toml(&ca, false),
-    );
+        HostsFile { purpose: format!("Mirror {subject}"), registry: registry.into(), content: mirror.clone() }
+    };
+    let own_file = HostsFile {
+        purpose: "Reach the images pushed to pullgate".into(),
+        registry: request.address.host.to_string(),
+        content: hosts_toml(&ca, false),
+    };
+    request.mirrors_or(&["_default"]).into_iter().map(mirror_file).chain([own_file]).collect()
 }

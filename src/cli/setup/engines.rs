@@ -1,4 +1,4 @@
-//! Docker, Podman and BuildKit, none of which can mirror every registry with one entry.
+//! Docker, Podman, CRI-O, OpenShift and BuildKit, none of which can mirror every registry with one entry.
 
 use anyhow::{Result, ensure};
 use serde_json::json;
@@ -34,12 +34,7 @@ pub fn podman(request: &Request) -> Result<Plan> {
     let host = &request.address.host;
     let insecure = if request.address.https { "" } else { "insecure = true\n" };
     let mut conf = format!("[[registry]]\nlocation = \"{host}\"\n{insecure}");
-    for registry in request.mirrors_or(&WELL_KNOWN) {
-        // Podman sends no `ns`, so the registry travels in the repository name.
-        ensure!(
-            !registry.contains(':'),
-            "Podman cannot mirror {registry}: a repository name cannot hold a port"
-        );
+    for registry in named_in_paths(request)? {
         let through_pullgate = format!("location = \"{host}/{registry}\"\n{insecure}");
         conf += &if request.fallback {
             format!("\n[[registry]]\nlocation = \"{registry}\"\n[[registry.mirror]]\n{through_pullgate}")
@@ -58,6 +53,70 @@ pub fn podman(request: &Request) -> Result<Plan> {
     note_list(&mut plan, request);
     plan.offer_no_fallback(request);
     Ok(plan)
+}
+
+pub fn crio(request: &Request) -> Result<Plan> {
+    let mut plan = podman(request)?;
+    plan.command("On each node, have CRI-O read it", "systemctl reload crio");
+    plan.warn_of_loopback(request, "node");
+    Ok(plan)
+}
+
+pub fn openshift(request: &Request) -> Result<Plan> {
+    const CA_FILE: &str = "pullgate-ca.crt";
+    const MERGE: &str = "merge this into image.config.openshift.io/cluster";
+    let host = &request.address.host;
+    let mut plan = Plan::default();
+    plan.trust(request, CA_FILE);
+    if request.ca.is_some() {
+        // A key of a ConfigMap cannot hold a colon.
+        let key = host.as_str().replace(':', "..");
+        plan.command(
+            "Store the CA; if the cluster has an additionalTrustedCA already, add the key to that instead",
+            format!("oc create configmap pullgate-ca -n openshift-config --from-file={key}={CA_FILE}"),
+        );
+        let spec = "spec:\n  additionalTrustedCA:\n    name: pullgate-ca\n";
+        plan.snippet(&format!("Trust it: {MERGE}"), spec.into());
+    } else if !request.address.https {
+        let spec = format!("spec:\n  registrySources:\n    insecureRegistries:\n      - \"{host}\"\n");
+        plan.snippet(&format!("Allow plain HTTP: {MERGE}"), spec);
+    }
+
+    let policy = if request.fallback { "AllowContactingSource" } else { "NeverContactSource" };
+    let entry = |registry| {
+        format!(
+            "    - source: {registry}\n      mirrors: [\"{host}/{registry}\"]\n      mirrorSourcePolicy: {policy}\n"
+        )
+    };
+    let entries: String = named_in_paths(request)?.into_iter().map(entry).collect();
+    let mirror_set = |by| {
+        format!(
+            "apiVersion: config.openshift.io/v1\nkind: Image{by}MirrorSet\nmetadata:\n  name: pullgate\n\
+             spec:\n  image{by}Mirrors:\n{entries}"
+        )
+    };
+    let sets = ["Digest", "Tag"].map(mirror_set).join("---\n");
+    plan.file("Send pulls by digest and by tag to pullgate", "pullgate-mirrors.yaml", sets);
+    plan.command(
+        "Apply it; the Machine Config Operator updates the nodes",
+        "oc apply -f pullgate-mirrors.yaml",
+    );
+    note_list(&mut plan, request);
+    plan.offer_no_fallback(request);
+    plan.warn_of_loopback(request, "node");
+    Ok(plan)
+}
+
+/// Podman and CRI-O send no `ns`, so the registry travels in the repository name.
+fn named_in_paths(request: &Request) -> Result<Vec<&str>> {
+    let registries = request.mirrors_or(&WELL_KNOWN);
+    for registry in &registries {
+        ensure!(
+            !registry.contains(':'),
+            "Podman and CRI-O cannot mirror {registry}: a repository name cannot hold a port"
+        );
+    }
+    Ok(registries)
 }
 
 pub fn buildkit(request: &Request) -> Result<Plan> {

@@ -8,21 +8,18 @@ use super::request::{Address, Request};
 
 pub const NO_FALLBACK_OPTION: &str = "disable-default-registry-endpoint";
 
+const SEND_PULLS: &str = "On every node, send pulls to pullgate";
+
 pub fn k3s(request: &Request) -> Plan {
     let mut plan = Plan::default();
-    add_node_files(&mut plan, request, "k3s");
-    plan.command("Restart k3s on each node (the unit is k3s-agent on agents)", "systemctl restart k3s");
+    add_node_steps(&mut plan, request, "k3s", SEND_PULLS);
     add_advice(&mut plan, request);
     plan
 }
 
 pub fn rke2(request: &Request) -> Plan {
     let mut plan = Plan::default();
-    let registries = add_node_files(&mut plan, request, "rke2");
-    plan.command(
-        "Restart RKE2 on each node (the unit is rke2-agent on agents)",
-        "systemctl restart rke2-server",
-    );
+    let registries = add_node_steps(&mut plan, request, "rke2", SEND_PULLS);
     plan.file(
         "Under Rancher: its agent pulls the RKE2 installer by itself, and reads this file",
         "/etc/rancher/agent/registries.yaml",
@@ -41,13 +38,28 @@ pub fn rke2(request: &Request) -> Plan {
     plan
 }
 
+/// Adds the steps that make `distribution` itself send the request's mirrors to pullgate.
+pub fn add_remedy(plan: &mut Plan, request: &Request, distribution: &str) {
+    let purpose = "Give pullgate the nodes' present file, with its rewrites and passwords. Then, on every node, \
+                   put these entries in place of those for the same registries";
+    add_node_steps(plan, request, distribution, purpose);
+    plan.snippet(
+        "Under Rancher, which overwrites that file: make the change in the cluster instead",
+        rancher_spec(request),
+    );
+    plan.note(format!(
+        "These entries are {distribution}'s, so --undo leaves them. A registry that is dropped from both mirrors \
+         and configs needs none, once --apply has run again."
+    ));
+}
+
 /// Returns the text of the node's `registries.yaml`.
-fn add_node_files(plan: &mut Plan, request: &Request, distribution: &str) -> String {
+fn add_node_steps(plan: &mut Plan, request: &Request, distribution: &str, purpose: &str) -> String {
     let directory = format!("/etc/rancher/{distribution}");
     let ca_path = format!("{directory}/pullgate-ca.crt");
     plan.trust(request, &ca_path);
     let registries = registries_yaml(request, &request.address, &ca_path);
-    plan.file("On every node, send pulls to pullgate", format!("{directory}/registries.yaml"), &registries);
+    plan.file(purpose, format!("{directory}/registries.yaml"), &registries);
     if !request.fallback {
         plan.file(
             "On every node, switch off containerd's fallback",
@@ -55,6 +67,11 @@ fn add_node_files(plan: &mut Plan, request: &Request, distribution: &str) -> Str
             format!("{NO_FALLBACK_OPTION}: true\n"),
         );
     }
+    let (name, unit) = if distribution == "k3s" { ("k3s", "k3s") } else { ("RKE2", "rke2-server") };
+    plan.command(
+        &format!("Restart {name} on each node (the unit is {distribution}-agent on agents)"),
+        format!("systemctl restart {unit}"),
+    );
     registries
 }
 
@@ -71,7 +88,7 @@ fn add_advice(plan: &mut Plan, request: &Request) {
 pub fn registries_yaml(request: &Request, endpoint: &Address, ca_path: &str) -> String {
     let mut yaml = mirrors(request, endpoint);
     if request.ca.is_some() {
-        yaml += &format!("configs:\n  \"{}\":\n    tls:\n      ca_file: {ca_path}\n", endpoint.host);
+        yaml += &configs(request, endpoint, &format!("tls:\n  ca_file: {ca_path}"));
     }
     yaml
 }
@@ -81,15 +98,20 @@ fn mirrors(request: &Request, endpoint: &Address) -> String {
     let mut registries = request.mirrors_or(&["*"]);
     // Without the wildcard, pushed images need an entry to be pulled over plain HTTP.
     registries.extend((!request.mirrors.is_empty()).then_some(own_name.as_str()));
-    let entry = |registry| format!("  \"{registry}\":\n    endpoint:\n      - \"{endpoint}\"\n");
+    let endpoints: String = request.endpoints(endpoint).map(|it| format!("      - \"{it}\"\n")).collect();
+    let entry = |registry| format!("  \"{registry}\":\n    endpoint:\n{endpoints}");
     format!("mirrors:\n{}", registries.into_iter().map(entry).collect::<String>())
+}
+
+fn configs(request: &Request, endpoint: &Address, settings: &str) -> String {
+    let entry = |endpoint: &Address| format!("  \"{}\":\n{}", endpoint.host, indent(settings, 2));
+    format!("configs:\n{}", request.endpoints(endpoint).map(entry).collect::<String>())
 }
 
 fn rancher_spec(request: &Request) -> String {
     let mut registries = mirrors(request, &request.address);
     if let Some(pem) = &request.ca {
-        registries +=
-            &format!("configs:\n  \"{}\":\n    caBundle: {}\n", request.address.host, STANDARD.encode(pem));
+        registries += &configs(request, &request.address, &format!("caBundle: {}", STANDARD.encode(pem)));
     }
     let mut spec = format!("spec:\n  rkeConfig:\n    registries:\n{}", indent(&registries, 3));
     if !request.fallback {

@@ -1,10 +1,11 @@
 //! k3d and kind, whose nodes are containers. Under a name that ends in `.localhost`, pullgate runs as one more
 //! container on their network, and the name works on the host too. Any other address is a pullgate elsewhere.
 
-use super::containerd::{self, HOSTS_DIR, REGISTRY_TABLE_V2};
+use super::containerd;
 use super::k3s::{self, NO_FALLBACK_OPTION};
 use super::plan::{Plan, indent};
 use super::request::{Address, DEFAULT_PORT, Request};
+use crate::cli::node::containerd::{HOSTS_DIR, REGISTRY_TABLE_V2};
 
 const IMAGE: &str = "pullgate:latest";
 const VOLUME: &str = "pullgate-data:/var/lib/registry";

@@ -1,6 +1,7 @@
 //! What the user asked `setup` for, checked.
 
 use std::fmt;
+use std::net::Ipv4Addr;
 use std::path::Path;
 use std::str::FromStr;
 
@@ -37,6 +38,10 @@ impl FromStr for Address {
     fn from_str(text: &str) -> Result<Self, String> {
         let (scheme, rest) =
             text.split_once("://").map_or((None, text), |(scheme, rest)| (Some(scheme), rest));
+        // A template cannot know the family of the address that it will be given, so it always writes brackets.
+        let bracketed = rest.strip_prefix('[').and_then(|rest| rest.split_once(']'));
+        let ipv4 = bracketed.filter(|(ip, _)| ip.parse::<Ipv4Addr>().is_ok());
+        let rest = ipv4.map_or(rest.into(), |(ip, port)| format!("{ip}{port}"));
         let host = rest.trim_end_matches('/').parse::<Host>();
         let (Ok(host), None | Some("http" | "https")) = (host, scheme) else {
             return Err(
@@ -58,8 +63,10 @@ impl fmt::Display for Address {
     }
 }
 
+#[derive(Clone)]
 pub struct Request {
     pub address: Address,
+    pub standby: Option<Address>,
     /// In PEM.
     pub ca: Option<String>,
     /// Empty stands for every registry.
@@ -82,6 +89,14 @@ impl Request {
             address.https || args.ca_file.is_none(),
             "--ca-file needs an --address that starts with https://"
         );
+        if let Some(standby) = &args.standby {
+            ensure!(args.target.hosts_dir().is_some(), "--standby is for containerd, k3s and rke2");
+            ensure!(
+                standby.host != address.host && !standby.host.is_unspecified(),
+                "--standby must name another pullgate than --address does"
+            );
+            ensure!(standby.https == address.https, "--standby and --address must have the same scheme");
+        }
 
         let mut mirrors = Vec::new();
         for registry in args.mirror.iter().cloned().map(Host::canonical) {
@@ -92,7 +107,12 @@ impl Request {
             }
         }
         let ca = args.ca_file.as_deref().map(read_certificates).transpose()?;
-        Ok(Self { address, ca, mirrors, fallback: !args.no_fallback })
+        Ok(Self { address, standby: args.standby.clone(), ca, mirrors, fallback: !args.no_fallback })
+    }
+
+    /// `first`, and then the standby if there is one.
+    pub fn endpoints<'a>(&'a self, first: &'a Address) -> impl Iterator<Item = &'a Address> {
+        [first].into_iter().chain(&self.standby)
     }
 
     /// The registries asked for, or else `default`.

@@ -107,6 +107,13 @@ fn what_cannot_work_is_refused_with_the_reason() {
         ("docker --mirror quay.io", "only docker.io"),
         ("buildkit --no-fallback", "falling back"),
         ("podman --mirror other.test:8443", "port"),
+        ("openshift --mirror other.test:8443", "port"),
+        ("docker --standby other.test", "is for containerd"),
+        ("k3s --address gate.test --standby gate.test", "another pullgate"),
+        ("k3s --address gate.test --standby https://other.test", "same scheme"),
+        ("crio --apply --node-root /nowhere", "are for containerd"),
+        ("k3s --apply --node-root /nowhere", "not a directory"),
+        ("k3s --undo --node-root /nowhere --hosts-dir certs.d", "absolute"),
     ] {
         let error = try_plan(line).unwrap_err();
         assert!(error.contains(reason), "{line}: {error}");
@@ -224,4 +231,48 @@ fn json_lists_files_and_commands_in_order() {
     );
     assert_eq!(document["steps"][1]["command"], "systemctl restart docker");
     assert_eq!(document["warnings"], json!([]));
+}
+
+#[test]
+fn a_standby_follows_the_address_and_shares_its_ca() {
+    let line = "--address https://gate.test --standby https://[192.0.2.7]:5000";
+    let plan = try_plan_with_ca(&format!("k3s {line}"), PEM).unwrap();
+    let registries = yaml(file(&plan, "/etc/rancher/k3s/registries.yaml"));
+    assert_eq!(
+        registries["mirrors"]["*"]["endpoint"],
+        json!(["https://gate.test", "https://192.0.2.7:5000"])
+    );
+    assert_eq!(registries["configs"]["192.0.2.7:5000"]["tls"]["ca_file"], "/etc/rancher/k3s/pullgate-ca.crt");
+
+    let plan = try_plan_with_ca(&format!("containerd {line}"), PEM).unwrap();
+    let hosts: toml::Table = file(&plan, "/etc/containerd/certs.d/_default/hosts.toml").parse().unwrap();
+    let hosts = hosts["host"].as_table().unwrap();
+    assert_eq!(hosts.keys().collect::<Vec<_>>(), ["https://gate.test", "https://192.0.2.7:5000"]);
+    assert!(hosts.values().all(|host| host.get("ca").is_some()));
+}
+
+#[test]
+fn crio_gets_podmans_file_and_a_reload() {
+    let path = "/etc/containers/registries.conf.d/50-pullgate.conf";
+    let [crio, podman] = ["crio", "podman"].map(|target| plan(&format!("{target} --address gate.test")));
+    assert_eq!(file(&crio, path), file(&podman, path));
+    assert!(crio.to_string().contains("systemctl reload crio"));
+}
+
+#[test]
+fn openshift_mirrors_tags_and_digests_with_the_registry_in_the_path() {
+    for (option, policy) in [("", "AllowContactingSource"), ("--no-fallback", "NeverContactSource")] {
+        let plan = plan(&format!("openshift --address gate.test --mirror quay.io {option}"));
+        let sets: Vec<_> = file(&plan, "pullgate-mirrors.yaml").split("---\n").map(yaml).collect();
+        let entries = json!([{ "source": "quay.io", "mirrors": ["gate.test:5000/quay.io"], "mirrorSourcePolicy": policy }]);
+        assert_eq!(
+            (&sets[0]["kind"], &sets[1]["kind"]),
+            (&json!("ImageDigestMirrorSet"), &json!("ImageTagMirrorSet"))
+        );
+        assert_eq!(sets[0]["spec"], json!({ "imageDigestMirrors": entries }));
+        assert_eq!(sets[1]["spec"], json!({ "imageTagMirrors": entries }));
+        assert!(plan.to_string().contains("insecureRegistries:\n      - \"gate.test:5000\""));
+    }
+    let secure = try_plan_with_ca("openshift --address https://gate.test:5000", PEM).unwrap().to_string();
+    assert!(secure.contains("--from-file=gate.test..5000=") && !secure.contains("insecure"), "{secure}");
 }

@@ -1,5 +1,6 @@
 //! Looking at a data directory from outside.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -18,6 +19,16 @@ pub fn files_under(directory: &Path) -> Vec<PathBuf> {
     }
     files.sort();
     files
+}
+
+/// Every directory and file below `directory`, with its mode and its text.
+pub fn snapshot(directory: &Path) -> BTreeMap<PathBuf, (u32, Option<String>)> {
+    let mut found = BTreeMap::new();
+    for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
+        found.insert(entry.path(), (entry.metadata().unwrap().mode(), fs::read_to_string(entry.path()).ok()));
+        found.extend(snapshot(&entry.path()));
+    }
+    found
 }
 
 /// Copies the regular files below `from` into `to`.

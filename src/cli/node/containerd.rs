@@ -5,10 +5,16 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use toml::{Table, Value};
 
-use super::node::{Node, list, read_toml, texts};
-use crate::cli::setup::{HOSTS_DIR, REGISTRY_TABLE_V2, REGISTRY_TABLE_V3};
+use super::{Node, list, read_toml, texts};
 use crate::config::{Endpoint, Registries};
 use crate::diagnosis::Check;
+
+pub const HOSTS_DIR: &str = "/etc/containerd/certs.d";
+pub const HOSTS_FILE: &str = "hosts.toml";
+
+/// The table of `config_path` in version 2 of `config.toml`, which containerd 2 reads as well.
+pub const REGISTRY_TABLE_V2: &str = "io.containerd.grpc.v1.cri";
+pub const REGISTRY_TABLE_V3: &str = "io.containerd.cri.v1.images";
 
 const CONFIG: &str = "/etc/containerd/config.toml";
 const CAPABILITIES: [&str; 4] = ["pull", "resolve", "push", "referrers"];
@@ -24,12 +30,8 @@ pub fn standalone(node: &mut Node) -> Result<Option<Vec<Check>>> {
     if texts(config.get("disabled_plugins")).any(|plugin| plugin == "cri" || plugin == REGISTRY_TABLE_V2) {
         return Ok(None);
     }
-    let mut settings = registry_settings(&config).cloned().unwrap_or_default();
-    for import in imports(node, &config)? {
-        settings.extend(registry_settings(&read_toml(&import)?).cloned().unwrap_or_default());
-    }
-
-    let directories = settings.get("config_path").and_then(Value::as_str).filter(|path| !path.is_empty());
+    let settings = settings_with_imports(node, Path::new(CONFIG), &config)?;
+    let directories = config_path(&settings);
     let inline = settings.get("mirrors").and_then(Value::as_table).filter(|mirrors| !mirrors.is_empty());
     let mut checks = Vec::new();
     match (directories, inline) {
@@ -75,7 +77,7 @@ pub fn rancher(node: &mut Node, distribution: &str) -> Result<Option<Vec<Check>>
     if !node.has(&agent) && !node.has(&settings) {
         return Ok(None);
     }
-    let directory = format!("{agent}/etc/containerd/certs.d");
+    let directory = rancher_hosts_dir(distribution);
     let mut checks = hosts_files(node, distribution, &directory)?;
     let file = node.path(format!("{settings}/registries.yaml"));
     // One that names files of the node's cannot always be read from elsewhere.
@@ -100,6 +102,28 @@ pub fn rancher(node: &mut Node, distribution: &str) -> Result<Option<Vec<Check>>
     Ok(Some(checks))
 }
 
+pub fn rancher_hosts_dir(distribution: &str) -> String {
+    format!("/var/lib/rancher/{distribution}/agent{HOSTS_DIR}")
+}
+
+/// The `config_path` that the node's `file` sets, itself or by an import.
+pub fn read_config_path(node: &Node, file: &Path) -> Result<Option<String>> {
+    let settings = settings_with_imports(node, file, &read_toml(&node.path(file))?)?;
+    Ok(config_path(&settings).map(String::from))
+}
+
+fn config_path(settings: &Table) -> Option<&str> {
+    settings.get("config_path").and_then(Value::as_str).filter(|path| !path.is_empty())
+}
+
+fn settings_with_imports(node: &Node, file: &Path, config: &Table) -> Result<Table> {
+    let mut settings = registry_settings(config).cloned().unwrap_or_default();
+    for import in imports(node, file, config)? {
+        settings.extend(registry_settings(&read_toml(&import)?).cloned().unwrap_or_default());
+    }
+    Ok(settings)
+}
+
 fn registry_settings(config: &Table) -> Option<&Table> {
     let plugins = config.get("plugins")?;
     let tables = [REGISTRY_TABLE_V3, REGISTRY_TABLE_V2, "cri"].into_iter();
@@ -107,10 +131,10 @@ fn registry_settings(config: &Table) -> Option<&Table> {
 }
 
 /// The files that `imports` names, by path or with one `*` in the last part.
-fn imports(node: &Node, config: &Table) -> Result<Vec<PathBuf>> {
+fn imports(node: &Node, file: &Path, config: &Table) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for import in texts(config.get("imports")) {
-        let pattern = node.path(Path::new(CONFIG).with_file_name("").join(import));
+        let pattern = node.path(file.with_file_name("").join(import));
         let pattern_text = pattern.to_string_lossy();
         let is_named = |file: &PathBuf| match (file.to_string_lossy(), pattern_text.split_once('*')) {
             (name, Some((start, end))) => name.starts_with(start) && name.ends_with(end),
@@ -123,32 +147,44 @@ fn imports(node: &Node, config: &Table) -> Result<Vec<PathBuf>> {
 
 /// One check for each registry's directory.
 fn hosts_files(node: &mut Node, runtime: &str, directory: &str) -> Result<Vec<Check>> {
-    let mut checks = Vec::new();
-    for directory in list(&node.path(directory))?.into_iter().filter(|path| path.is_dir()) {
-        let name = directory.file_name().unwrap_or_default().to_string_lossy();
-        let registry = match name.strip_suffix('_').and_then(|name| name.rsplit_once('_')) {
-            _ if name == "_default" => "*".into(),
-            Some((host, port)) => format!("{host}:{port}"),
-            None => name.into_owned(),
-        };
-        let file = directory.join("hosts.toml");
-        // Even a directory with only certificates in it keeps `_default` from applying.
-        let hosts = if file.exists() { read_hosts(&file) } else { Ok(Vec::new()) };
-        checks.push(match hosts {
-            Ok(hosts) => {
-                let endpoints: Vec<_> = hosts.iter().map(|(endpoint, _)| endpoint.clone()).collect();
-                let check = node.route(runtime, &registry, &endpoints, &file);
-                if check.is_ok() && hosts.first().is_some_and(|(_, resolves)| !resolves) {
-                    let detail = format!("tags are looked up past pullgate ({})", file.display());
-                    Check::warning(registry, detail, "add \"resolve\" to the capabilities")
-                } else {
-                    check
-                }
-            }
-            Err(error) => Check::failed(registry, error, "correct the file: containerd ignores all of it"),
-        });
+    let directories = registry_directories(&node.path(directory))?;
+    Ok(directories.iter().map(|directory| examine_directory(node, runtime, directory)).collect())
+}
+
+pub fn registry_directories(hosts_dir: &Path) -> Result<Vec<PathBuf>> {
+    Ok(list(hosts_dir)?.into_iter().filter(|path| path.is_dir()).collect())
+}
+
+/// The check is named for the registry that `directory` is for, or `*`.
+pub fn examine_directory(node: &mut Node, runtime: &str, directory: &Path) -> Check {
+    let name = directory.file_name().unwrap_or_default().to_string_lossy();
+    let registry = match name.strip_suffix('_').and_then(|name| name.rsplit_once('_')) {
+        _ if name == "_default" => "*".into(),
+        Some((host, port)) => format!("{host}:{port}"),
+        None => name.into_owned(),
+    };
+    let file = directory.join(HOSTS_FILE);
+    // Even a directory with only certificates in it keeps `_default` from applying.
+    let hosts = match if file.exists() { read_hosts(&file) } else { Ok(Vec::new()) } {
+        Ok(hosts) => hosts,
+        Err(error) => {
+            return Check::failed(registry, error, "correct the file: containerd ignores all of it");
+        }
+    };
+    let endpoints: Vec<_> = hosts.iter().map(|(endpoint, _)| endpoint.clone()).collect();
+    let check = node.route(runtime, &registry, &endpoints, &file);
+    if check.is_ok() && hosts.first().is_some_and(|(_, resolves)| !resolves) {
+        let detail = format!("tags are looked up past pullgate ({})", file.display());
+        return Check::warning(registry, detail, "add \"resolve\" to the capabilities");
     }
-    Ok(checks)
+    check
+}
+
+/// Whether the containerd of k3s and RKE2 would rewrite names for the first endpoint in `file`.
+pub fn rewrites_names(file: &Path) -> bool {
+    let top = read_toml(file).unwrap_or_default();
+    let first = top.get("host").and_then(Value::as_table).and_then(|hosts| hosts.values().next());
+    first.and_then(|host| host.get("rewrite")?.as_table()).is_some_and(|rules| !rules.is_empty())
 }
 
 /// The endpoints that containerd pulls from, in order, each with whether it is asked about tags.

@@ -1,5 +1,7 @@
 //! Whether this machine's container runtimes are configured to pull through pullgate.
 
+pub mod containerd;
+
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -1,0 +1,137 @@
+//! `setup --apply` and `--undo`: changing a node's `hosts.toml` files, and saying what that cannot reach.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use super::containerd::{CA_NAME, hosts_files};
+use super::marked::{HostsDir, is_marked};
+use super::plan::Plan;
+use super::request::Request;
+use super::{Args, k3s};
+use crate::cli::node::Node;
+use crate::cli::node::containerd::{self, HOSTS_FILE};
+use crate::diagnosis::Check;
+use crate::oci::Host;
+
+pub fn apply(args: &Args, request: &Request) -> Result<Plan> {
+    let (mut node, hosts_dir) = locate(args, request)?;
+    let directory = HostsDir(node.path(&hosts_dir));
+    ensure!(
+        directory.0.parent().is_some_and(Path::is_dir),
+        "there is no directory above {}: is this the right target for the node? If so, pass --hosts-dir",
+        directory.0.display()
+    );
+    directory.prepare()?;
+
+    let mut written = Vec::new();
+    if let Some(pem) = &request.ca {
+        let path = directory.write(Path::new(CA_NAME), pem)?;
+        written.push(path.with_context(|| format!("{hosts_dir}/{CA_NAME} has another owner: remove it"))?);
+    }
+    for file in hosts_files(request, &request.address, &hosts_dir) {
+        written.extend(directory.write(&Path::new(&file.registry).join(HOSTS_FILE), &file.content)?);
+    }
+    let mut plan = Plan::default();
+    note_files(&mut plan, "Wrote", &written);
+    written.push(directory.own_mark());
+    note_files(&mut plan, "Removed", &directory.remove_except(&written)?);
+
+    plan.warnings.extend(config_path_trouble(&node, &hosts_dir));
+    let bypasses = bypasses(&mut node, request, &directory.0)?;
+    for Check { name, detail, .. } in &bypasses {
+        plan.warnings
+            .push(format!("{name} has a directory of another owner's, which is left alone: {detail}"));
+    }
+    match args.target.distribution() {
+        _ if bypasses.is_empty() => {}
+        Some(distribution) => {
+            let mirrors = bypasses.into_iter().map(|check| check.name).collect();
+            k3s::add_remedy(&mut plan, &Request { mirrors, ..request.clone() }, distribution);
+        }
+        None => plan.note(format!(
+            "For each directory in a warning: remove it and run this again, or put [host.\"{}\"] first in its \
+             {HOSTS_FILE}.",
+            request.address
+        )),
+    }
+    Ok(plan)
+}
+
+pub fn undo(args: &Args, request: &Request) -> Result<Plan> {
+    let (node, hosts_dir) = locate(args, request)?;
+    let directory = HostsDir(node.path(hosts_dir));
+    let (mut plan, removed) = (Plan::default(), directory.clear()?);
+    note_files(&mut plan, "Removed", &removed);
+    if removed.is_empty() {
+        plan.note(format!("Nothing in {} was written by --apply.", directory.0.display()));
+    }
+    Ok(plan)
+}
+
+/// The node, and the directory of its `hosts.toml` files as it names it.
+fn locate(args: &Args, request: &Request) -> Result<(Node, String)> {
+    let usual = args.target.hosts_dir().context("--apply and --undo are for containerd, k3s and rke2")?;
+    let hosts_dir = args.hosts_dir.as_ref().map_or(usual, |given| given.trim_end_matches('/').into());
+    // It is written into TOML strings, and `config_path` is a list with colons.
+    ensure!(
+        hosts_dir.starts_with('/') && !hosts_dir.contains(['"', '\\', ':']),
+        "--hosts-dir must be one absolute path"
+    );
+    ensure!(args.node_root.is_dir(), "--node-root {} is not a directory", args.node_root.display());
+    Ok((Node::new(args.node_root.clone(), vec![request.address.host.clone()]), hosts_dir))
+}
+
+fn note_files(plan: &mut Plan, verb: &str, files: &[PathBuf]) {
+    files.iter().for_each(|file| plan.note(format!("{verb} {}", file.display())));
+}
+
+/// Why containerd may not read `hosts_dir`, going by the `config.toml` beside it.
+fn config_path_trouble(node: &Node, hosts_dir: &str) -> Option<String> {
+    let config = Path::new(hosts_dir).with_file_name("config.toml");
+    let advice = format!(
+        "set config_path = \"{hosts_dir}\" as `pullgate setup containerd` shows, and restart containerd"
+    );
+    let is_ours = |path: &str| Path::new(path) == Path::new(hosts_dir);
+    match containerd::read_config_path(node, &config) {
+        Ok(Some(paths)) if paths.split(':').any(is_ours) => None,
+        Ok(Some(paths)) => Some(format!(
+            "every pull goes past pullgate, because {} has config_path = {paths:?}: pass that as --hosts-dir",
+            config.display()
+        )),
+        Ok(None) => Some(format!(
+            "{} sets no config_path, so before containerd 2.2 every pull goes past pullgate: {advice}",
+            config.display()
+        )),
+        Err(error) => Some(format!(
+            "containerd may have no config_path ({error:#}). If pulls go past pullgate, {advice}"
+        )),
+    }
+}
+
+/// The registries asked for that another owner's directory keeps from reaching pullgate first and unchanged.
+fn bypasses(node: &mut Node, request: &Request, hosts_dir: &Path) -> Result<Vec<Check>> {
+    // pullgate takes names such as `localhost:5000` for its own.
+    let is_upstream =
+        |host: Host| host != request.address.host && !host.is_loopback() && !host.is_localhost_name();
+    let mut found: Vec<Check> = Vec::new();
+    for directory in containerd::registry_directories(hosts_dir)? {
+        let file = directory.join(HOSTS_FILE);
+        let mut check = containerd::examine_directory(node, "containerd", &directory);
+        let is_asked_for = if request.mirrors.is_empty() {
+            check.name == "*" || check.name.parse().is_ok_and(is_upstream)
+        } else {
+            request.mirrors.contains(&check.name)
+        };
+        if is_marked(&file) || !is_asked_for || found.iter().any(|earlier| earlier.name == check.name) {
+            continue;
+        }
+        if !check.is_ok() {
+            found.push(check);
+        } else if containerd::rewrites_names(&file) {
+            check.detail = format!("rewrites names before pullgate sees them ({})", file.display());
+            found.push(check);
+        }
+    }
+    Ok(found)
+}
