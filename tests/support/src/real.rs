@@ -6,6 +6,8 @@ mod docker_registry;
 #[cfg(target_os = "linux")]
 mod dockerd;
 pub mod images;
+#[cfg(target_os = "linux")]
+mod kubernetes;
 mod process;
 #[cfg(target_os = "linux")]
 mod sandbox;
@@ -13,4 +15,7 @@ mod sandbox;
 pub use docker_registry::{DockerRegistry, RegistryOptions};
 pub use process::{Daemon, Run, find_program};
 #[cfg(target_os = "linux")]
-pub use {containerd::Containerd, containerd::Release, dockerd::Dockerd, sandbox::Sandbox};
+pub use {
+    containerd::Containerd, containerd::Release, dockerd::Dockerd, kubernetes::Cluster, kubernetes::Node,
+    sandbox::Sandbox,
+};

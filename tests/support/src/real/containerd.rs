@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use tempfile::TempDir;
+use tempfile::{NamedTempFile, TempDir};
 
 use super::process::{Daemon, Run, find_program};
 
@@ -75,38 +75,29 @@ impl Containerd {
 
     /// Asks for `reference` as the kubelet does, which puts the image in the namespace `k8s.io`.
     pub fn pull_through_cri(&self, reference: &str) -> Result<(), String> {
-        // A PullImageRequest, whose first field is an ImageSpec, whose first field is the name.
-        let request = first_field(&first_field(reference.as_bytes()));
-        let frame = [&[0, 0, 0, 0, request.len() as u8], request.as_slice()].concat();
-        fs::write(self.file("request"), frame).unwrap();
-
-        let mut curl = Command::new("curl");
-        curl.args([
-            "--silent",
-            "--show-error",
-            "--noproxy",
-            "*",
-            "--max-time",
-            "180",
-            "--http2-prior-knowledge",
-        ]);
-        curl.args([
-            "--header",
-            "content-type: application/grpc",
-            "--dump-header",
-            "-",
-            "--output",
-            "/dev/null",
-        ]);
-        curl.arg("--unix-socket").arg(self.file("socket"));
-        curl.arg("--data-binary").arg(format!("@{}", self.file("request").display()));
-        let headers = curl.arg("http://localhost/runtime.v1.ImageService/PullImage").succeeds();
-        if headers.contains("grpc-status: 0") { Ok(()) } else { Err(headers) }
+        call_image_service(&self.file("socket"), "PullImage", reference)
     }
 
     fn file(&self, name: &str) -> PathBuf {
         self.directory.path().join(name)
     }
+}
+
+/// Calls `PullImage` or `RemoveImage` of the Container Runtime Interface.
+pub(super) fn call_image_service(socket: &Path, method: &str, reference: &str) -> Result<(), String> {
+    // A request whose first field is an ImageSpec, whose first field is the name.
+    let request = first_field(&first_field(reference.as_bytes()));
+    let frame = [&[0, 0, 0, 0, request.len() as u8], request.as_slice()].concat();
+    let file = NamedTempFile::new().unwrap();
+    fs::write(&file, frame).unwrap();
+
+    let mut curl = Command::new("curl");
+    curl.args(["--silent", "--show-error", "--noproxy", "*", "--max-time", "180", "--http2-prior-knowledge"]);
+    curl.args(["--header", "content-type: application/grpc", "--dump-header", "-", "--output", "/dev/null"]);
+    curl.arg("--unix-socket").arg(socket);
+    curl.arg("--data-binary").arg(format!("@{}", file.path().display()));
+    let headers = curl.arg(format!("http://localhost/runtime.v1.ImageService/{method}")).succeeds();
+    if headers.contains("grpc-status: 0") { Ok(()) } else { Err(headers) }
 }
 
 /// A protobuf message with `value` as its field 1.

@@ -1,0 +1,171 @@
+{{/* The Secrets to mount, as a map from directories under /etc/pullgate to their names. */}}
+{{- define "pullgate.secrets" -}}
+{{- $name := include "pullgate.name" . }}
+{{- with .Values }}
+{{- $all := dict
+  "registries" (.registries.existingSecret | default (and .registries.yaml (printf "%s-registries" $name)))
+  "peers" (.peers.existingSecret | default (and .peers.secret (printf "%s-peers" $name)))
+  "users" (.site.htpasswd.existingSecret | default (and .site.htpasswd.users (printf "%s-users" $name)))
+  "docker" .dockerConfig.existingSecret
+  "tls" .tls.existingSecret }}
+{{- range $directory, $secret := $all }}
+{{- if not $secret }}{{ $_ := unset $all $directory }}{{ end }}
+{{- end }}
+{{- toJson $all }}
+{{- end }}
+{{- end }}
+
+{{/* The flags of serve, as variables, which the commands that `kubectl exec` runs get too. */}}
+{{- define "pullgate.flags" -}}
+{{- $name := include "pullgate.name" . }}
+{{- $secrets := include "pullgate.secrets" . | fromJson }}
+{{- $flags := deepCopy .Values.flags | merge (dict "listen" ":5000" "cache-size" .Values.cacheSize) }}
+{{- if $secrets.registries }}
+{{- $_ := set $flags "registries" "/etc/pullgate/registries/registries.yaml" }}
+{{- end }}
+{{- if $secrets.docker }}
+{{- $_ := set $flags "docker-config" "/etc/pullgate/docker/.dockerconfigjson" }}
+{{- end }}
+{{- if $secrets.tls }}
+{{- $_ := merge $flags (dict "tls-cert" "/etc/pullgate/tls/tls.crt" "tls-key" "/etc/pullgate/tls/tls.key") }}
+{{- end }}
+{{- if $secrets.peers }}
+{{- $_ := merge $flags (dict "peer" (printf "%s-peers" $name) "advertise" "$(POD_IP)") }}
+{{- $_ := set $flags "peer-secret-file" "/etc/pullgate/peers/secret" }}
+{{- end }}
+{{- if $secrets.users }}
+{{- $_ := set $flags "htpasswd" "/etc/pullgate/users/htpasswd" }}
+{{- $_ := set $flags "anonymous-pull" .Values.site.htpasswd.anonymousPull }}
+{{- end }}
+{{- $_ := set $flags "read-only" (not .Values.site.push) }}
+{{- if eq .Values.mode "site" }}
+{{- with .Values.site }}
+{{- $service := printf "%s.%s" $name $.Release.Namespace }}
+{{- $aliases := list $name $service (printf "%s.svc" $service) (printf "%s.svc.cluster.local" $service) }}
+{{- $aliases = concat $aliases (list (and .ingress.enabled .ingress.host)) ($flags.alias | default list) }}
+{{- $_ := set $flags "alias" (compact $aliases) }}
+{{- $_ := merge $flags (dict "offline" .offline "bucket" .bucket.url "bucket-size" .bucket.size) }}
+{{- $_ := set $flags "allow-push" (and .offline .push (not $secrets.users)) }}
+{{- end }}
+{{- end }}
+{{- range $flag, $value := $flags }}
+{{- if or $value (kindIs "float64" $value) (kindIs "int64" $value) }}
+- name: PULLGATE_{{ $flag | replace "-" "_" | upper }}
+  {{- if kindIs "slice" $value }}
+  value: {{ join "," $value | quote }}
+  {{- else }}
+  value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }}
+  {{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* What every container of the chart has in common. Takes the root and the container's name. */}}
+{{- define "pullgate.container" -}}
+name: {{ last . }}
+image: {{ include "pullgate.image" (first .) | quote }}
+terminationMessagePolicy: FallbackToLogsOnError
+resources: {{- toYaml (first .).Values.resources | nindent 2 }}
+{{- end }}
+
+{{- define "pullgate.unprivileged" -}}
+securityContext:
+  runAsNonRoot: true
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+{{- end }}
+
+{{/* What every pod of the chart has in common. */}}
+{{- define "pullgate.pod" -}}
+{{- $mode := eq .Values.mode "site" | ternary .Values.site .Values.node -}}
+automountServiceAccountToken: false
+{{- $account := and .Values.site.bucket.serviceAccountAnnotations (include "pullgate.name" .) }}
+{{- $fields := dict
+  "serviceAccountName" ($account | default .Values.serviceAccountName)
+  "securityContext" .Values.podSecurityContext
+  "imagePullSecrets" .Values.imagePullSecrets
+  "nodeSelector" .Values.nodeSelector
+  "priorityClassName" $mode.priorityClassName
+  "tolerations" $mode.tolerations }}
+{{- range $field, $value := $fields }}
+{{- if $value }}
+{{ dict $field $value | toYaml }}
+{{- end }}
+{{- end }}
+{{- with .Values.affinity }}
+affinity: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{- define "pullgate.serverMetadata" -}}
+labels: {{- merge (include "pullgate.serverSelector" . | fromYaml) .Values.podLabels | toYaml | nindent 2 }}
+annotations:
+  {{- merge (dict "kubectl.kubernetes.io/default-container" "pullgate") .Values.podAnnotations | toYaml | nindent 2 }}
+{{- end }}
+
+{{/* The server's container, without its ports. Its store is the volume named data. */}}
+{{- define "pullgate.server" -}}
+{{ include "pullgate.container" (list . "pullgate") }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+args: [serve]
+env:
+  - name: POD_IP
+    valueFrom:
+      fieldRef:
+        fieldPath: status.podIP
+  {{- include "pullgate.flags" . | trim | nindent 2 }}
+  {{- with .Values.site.bucket }}
+  {{- $plain := and (hasPrefix "http://" .endpoint) "true" }}
+  {{- range $variable, $value := dict "AWS_ENDPOINT_URL" .endpoint "AWS_ALLOW_HTTP" $plain "AWS_REGION" .region }}
+  {{- if $value }}
+  - name: {{ $variable }}
+    value: {{ quote $value }}
+  {{- end }}
+  {{- end }}
+  {{- end }}
+  {{- with .Values.extraEnv }}
+  {{- toYaml . | nindent 2 }}
+  {{- end }}
+{{- with .Values.site.bucket.existingSecret }}
+envFrom:
+  - secretRef:
+      name: {{ quote . }}
+{{- end }}
+{{ include "pullgate.unprivileged" . }}
+# A large store on a slow disk takes a while to index.
+startupProbe:
+  httpGet: {path: /healthz, port: registry}
+  periodSeconds: 1
+  failureThreshold: 600
+readinessProbe:
+  httpGet: {path: /readyz, port: registry}
+  periodSeconds: 5
+  timeoutSeconds: 3
+livenessProbe:
+  httpGet: {path: /healthz, port: registry}
+  timeoutSeconds: 5
+  failureThreshold: 6
+# It goes on serving until every node has taken it out of the Service.
+lifecycle:
+  preStop:
+    exec:
+      command: [/bin/pullgate, chart, wait, 5s]
+volumeMounts:
+  - name: data
+    mountPath: /var/lib/registry
+  {{- range $directory, $_ := include "pullgate.secrets" . | fromJson }}
+  - name: {{ $directory }}
+    mountPath: /etc/pullgate/{{ $directory }}
+    readOnly: true
+  {{- end }}
+{{- end }}
+
+{{- define "pullgate.secretVolumes" -}}
+{{- range $directory, $secret := include "pullgate.secrets" . | fromJson }}
+- name: {{ $directory }}
+  secret:
+    secretName: {{ quote $secret }}
+{{- end }}
+{{- end }}

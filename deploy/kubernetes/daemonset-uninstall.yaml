@@ -1,0 +1,191 @@
+# Rendered from the chart by `UPDATE_DOCS=1 scripts/test kubernetes manifests_are_current`.
+# docs/kubernetes.md says how to use it.
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: pullgate-uninstall
+  namespace: "pullgate"
+  labels:
+    app.kubernetes.io/name: pullgate
+    app.kubernetes.io/instance: "pullgate"
+    app.kubernetes.io/component: uninstall
+    app.kubernetes.io/version: "0.1.0"
+  annotations:
+    helm.sh/hook: post-delete
+    helm.sh/hook-weight: "0"
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+spec:
+  clusterIP: None
+  selector:
+    app.kubernetes.io/name: pullgate
+    app.kubernetes.io/instance: "pullgate"
+    app.kubernetes.io/component: uninstall
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: pullgate-uninstall
+  namespace: "pullgate"
+  labels:
+    app.kubernetes.io/name: pullgate
+    app.kubernetes.io/instance: "pullgate"
+    app.kubernetes.io/component: uninstall
+    app.kubernetes.io/version: "0.1.0"
+  annotations:
+    helm.sh/hook: post-delete
+    helm.sh/hook-weight: "0"
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: pullgate
+      app.kubernetes.io/instance: "pullgate"
+      app.kubernetes.io/component: uninstall
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: pullgate
+        app.kubernetes.io/instance: "pullgate"
+        app.kubernetes.io/component: uninstall
+    spec:
+      automountServiceAccountToken: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      priorityClassName: system-node-critical
+      securityContext:
+        fsGroup: 65532
+        fsGroupChangePolicy: OnRootMismatch
+        runAsGroup: 65532
+        runAsUser: 65532
+        seccompProfile:
+          type: RuntimeDefault
+      tolerations:
+      - operator: Exists
+      enableServiceLinks: false
+      # For the removal of a large cache, which may outlast the Job.
+      terminationGracePeriodSeconds: 300
+      initContainers:
+        - name: setup
+          image: "pullgate:0.1.0"
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            requests:
+              cpu: 50m
+              memory: 64Mi
+          securityContext:
+            runAsUser: 0
+            runAsGroup: 0
+            runAsNonRoot: false
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+          volumeMounts:
+            - name: containerd
+              mountPath: "/host/etc/containerd"
+          args:
+            - setup
+            - containerd
+            - --undo
+            - --node-root=/host
+          imagePullPolicy: IfNotPresent
+        - name: remove-cache
+          image: "pullgate:0.1.0"
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            requests:
+              cpu: 50m
+              memory: 64Mi
+          securityContext:
+            runAsUser: 0
+            runAsGroup: 0
+            runAsNonRoot: false
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add: [DAC_OVERRIDE]
+          imagePullPolicy: IfNotPresent
+          args: [chart, remove-cache, "/above-cache/pullgate"]
+          volumeMounts:
+            - name: above-cache
+              mountPath: /above-cache
+      containers:
+        - name: done
+          image: "pullgate:0.1.0"
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            requests:
+              cpu: 50m
+              memory: 64Mi
+          imagePullPolicy: IfNotPresent
+          args: [chart, wait, 24h]
+          securityContext:
+            runAsNonRoot: true
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+      volumes:
+        - name: containerd
+          hostPath:
+            path: "/etc/containerd"
+            type: Directory
+        - name: above-cache
+          hostPath:
+            path: "/var/lib"
+            type: Directory
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: pullgate-uninstall
+  namespace: "pullgate"
+  labels:
+    app.kubernetes.io/name: pullgate
+    app.kubernetes.io/instance: "pullgate"
+    app.kubernetes.io/component: uninstall
+    app.kubernetes.io/version: "0.1.0"
+  annotations:
+    helm.sh/hook: post-delete
+    helm.sh/hook-weight: "1"
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+spec:
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: pullgate
+        app.kubernetes.io/instance: "pullgate"
+        app.kubernetes.io/component: uninstall-wait
+    spec:
+      automountServiceAccountToken: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      priorityClassName: system-node-critical
+      securityContext:
+        fsGroup: 65532
+        fsGroupChangePolicy: OnRootMismatch
+        runAsGroup: 65532
+        runAsUser: 65532
+        seccompProfile:
+          type: RuntimeDefault
+      tolerations: []
+      enableServiceLinks: false
+      restartPolicy: OnFailure
+      containers:
+        - name: wait
+          image: "pullgate:0.1.0"
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            requests:
+              cpu: 50m
+              memory: 64Mi
+          imagePullPolicy: IfNotPresent
+          args: [chart, wait, 40s, pullgate-uninstall]
+          securityContext:
+            runAsNonRoot: true
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]

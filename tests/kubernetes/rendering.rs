@@ -1,0 +1,262 @@
+//! What the chart renders and what it refuses, without a cluster.
+
+use std::fs;
+use std::process::Command;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+use testkit::real::{Run, find_program};
+use testkit::{Launch, assert_mentions};
+
+use crate::support::{CHART, PROJECT, template};
+
+/// Between them, these switch on every part of the chart.
+const VARIANTS: [&str; 4] = [
+    "",
+    "--set registries.yaml=mirrors:,registries.files.ca=pem,peers.secret=0123456789abcdef,tls.existingSecret=tls \
+     --set dockerConfig.existingSecret=pull,serviceMonitor.enabled=true,networkPolicy.enabled=true,node.standby=false",
+    "--set mode=site,site.offline=true,site.push=true,site.ingress.enabled=true,site.ingress.host=mirror.test \
+     --set site.htpasswd.users=ci:hash,site.htpasswd.anonymousPull=true",
+    "--set mode=site,site.replicas=3,site.bucket.url=s3://images/site,site.bucket.size=1TiB \
+     --set site.bucket.serviceAccountAnnotations.role=mirror,site.bucket.region=north",
+];
+
+struct Objects(Vec<Value>);
+
+#[track_caller]
+fn render(arguments: &str) -> Objects {
+    Objects(serde_saphyr::from_multiple(&template(arguments).succeeds()).unwrap())
+}
+
+impl Objects {
+    #[track_caller]
+    fn get(&self, kind: &str, name: &str) -> &Value {
+        let found = self.0.iter().find(|object| object["kind"] == kind && object["metadata"]["name"] == name);
+        found.unwrap_or_else(|| panic!("there is no {kind} {name} among {:?}", self.kinds()))
+    }
+
+    fn kinds(&self) -> Vec<&str> {
+        self.0.iter().map(|object| object["kind"].as_str().unwrap()).collect()
+    }
+
+    fn pods(&self) -> impl Iterator<Item = &Value> {
+        self.0.iter().filter_map(|object| object.pointer("/spec/template/spec"))
+    }
+
+    /// The server's variables.
+    fn variables(&self) -> Value {
+        let server =
+            self.pods().map(|pod| &pod["containers"][0]).find(|it| it["name"] == "pullgate").unwrap();
+        let pairs = server["env"].as_array().unwrap().iter();
+        pairs.map(|pair| (pair["name"].as_str().unwrap(), pair["value"].clone())).collect()
+    }
+}
+
+fn read_json(name: &str) -> Value {
+    serde_saphyr::from_str(&fs::read_to_string(format!("{CHART}/{name}")).unwrap()).unwrap()
+}
+
+#[test]
+fn the_chart_passes_helms_lint_and_has_the_programs_version() {
+    Command::new(find_program("helm")).args(["lint", "--strict", CHART]).succeeds();
+    let chart = read_json("Chart.yaml");
+    assert_eq!([&chart["version"], &chart["appVersion"]], [env!("CARGO_PKG_VERSION"); 2]);
+}
+
+#[test]
+fn rendering_is_the_same_every_time_and_on_an_upgrade() {
+    for variant in VARIANTS {
+        let first = template(variant).succeeds();
+        for again in ["", "", "--is-upgrade"] {
+            assert_eq!(template(&format!("{variant} {again}")).succeeds(), first);
+        }
+    }
+}
+
+#[test]
+fn nothing_reaches_beyond_the_namespace_or_gets_a_token() {
+    let harmless = "DaemonSet Deployment Ingress Job NetworkPolicy PersistentVolumeClaim PodDisruptionBudget Secret \
+                    Service ServiceAccount ServiceMonitor";
+    for objects in VARIANTS.map(render) {
+        assert!(
+            objects.kinds().iter().all(|kind| harmless.split(' ').any(|it| it == *kind)),
+            "{:?}",
+            objects.kinds()
+        );
+        assert!(objects.0.iter().all(|object| object["metadata"]["namespace"] == "pullgate"));
+        assert_ne!(objects.pods().count(), 0);
+        for pod in objects.pods() {
+            assert_eq!((&pod["automountServiceAccountToken"], pod.get("hostNetwork")), (&json!(false), None));
+            let confined = json!({
+                "runAsNonRoot": true,
+                "allowPrivilegeEscalation": false,
+                "readOnlyRootFilesystem": true,
+                "capabilities": { "drop": ["ALL"] },
+            });
+            assert_eq!(pod["containers"][0]["securityContext"], confined);
+        }
+    }
+}
+
+/// A variable that no flag has would be ignored in silence.
+#[test]
+fn every_variable_and_every_flag_in_the_schema_is_one_of_serve() {
+    let help = Launch::new(env!("CARGO_BIN_EXE_pullgate")).run("serve --help");
+    let flags: Vec<_> =
+        help.lines().filter_map(|line| line.trim().strip_prefix("--")?.split(' ').next()).collect();
+    let names = |object: &Value| object.as_object().unwrap().keys().cloned().collect::<Vec<_>>();
+    let variables = VARIANTS.into_iter().take(3).flat_map(|variant| names(&render(variant).variables()));
+    let set =
+        variables.filter_map(|name| Some(name.strip_prefix("PULLGATE_")?.to_lowercase().replace('_', "-")));
+    for flag in set.chain(names(&read_json("values.schema.json")["properties"]["flags"]["properties"])) {
+        assert!(flags.contains(&flag.as_str()), "serve has no --{flag}");
+    }
+}
+
+#[test]
+fn flags_of_each_type_become_variables() {
+    let flags = "--set flags.strict-tags=true,flags.no-prefetch=false,flags.allow={a.test,b.test},flags.min-free=0 \
+                 --set-json flags.max-connections=2000000 --set flags.alias={gate.test},mode=site";
+    let variables = render(flags).variables();
+    let wanted = ["STRICT_TAGS", "NO_PREFETCH", "ALLOW", "MIN_FREE", "MAX_CONNECTIONS", "READ_ONLY"];
+    assert_eq!(
+        json!(wanted.map(|name| &variables[format!("PULLGATE_{name}")])),
+        json!(["true", null, "a.test,b.test", "0", "2000000", "true"])
+    );
+    assert_mentions(variables["PULLGATE_ALIAS"].as_str().unwrap(), &["pullgate.pullgate.svc,", "gate.test"]);
+}
+
+#[test]
+fn pushes_to_an_offline_site_need_the_login_if_there_is_one() {
+    let open = render("--set mode=site,site.offline=true,site.push=true").variables();
+    assert_eq!((open.get("PULLGATE_READ_ONLY"), &open["PULLGATE_ALLOW_PUSH"]), (None, &json!("true")));
+    assert_eq!(render(VARIANTS[2]).variables().get("PULLGATE_ALLOW_PUSH"), None);
+}
+
+#[test]
+fn a_registries_file_arrives_byte_for_byte_and_only_in_a_secret() {
+    let file = format!("{PROJECT}/config/artifactory.yaml");
+    let mut helm = template("--set-file");
+    let objects = Objects(
+        serde_saphyr::from_multiple(&helm.arg(format!("registries.yaml={file}")).succeeds()).unwrap(),
+    );
+    let stored = objects.get("Secret", "pullgate-registries")["data"]["registries.yaml"].as_str().unwrap();
+    assert_eq!(BASE64_STANDARD.decode(stored).unwrap(), fs::read(file).unwrap());
+    // So a change restarts no pod.
+    assert_eq!(
+        objects.get("DaemonSet", "pullgate"),
+        render("--set registries.yaml=other").get("DaemonSet", "pullgate")
+    );
+}
+
+#[test]
+fn there_are_no_peers_without_a_secret() {
+    let objects = render("");
+    assert!(!objects.kinds().contains(&"Secret") && !objects.variables().to_string().contains("PEER"));
+}
+
+#[test]
+fn each_preset_mounts_the_directory_that_set_up_writes_to() {
+    for (values, hosts_dir) in [
+        ("node.runtime=containerd", "/etc/containerd/certs.d"),
+        ("node.runtime=k3s", "/var/lib/rancher/k3s/agent/etc/containerd/certs.d"),
+        ("node.runtime=rke2", "/var/lib/rancher/rke2/agent/etc/containerd/certs.d"),
+        ("node.hostsDir=/etc/cri/conf.d/hosts/", "/etc/cri/conf.d/hosts"),
+    ] {
+        let objects = render(&format!("--set {values},node.standby=false,node.mirrors={{quay.io}}"));
+        let launch = Launch::new(env!("CARGO_BIN_EXE_pullgate"));
+        let written = launch.path(&format!("host{hosts_dir}/quay.io/hosts.toml"));
+        for (name, step, leaves_file) in [("pullgate", 1, true), ("pullgate-uninstall", 0, false)] {
+            let pod = &objects.get("DaemonSet", name)["spec"]["template"]["spec"];
+            let (container, volume) = (&pod["initContainers"][step], &pod["volumes"][step]);
+            let mounted = format!("host{}", volume["hostPath"]["path"].as_str().unwrap());
+            assert_eq!(container["volumeMounts"][0]["mountPath"], format!("/{mounted}"));
+            fs::create_dir_all(launch.path(&mounted)).unwrap();
+            let words: Vec<String> = serde_json::from_value(container["args"].clone()).unwrap();
+            launch.run(&words.join(" ").replace("--node-root=/host", "--node-root=host"));
+            assert_eq!(written.exists(), leaves_file, "{values}");
+        }
+    }
+    assert!(!template("--set node.runtime=none").succeeds().contains("/host/"));
+}
+
+#[test]
+fn replicas_get_a_disruption_budget_disposable_disks_and_their_service_account() {
+    let objects = render(VARIANTS[3]);
+    let deployment = &objects.get("Deployment", "pullgate")["spec"];
+    let budget = json!({ "maxUnavailable": 1, "selector": deployment["selector"] });
+    assert_eq!(objects.get("PodDisruptionBudget", "pullgate")["spec"], budget);
+    assert_eq!(deployment["template"]["spec"]["volumes"], json!([{ "name": "data", "emptyDir": {} }]));
+    assert_eq!(deployment["template"]["spec"]["serviceAccountName"], "pullgate");
+    assert_eq!(
+        objects.get("ServiceAccount", "pullgate")["metadata"]["annotations"],
+        json!({ "role": "mirror" })
+    );
+    assert!(!objects.kinds().contains(&"PersistentVolumeClaim"));
+}
+
+#[test]
+fn the_service_monitor_finds_each_pod_once() {
+    let objects = render(&format!("{} --set serviceMonitor.labels.release=prometheus", VARIANTS[1]));
+    let monitor = objects.get("ServiceMonitor", "pullgate");
+    assert_eq!(monitor["metadata"]["labels"]["release"], "prometheus");
+    let wanted = monitor["spec"]["selector"]["matchLabels"].as_object().unwrap();
+    let is_found = |it: &&Value| {
+        it["kind"] == "Service"
+            && wanted.iter().all(|(label, value)| it["metadata"]["labels"][label] == *value)
+    };
+    let found: Vec<_> = objects.0.iter().filter(is_found).collect();
+    assert_eq!(found, [objects.get("Service", "pullgate")]);
+    assert_eq!(monitor["spec"]["endpoints"][0]["port"], found[0]["spec"]["ports"][0]["name"]);
+}
+
+#[test]
+fn any_release_name_gives_valid_and_distinct_service_names() {
+    for release in ["1.gate", "1pullgate", &"a".repeat(53)] {
+        let rendered = Command::new(find_program("helm")).args(["template", release, CHART]).succeeds();
+        let objects: Vec<Value> = serde_saphyr::from_multiple(&rendered).unwrap();
+        let services = objects.iter().filter(|object| object["kind"] == "Service");
+        let names: std::collections::BTreeSet<_> =
+            services.map(|it| it["metadata"]["name"].as_str().unwrap()).collect();
+        assert_eq!(names.len(), 3);
+        assert!(
+            names.iter().all(|name| name.starts_with('p') && name.len() <= 63 && !name.contains('.')),
+            "{names:?}"
+        );
+    }
+}
+
+#[test]
+fn mistakes_are_refused_by_name() {
+    for (values, named) in [
+        ("mode=cluster", "mode"),
+        ("cachesize=1GiB", "cachesize"),
+        ("cacheSize=plenty", "cacheSize"),
+        ("node.runtime=docker", "runtime"),
+        ("node.port=70000", "port"),
+        ("node.cacheDir=/var", "cacheDir"),
+        ("node.cacheDir=/var/lib/..", "cacheDir"),
+        ("node.hostsDir=certs.d", "hostsDir"),
+        ("node.mirrors={https://quay.io}", "mirrors"),
+        ("flags.tag-tll=5s", "tag-tll"),
+        ("flags.read-only=false", "read-only"),
+        ("registries.yaml.mirrors.a=b", "yaml"),
+        ("podSecurityContext.runAsUser=0", "runAsUser"),
+        ("podSecurityContext.runAsUser=null", "runAsUser"),
+        ("registries.yaml=a,registries.existingSecret=b", "only one of registries.yaml"),
+        ("registries.files.ca=pem", "needs registries.yaml"),
+        ("peers.secret=short", "16 characters"),
+        ("site.push=true", "read-only"),
+        ("site.offline=true", "needs mode=site"),
+        ("networkPolicy.enabled=true", "ipBlock"),
+        ("mode=site,peers.existingSecret=a", "needs mode=daemonset"),
+        ("mode=site,site.replicas=2", "needs site.bucket.url"),
+        ("mode=site,site.bucket.region=north", "needs site.bucket.url"),
+        ("mode=site,site.bucket.url=images", "url"),
+        ("mode=site,site.ingress.enabled=true", "site.ingress.host"),
+        ("mode=site,site.htpasswd.anonymousPull=true", "site.htpasswd.users"),
+        ("mode=site,site.service.nodePort=30500", "NodePort"),
+    ] {
+        assert_mentions(&template(&format!("--set {values}")).fails(), &[named]);
+    }
+}
