@@ -72,7 +72,8 @@ pub async fn pump<S: Sink, E>(
             }
         }
         let chunks = std::mem::take(&mut batch.chunks);
-        batch.bytes = 0;
+        // A fast connection hands over 400 KiB at a time, and already holds the next such chunk.
+        let reads_ahead = std::mem::take(&mut batch.bytes) < 2 * BATCH_BYTES;
         let mut writing = pin!(blocking(move || {
             let result = sink.write(&chunks);
             (sink, result)
@@ -82,7 +83,7 @@ pub async fn pump<S: Sink, E>(
             tokio::select! {
                 biased;
                 written = &mut writing => break written,
-                next = source.next(), if batch.has_room() => batch.add(next),
+                next = source.next(), if reads_ahead && batch.has_room() => batch.add(next),
             }
         };
         if let Err(error) = result {
@@ -110,6 +111,40 @@ impl<E> Batch<E> {
             }
             Some(Err(error)) => self.end = Some(Err(error)),
             None => self.end = Some(Ok(())),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use futures_util::{FutureExt, stream};
+
+    use super::*;
+
+    /// Writes once its sender is dropped.
+    struct Gated(mpsc::Receiver<()>, usize);
+
+    impl Sink for Gated {
+        fn write(&mut self, chunks: &[Bytes]) -> io::Result<()> {
+            let _ = self.0.recv();
+            self.1 += chunks.iter().map(Bytes::len).sum::<usize>();
+            Ok(())
+        }
+    }
+
+    #[tokio::test]
+    async fn reading_runs_ahead_of_a_small_write_and_waits_for_a_large_one() {
+        for (chunk_bytes, expected) in [(BATCH_BYTES / 4, 5), (2 * BATCH_BYTES, 1)] {
+            let (taken, (gate, sink)) = (Cell::new(0), mpsc::channel());
+            let chunks = stream::repeat(Ok::<_, ()>(Bytes::from(vec![0; chunk_bytes]))).take(10);
+            let mut pumping = pin!(pump(chunks.inspect(|_| taken.update(|n| n + 1)), Gated(sink, 0)));
+            assert!(pumping.as_mut().now_or_never().is_none());
+            assert_eq!(taken.get(), expected);
+            drop(gate);
+            let (sink, result) = pumping.await;
+            assert_eq!((sink.1, result.is_ok()), (10 * chunk_bytes, true));
         }
     }
 }
