@@ -3,12 +3,16 @@
 mod format;
 mod output;
 
+use std::sync::OnceLock;
+
 use tracing::level_filters::LevelFilter;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Metadata, Subscriber};
 
-pub use self::format::Format;
-pub use self::output::flush;
+pub use self::format::{Format, Line};
+pub use self::output::{flush, write};
+
+static LOGGER: OnceLock<Logger> = OnceLock::new();
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 enum Level {
@@ -35,12 +39,20 @@ pub fn start(flags: &LogFlags) {
         Level::Info => LevelFilter::INFO,
         Level::Debug => LevelFilter::DEBUG,
     };
-    if tracing::subscriber::set_global_default(Logger { format: flags.log_format, level }).is_ok() {
-        output::start(flags.log_format);
+    let logger = *LOGGER.get_or_init(|| Logger { format: flags.log_format, level });
+    if tracing::subscriber::set_global_default(logger).is_ok() {
+        output::start(logger.format);
     }
 }
 
+/// The start of a line, if that level is logged. It is for the request log, where handing a dozen
+/// fields through `tracing` costs more than writing them.
+pub fn line(level: tracing::Level) -> Option<Line> {
+    LOGGER.get().filter(|logger| level <= logger.level).map(|logger| Line::new(logger.format, level))
+}
+
 /// Events only. A general subscriber's formatting costs as much as serving a manifest does.
+#[derive(Clone, Copy)]
 struct Logger {
     format: Format,
     level: LevelFilter,
@@ -57,9 +69,9 @@ impl Subscriber for Logger {
     }
 
     fn event(&self, event: &Event<'_>) {
-        let mut line = format::Line::new(self.format, *event.metadata().level());
+        let mut line = Line::new(self.format, *event.metadata().level());
         event.record(&mut line);
-        output::write(&line.finish());
+        write(&line.finish());
     }
 
     fn new_span(&self, _: &Attributes<'_>) -> Id {

@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use http::{Method, StatusCode};
 use tracing::Level;
 
-use super::route::{Resource, Route};
+use super::route::{Resource, Route, split_last};
 use super::status::{Board, Pull};
+use crate::log;
 use crate::metrics::{METRICS, RequestSeries};
 use crate::nearby::Source;
 use crate::pull::{Outcome, Trace};
@@ -79,8 +80,10 @@ pub struct Exchange {
     pub path: String,
     pub began: Instant,
     pub status: Option<StatusCode>,
-    /// For a streamed reply: how long its headers took, and the length that they gave.
-    pub streamed: Option<(Duration, u64)>,
+    /// For a streamed reply, how long its headers took.
+    pub wait: Option<Duration>,
+    /// The length of the reply's body, or 0 if that is not known.
+    pub promised: u64,
     pub sent: u64,
     pub notes: Notes,
 }
@@ -94,8 +97,9 @@ impl Drop for Exchange {
                 [remote.name.registry.as_str(), remote.name.repository.as_str()].join("/")
             }
         });
-        self.log(name.as_deref(), now);
-        self.count(now);
+        let took = now - self.began;
+        self.log(name.as_deref(), took);
+        self.count(took, now);
         if let (Kind::Manifest, Some(name)) = (self.notes.kind, &name) {
             self.show(name, now);
         }
@@ -113,8 +117,7 @@ impl Exchange {
     }
 
     fn error(&self) -> Option<&str> {
-        let has_left =
-            self.status.is_none() || self.streamed.is_some_and(|(_, promised)| self.sent < promised);
+        let has_left = self.status.is_none() || self.sent < self.promised;
         self.notes
             .error
             .as_deref()
@@ -122,41 +125,39 @@ impl Exchange {
             .or(has_left.then_some("the client left"))
     }
 
-    fn log(&self, name: Option<&str>, now: Instant) {
-        let trace = &self.notes.trace;
-        macro_rules! log {
-            ($level:expr) => {
-                tracing::event!(
-                    $level,
-                    message = "request",
-                    method = self.method.as_str(),
-                    path = self.path,
-                    status = self.status(),
-                    bytes = self.sent,
-                    ms = (now - self.began).as_millis() as u64,
-                    client = &*self.witness.client,
-                    user = self.notes.user,
-                    name,
-                    endpoint = trace.source.as_ref().map(Source::label),
-                    upstream_name =
-                        trace.source.as_ref().and_then(Source::route).map(|route| route.repository.as_str()),
-                    cache = trace.outcome.map(cache_result),
-                    error = self.error(),
-                )
-            };
-        }
+    fn level(&self) -> Level {
         let is_our_trouble =
             |status: StatusCode| status.is_server_error() && status != StatusCode::LOOP_DETECTED;
-        if trace.trouble.is_some() || self.status.is_some_and(is_our_trouble) {
-            log!(Level::WARN);
+        if self.notes.trace.trouble.is_some() || self.status.is_some_and(is_our_trouble) {
+            Level::WARN
         } else if self.notes.kind == Kind::Monitoring && self.notes.error.is_none() {
-            log!(Level::DEBUG);
+            Level::DEBUG
         } else {
-            log!(Level::INFO);
+            Level::INFO
         }
     }
 
-    fn count(&self, now: Instant) {
+    fn log(&self, name: Option<&str>, took: Duration) {
+        let Some(mut line) = log::line(self.level()) else { return };
+        let trace = &self.notes.trace;
+        let route = trace.source.as_ref().and_then(Source::route);
+        line.text_field("message", "request");
+        line.text_field("method", self.method.as_str());
+        line.text_field("path", &self.path);
+        line.number_field("status", self.status().into());
+        line.number_field("bytes", self.sent);
+        line.number_field("ms", took.as_millis() as u64);
+        line.text_field("client", &self.witness.client);
+        line.optional_field("user", self.notes.user.as_deref());
+        line.optional_field("name", name);
+        line.optional_field("endpoint", trace.source.as_ref().map(Source::label));
+        line.optional_field("upstream_name", route.map(|route| route.repository.as_str()));
+        line.optional_field("cache", trace.outcome.map(cache_result));
+        line.optional_field("error", self.error());
+        log::write(&line.finish());
+    }
+
+    fn count(&self, took: Duration, now: Instant) {
         // The first client of a prefetched blob found it here, but it was downloaded for that client.
         let was_prefetched = self.notes.trace.was_prefetched;
         let (row, cache) = match self.outcome() {
@@ -169,7 +170,7 @@ impl Exchange {
             METRICS.request_series(self.notes.kind.label(), cache, ["2xx", "3xx", "4xx", "5xx"][class])
         });
         series.count.inc();
-        series.wait.observe(self.streamed.map_or(now - self.began, |(wait, _)| wait).as_secs_f64());
+        series.wait.observe(self.wait.unwrap_or(took).as_secs_f64());
         if let (Kind::Manifest | Kind::Blob, Some(outcome)) = (self.notes.kind, self.outcome()) {
             series.bytes.inc_by(self.sent);
             self.witness.board.count(outcome != Outcome::Miss && !was_prefetched, self.sent, now);
@@ -177,7 +178,7 @@ impl Exchange {
     }
 
     fn show(&self, name: &str, now: Instant) {
-        let reference = self.path.rsplit('/').next().unwrap_or_default();
+        let reference = split_last(&self.path).unwrap_or_default().1;
         let source = self.notes.trace.source.as_ref();
         let describe = || Pull {
             when: now,

@@ -58,7 +58,8 @@ where
             path: path[..path.floor_char_boundary(MAX_PATH_BYTES)].to_owned(),
             began: Instant::now(),
             status: None,
-            streamed: None,
+            wait: None,
+            promised: 0,
             sent: 0,
             notes: Notes::default(),
         });
@@ -82,12 +83,14 @@ impl<F: Future<Output = Result<(Response, Notes), Infallible>>> Future for Answe
         let Ok((response, notes)) = ready!(this.inner.poll(context));
         let mut exchange = this.exchange.take();
         if let Some(exchange) = &mut exchange {
-            if matches!(response.body(), Body::Stream(_)) {
-                let length = response
-                    .headers()
-                    .get(CONTENT_LENGTH)
-                    .and_then(|length| length.to_str().ok()?.parse().ok());
-                exchange.streamed = Some((exchange.began.elapsed(), length.unwrap_or(0)));
+            match response.body() {
+                Body::Empty => {}
+                Body::Full(bytes) => exchange.promised = bytes.len() as u64,
+                Body::Stream(_) => {
+                    let length = response.headers().get(CONTENT_LENGTH);
+                    exchange.promised = length.and_then(|it| it.to_str().ok()?.parse().ok()).unwrap_or(0);
+                    exchange.wait = Some(exchange.began.elapsed());
+                }
             }
             (exchange.status, exchange.notes) = (Some(response.status()), notes);
         }
@@ -124,5 +127,36 @@ impl http_body::Body for Observed {
 
     fn is_end_stream(&self) -> bool {
         self.body.is_end_stream()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use http_body_util::BodyExt;
+    use tower::ServiceExt;
+
+    use super::super::exchange::Kind;
+    use super::super::{Board, JSON, document};
+    use super::*;
+    use crate::resolve::Target;
+
+    #[tokio::test]
+    async fn a_reply_that_was_ready_but_never_taken_is_reported_as_abandoned() {
+        for (is_taken, error) in [(true, None), (false, Some("the client left"))] {
+            let board = Arc::new(Board::default());
+            let witness = Arc::new(Witness { client: "127.0.0.1".into(), board: board.clone() });
+            let service = ObserveLayer(witness).layer(tower::service_fn(async |_| {
+                let mut notes = Notes { kind: Kind::Manifest, ..Notes::default() };
+                notes.trace.target = Some(Target::Local("app".parse().unwrap()));
+                Ok((document(JSON, "{}"), notes))
+            }));
+            let request = Request::get("/v2/app/manifests/v1").body(()).unwrap();
+            let mut body = service.oneshot(request).await.unwrap().into_body();
+            if is_taken {
+                body.frame().await;
+            }
+            drop(body);
+            assert_eq!(board.pulls()[0].error.as_deref(), error);
+        }
     }
 }

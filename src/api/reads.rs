@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use futures_util::StreamExt;
 use http::header::{
-    ACCEPT_RANGES, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, ETAG, IF_NONE_MATCH, IF_RANGE, LINK, RANGE,
-    X_CONTENT_TYPE_OPTIONS,
+    ACCEPT_RANGES, CACHE_STATUS, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, ETAG, IF_NONE_MATCH, IF_RANGE,
+    LINK, RANGE, X_CONTENT_TYPE_OPTIONS,
 };
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Version};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -17,7 +17,7 @@ use super::query::Query;
 use super::range::ByteRange;
 use super::route::{Resource, Route};
 use super::{Api, Context, JSON, Response, document, header_value};
-use crate::oci::{Code, Descriptor, Digest, INDEX, MANIFEST_TYPES, Reference, Repository, Tag};
+use crate::oci::{Code, Descriptor, Digest, INDEX, MANIFEST_TYPES, Manifest, Reference, Repository, Tag};
 use crate::pull::{Blob, BlobSource, Intent, Outcome, PullError};
 use crate::resolve::{ChosenBy, Remote, Target};
 
@@ -39,7 +39,7 @@ impl Api {
             }
         }?;
         if let Some(outcome) = context.call.trace.outcome {
-            response.headers_mut().insert(http::header::CACHE_STATUS, cache_status(outcome));
+            response.headers_mut().insert(CACHE_STATUS, cache_status(outcome));
         }
         Ok(response)
     }
@@ -54,17 +54,13 @@ impl Api {
             manifest.as_ref().ok().map(|it| &it.digest),
         );
         let manifest = manifest.map_err(|error| context.refusal(error, Code::ManifestUnknown))?;
-        let mut response = content(&manifest.digest);
         if context.matches(IF_NONE_MATCH, &manifest.digest) == Some(true) {
+            let mut response = content(&manifest.digest);
             *response.status_mut() = StatusCode::NOT_MODIFIED;
             return Ok(response);
         }
-        let usual_type = MANIFEST_TYPES.into_iter().find(|usual| *usual == manifest.media_type);
-        let media_type =
-            usual_type.map_or_else(|| header_value(&manifest.media_type), HeaderValue::from_static);
-        response.headers_mut().insert(CONTENT_TYPE, media_type);
-        response.headers_mut().insert(CONTENT_LENGTH, manifest.bytes.len().into());
-        *response.body_mut() = Body::Full(manifest.bytes.clone());
+        let mut response = Response::new(Body::Full(manifest.bytes.clone()));
+        *response.headers_mut() = manifest.reply_headers.get_or_init(|| manifest_headers(&manifest)).clone();
         Ok(response)
     }
 
@@ -215,6 +211,17 @@ fn content(digest: &Digest) -> Response {
     response.headers_mut().insert(CONTENT_DIGEST, value(quoted.slice(1..quoted.len() - 1)));
     response.headers_mut().insert(ETAG, value(quoted));
     response
+}
+
+fn manifest_headers(manifest: &Manifest) -> HeaderMap {
+    let mut headers = content(&manifest.digest).into_parts().0.headers;
+    let usual_type = MANIFEST_TYPES.into_iter().find(|usual| *usual == manifest.media_type);
+    let media_type = usual_type.map_or_else(|| header_value(&manifest.media_type), HeaderValue::from_static);
+    headers.insert(CONTENT_TYPE, media_type);
+    headers.insert(CONTENT_LENGTH, manifest.bytes.len().into());
+    // Each reply replaces it. A copy has no spare room, so adding it would move the others.
+    headers.insert(CACHE_STATUS, cache_status(Outcome::Hit));
+    headers
 }
 
 fn paged(list: &serde_json::Value, next: Option<String>) -> Response {

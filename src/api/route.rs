@@ -54,8 +54,8 @@ impl Route {
 
     /// From the right, because `blobs` and `manifests` are legal parts of a name.
     fn parse_repository(path: &str) -> Result<Self, BadRoute> {
-        let (rest, last) = path.rsplit_once('/').ok_or(BadRoute::Unknown)?;
-        let (mut name, kind) = rest.rsplit_once('/').ok_or(BadRoute::Unknown)?;
+        let (rest, last) = split_last(path).ok_or(BadRoute::Unknown)?;
+        let (mut name, kind) = split_last(rest).ok_or(BadRoute::Unknown)?;
         let digest = || last.parse().map_err(BadRoute::Digest);
         let resource = match (kind, last) {
             ("manifests", _) if last.contains(':') => {
@@ -87,6 +87,11 @@ impl Route {
             Resource::Upload(None) => format!("/v2/{name}/blobs/uploads/unknown"),
         }
     }
+}
+
+/// As `rsplit_once('/')`, which takes several times as long to get past a digest.
+pub fn split_last(path: &str) -> Option<(&str, &str)> {
+    memchr::memrchr(b'/', path.as_bytes()).map(|slash| (&path[..slash], &path[slash + 1..]))
 }
 
 #[cfg(test)]

@@ -1,12 +1,13 @@
 //! One connection, from its first byte to its close.
 
 use std::convert::Infallible;
+use std::future::ready;
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::TryFutureExt;
+use futures_util::{FutureExt, TryFutureExt};
 use hyper::body::Incoming;
 use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
@@ -167,11 +168,17 @@ impl<A: Application> Server<A> {
         Future: Send + 'static,
     > + use<A> {
         let service = self.application.clone().service(client);
-        hyper::service::service_fn(move |request| {
-            let turn = activity.our_turn();
+        hyper::service::service_fn(move |request: http::Request<Incoming>| {
+            let (turn, is_http1) = (activity.our_turn(), request.version() < http::Version::HTTP_2);
             // Boxed, so that an idle connection does not hold the room for it.
             let answer = tower::Service::call(&mut service.clone(), request);
-            Box::pin(answer.map_ok(move |response| response.map(|body| Watched::new(body, &turn))))
+            let mut answer =
+                Box::pin(answer.map_ok(move |response| response.map(|body| Watched::new(body, &turn))));
+            // hyper reads again before it polls this, into a new buffer if the request still holds the old.
+            match is_http1.then(|| answer.as_mut().now_or_never()).flatten() {
+                Some(response) => ready(response).left_future(),
+                None => answer.right_future(),
+            }
         })
     }
 

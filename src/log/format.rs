@@ -26,7 +26,10 @@ impl Line {
         }
         push_time(&mut text);
         match format {
-            Format::Text => text.extend([" ", level.as_str()]),
+            Format::Text => {
+                text.push(' ');
+                text.push_str(level.as_str());
+            }
             Format::Json => text.extend([r#"","level":""#, &level.as_str().to_ascii_lowercase(), "\""]),
         }
         Self { format, text }
@@ -37,6 +40,8 @@ impl Line {
         self.text
     }
 
+    /// Inlined, as are its callers, so that a constant name is written without a call.
+    #[inline(always)]
     fn key(&mut self, name: &str) {
         match self.format {
             Format::Text if name == "message" => self.text.push(' '),
@@ -49,31 +54,49 @@ impl Line {
         }
     }
 
+    #[inline(always)]
+    pub fn number_field(&mut self, name: &str, value: u64) {
+        self.key(name);
+        self.text.push_str(itoa::Buffer::new().format(value));
+    }
+
+    #[inline(always)]
     pub fn text_field(&mut self, name: &str, value: &str) {
         self.key(name);
-        let is_bare = |b: u8| b.is_ascii_graphic() & !matches!(b, b'"' | b'\\' | b'=');
-        // Without an early exit this runs many bytes at a time.
-        let is_plain = !value.is_empty() && value.bytes().fold(true, |all, b| all & is_bare(b));
-        let quote = if self.format == Format::Text && (is_plain || name == "message") { "" } else { "\"" };
-        if is_plain && quote.is_empty() {
-            return self.text.push_str(value);
+        let is_text = self.format == Format::Text;
+        match is_plain(value) {
+            true if is_text => self.text.push_str(value),
+            true => self.text.extend(["\"", value, "\""]),
+            false => self.push_escaped(value, if is_text && name == "message" { "" } else { "\"" }),
         }
+    }
+
+    #[inline(always)]
+    pub fn optional_field(&mut self, name: &str, value: Option<&str>) {
+        if let Some(value) = value {
+            self.text_field(name, value);
+        }
+    }
+
+    fn push_escaped(&mut self, value: &str, quote: &str) {
         self.text.push_str(quote);
-        if is_plain {
-            self.text.push_str(value);
-        } else {
-            for c in value.chars() {
-                let _ = match c {
-                    '"' | '\\' if !quote.is_empty() => write!(self.text, "\\{c}"),
-                    _ if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}') => {
-                        write!(self.text, "\\u{:04x}", u32::from(c))
-                    }
-                    _ => self.text.write_char(c),
-                };
-            }
+        for c in value.chars() {
+            let _ = match c {
+                '"' | '\\' if !quote.is_empty() => write!(self.text, "\\{c}"),
+                _ if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}') => {
+                    write!(self.text, "\\u{:04x}", u32::from(c))
+                }
+                _ => self.text.write_char(c),
+            };
         }
         self.text.push_str(quote);
     }
+}
+
+fn is_plain(value: &str) -> bool {
+    let is_bare = |b: u8| b.is_ascii_graphic() & !matches!(b, b'"' | b'\\' | b'=');
+    // Without an early exit this runs many bytes at a time.
+    !value.is_empty() && value.bytes().fold(true, |all, b| all & is_bare(b))
 }
 
 /// RFC 3339, to the millisecond. A busy thread formats it once for many lines.
@@ -96,8 +119,7 @@ impl Visit for Line {
     }
 
     fn record_u64(&mut self, field: &Field, value: u64) {
-        self.key(field.name());
-        self.text.push_str(itoa::Buffer::new().format(value));
+        self.number_field(field.name(), value);
     }
 
     fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {

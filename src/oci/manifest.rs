@@ -1,6 +1,7 @@
 //! Manifests: exact bytes, and the little that is read from them.
 
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -115,6 +116,8 @@ pub struct Manifest {
     pub layers: Vec<Part>,
     pub children: Vec<Part>,
     pub subject: Option<Digest>,
+    /// Built for the first client, and copied for the rest.
+    pub reply_headers: OnceLock<http::HeaderMap>,
 }
 
 impl Manifest {
@@ -161,6 +164,7 @@ impl Manifest {
             layers: parts(layers),
             children: parts(fields.manifests),
             subject: fields.subject.map(|subject| subject.digest),
+            reply_headers: OnceLock::new(),
         })
     }
 

@@ -39,11 +39,10 @@ impl FromStr for Repository {
 /// `[a-z0-9]+((\.|_|__|-+)[a-z0-9]+)*`
 fn is_component(bytes: &[u8]) -> bool {
     let is_word = |b: &u8| b.is_ascii_lowercase() || b.is_ascii_digit();
+    let is_joint = |gap: &[u8]| matches!(gap, b"." | b"_" | b"__") || gap.iter().all(|&b| b == b'-');
     bytes.first().is_some_and(is_word)
         && bytes.last().is_some_and(is_word)
-        && bytes
-            .split(is_word)
-            .all(|gap| matches!(gap, b"." | b"_" | b"__") || gap.iter().all(|&b| b == b'-'))
+        && (bytes.iter().all(is_word) || bytes.split(is_word).all(is_joint))
 }
 
 /// A name as it stands in a request's path: a repository, perhaps behind a registry's host.

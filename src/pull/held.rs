@@ -68,7 +68,7 @@ struct BySize;
 impl Weighter<(RemoteName, Digest), Arc<HeldManifest>> for BySize {
     fn weight(&self, _: &(RemoteName, Digest), held: &Arc<HeldManifest>) -> u64 {
         let manifest = &held.manifest;
-        (manifest.bytes.len() + (manifest.layers.len() + manifest.children.len()) * size_of::<Part>() + 1024)
+        (manifest.bytes.len() + (manifest.layers.len() + manifest.children.len()) * size_of::<Part>() + 2048)
             as u64
     }
 }

@@ -17,7 +17,7 @@ struct BySize;
 
 impl Weighter<Digest, Arc<Manifest>> for BySize {
     fn weight(&self, _: &Digest, manifest: &Arc<Manifest>) -> u64 {
-        2 * manifest.bytes.len() as u64 + 512
+        2 * manifest.bytes.len() as u64 + 1536
     }
 }
 
