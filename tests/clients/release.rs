@@ -2,11 +2,12 @@
 
 use std::process::Command;
 
+use serde_json::Value;
 use testkit::assert_mentions;
 use testkit::real::images::ARCHITECTURE;
-use testkit::real::{Run, Sandbox};
+use testkit::real::{Dockerd, Run, Sandbox};
 
-use crate::support::PROJECT;
+use crate::support::{PROJECT, REGISTRY, pullgate, shell, start_as_registry};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -82,4 +83,44 @@ fn bash_zsh_and_fish_complete_commands_flags_and_values() {
         ];
         answers.iter().for_each(|answer| assert_mentions(answer, &[completed]));
     }
+}
+
+#[test]
+fn publishing_pushes_one_image_for_both_processors_and_a_chart_that_names_it() {
+    let sandbox = Sandbox::enter();
+    let server = start_as_registry(&sandbox, pullgate());
+    sandbox.write(format!("/etc/docker/certs.d/{REGISTRY}/ca.crt"), sandbox.read("certs/ca.crt"));
+    let docker = Dockerd::start(&sandbox);
+    let trusting = |mut command: Command| {
+        command.env("SSL_CERT_FILE", sandbox.path("certs/ca.crt"));
+        command
+    };
+    let publish = || trusting(release(&sandbox, &format!("publish dist {REGISTRY}/Team")));
+
+    let ours = release(&sandbox, "image dist").succeeds();
+    let other_processor = if ARCHITECTURE == "amd64" { "arm64" } else { "amd64" };
+    let other = ours.replace(ARCHITECTURE, other_processor);
+    assert_mentions(&publish().fails(), &[&other, "is missing"]);
+    sandbox.run(&format!("cp {ours} {other}"));
+    assert_mentions(&publish().fails(), &[&other, &format!("an image for {ARCHITECTURE}")]);
+    server.get("/v2/team/pullgate/tags/list").is_error(404);
+
+    // The other machine's build is stood in for by this one's, relabelled.
+    let copy = format!("{REGISTRY}/scratch/pullgate:1");
+    trusting(sandbox.command(&format!("crane push {ours} {copy}"))).succeeds();
+    let relabel = format!(
+        "crane mutate {copy} --set-platform linux/{other_processor} -t pullgate:{VERSION} -o {other}"
+    );
+    trusting(sandbox.command(&relabel)).succeeds();
+    publish().succeeds();
+
+    let index = server.repo("team/pullgate").manifest(VERSION).json();
+    let platforms = index["manifests"].as_array().unwrap().iter().map(|it| &it["platform"]["architecture"]);
+    assert_eq!(platforms.collect::<Vec<&Value>>(), ["amd64", "arm64"]);
+    let image = format!("{REGISTRY}/team/pullgate:{VERSION}");
+    assert_eq!(docker.run(&format!("run --rm {image} --version")), format!("pullgate {VERSION}"));
+    let chart = format!("helm template oci://{REGISTRY}/team/charts/pullgate --version {VERSION}");
+    assert_mentions(&trusting(sandbox.command(&chart)).succeeds(), &[&image]);
+    let checked = shell(&sandbox, "cd dist && sha256sum --check SHA256SUMS");
+    assert_mentions(&checked, &["amd64-image.tar: OK", "arm64-image.tar: OK", ".tgz: OK"]);
 }
