@@ -78,6 +78,15 @@ impl Access {
         self.tokens.issue(user.and_then(|user| Some((user, self.hash_of(user)?))))
     }
 
+    pub fn token_key(&self) -> String {
+        self.tokens.key.load().expose().to_owned()
+    }
+
+    /// Ends the tokens that were signed with another key.
+    pub fn sign_tokens_with(&self, key: &str) {
+        self.tokens.key.store(Arc::new(crate::config::Secret::new(key)));
+    }
+
     fn hash_of(&self, user: &str) -> Option<crate::config::Secret> {
         self.users.as_ref()?.get().hash_of(user).cloned()
     }

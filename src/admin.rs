@@ -20,7 +20,7 @@ use tokio::runtime::Handle;
 
 pub use self::client::Client;
 use self::wire::{Message, Receiver, Sender};
-use crate::bundle::{Export, Import, Job, Request};
+use crate::bundle::{Export, Import, Job, Notice, Request};
 use crate::oci::ImageName;
 use crate::pull::Puller;
 use crate::store::Store;
@@ -67,12 +67,42 @@ impl Service {
         std::thread::Builder::new().name("command".into()).spawn(answer).map(drop)
     }
 
+    /// With a bucket, a command sees what all replicas have done, and they see what it did when it ends.
     fn execute(&self, command: Command, input: impl Read, output: &Sender) -> Result<Value> {
+        let Some(bucket) = self.puller.bucket() else { return self.perform(command, input, output) };
+        let warn = |text: String| drop(output.send(&Message::Notice(Notice::Warning(text))));
+        let is_write = matches!(
+            command,
+            Command::Pin(_) | Command::Unpin { .. } | Command::Remove { .. } | Command::Import(_)
+        );
+        let may_fetch = matches!(command, Command::Warm(_) | Command::Export(_) | Command::Pin(_));
+        match self.runtime.block_on(bucket.refresh()) {
+            Ok(()) => self.runtime.block_on(self.puller.catch_up()),
+            Err(error) if is_write => return Err(error.into()),
+            Err(error) => warn(format!("{error}; going by what this replica knows")),
+        }
+        let result = self.perform(command, input, output);
+        self.runtime.block_on(async {
+            if may_fetch && !bucket.flush().await {
+                warn("not all that was fetched has reached the bucket's cache yet".into());
+            }
+            if is_write {
+                tokio::join!(bucket.settle(), bucket.save_state(), self.puller.catch_up());
+            }
+        });
+        result
+    }
+
+    fn perform(&self, command: Command, input: impl Read, output: &Sender) -> Result<Value> {
         let Self { store, puller, runtime, cache_size } = self;
         let notify = &|notice| output.send(&Message::Notice(notice));
         let job = Job { store, puller, runtime, cache_size: *cache_size, notify };
         Ok(match command {
-            Command::Verify => to_value(store.verify(|_| Ok(()))?),
+            Command::Verify => {
+                let mut report = store.verify(|_| Ok(()))?;
+                puller.bucket().map(|bucket| runtime.block_on(bucket.verify(&mut report))).transpose()?;
+                to_value(report)
+            }
             Command::Warm(request) => to_value(job.warm(&request)),
             Command::Pin(request) => to_value(job.pin(&request)),
             Command::Unpin { images } => to_value(job.unpin(&images)?),

@@ -61,7 +61,7 @@ pub struct Api {
     pub store: Arc<Store>,
     pub upstreams: Arc<Upstreams>,
     /// In PEM, if pullgate has a CA of its own.
-    pub authority: Option<Bytes>,
+    pub authority: Arc<arc_swap::ArcSwapOption<Bytes>>,
     pub client_timeout: Duration,
     pub access: Option<Access>,
     pub configuration: Vec<Arc<dyn Reload>>,
@@ -151,6 +151,9 @@ impl Api {
                 // Before the login, so that a loop is found even when it would be asked for one.
                 let via = self.via(head)?;
                 notes.user = self.admit(head, client, purpose).await?;
+                if self.puller.is_behind() {
+                    Box::pin(self.puller.catch_up()).await;
+                }
                 let query = Query::of(head);
                 let asked = Asked { name, namespace: query.namespace()?, host: host_of(head) };
                 let call = Call { asked, via, trace: Default::default() };
@@ -191,15 +194,19 @@ impl Api {
                 self.admit(head, client, Purpose::Pull).await?;
                 self.catalog(&Query::of(head)).await
             }
-            Route::Authority => {
-                self.authority.clone().map(|pem| document("application/x-pem-file", pem)).ok_or_else(|| {
+            Route::Authority => self
+                .authority
+                .load()
+                .as_deref()
+                .cloned()
+                .map(|pem| document("application/x-pem-file", pem))
+                .ok_or_else(|| {
                     ApiError::new(
                         StatusCode::NOT_FOUND,
                         Code::Unsupported,
                         "pullgate has no CA of its own with --tls off or --tls-cert",
                     )
-                })
-            }
+                }),
             _ => {
                 self.via(head)?;
                 self.admit(head, client, Purpose::Ping).await.map(|_| document(JSON, "{}"))

@@ -15,6 +15,7 @@ mod list;
 mod names;
 mod parts;
 mod remove;
+mod replica;
 mod report;
 mod source;
 mod tree;

@@ -1,6 +1,7 @@
 //! What the operator has said, checked whole before any of it is used.
 
 mod address;
+mod bucket;
 mod docker_config;
 mod endpoint;
 mod env_file;
@@ -22,6 +23,7 @@ mod watched;
 mod yaml;
 
 pub use address::ListenAddress;
+pub use bucket::{BucketAddress, BucketFlags};
 pub use docker_config::{DockerConfig, DockerLogin};
 pub use endpoint::{Endpoint, Scheme};
 pub use env_file::EnvFile;
@@ -39,6 +41,6 @@ pub use settings::{
 };
 pub use size::Size;
 pub use text::{decode_text, read_text};
-pub use tls::{Identity, TlsSettings};
+pub use tls::{Identity, TlsSettings, read_certificates};
 pub use users::Users;
 pub use watched::{Loaded, Reload, Watched};

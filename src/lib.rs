@@ -5,6 +5,7 @@
 mod access;
 mod admin;
 mod api;
+mod bucket;
 mod buffer;
 mod bundle;
 mod cli;
@@ -25,6 +26,7 @@ mod os;
 mod peer;
 mod pull;
 mod push;
+mod replica;
 mod resolve;
 mod server;
 mod store;

@@ -34,9 +34,13 @@ async fn keep_up(store: &Arc<Store>) {
     }
 }
 
+pub fn collection_interval(grace: Duration) -> Duration {
+    (grace / 2).clamp(COLLECTION_INTERVAL.start, COLLECTION_INTERVAL.end)
+}
+
 async fn collect(store: &Arc<Store>, grace: Duration) {
     loop {
-        sleep((grace / 2).clamp(COLLECTION_INTERVAL.start, COLLECTION_INTERVAL.end)).await;
+        sleep(collection_interval(grace)).await;
         match store.run(move |store| store.collect(grace)).await {
             Ok(collected) if collected == Default::default() => {}
             Ok(collected) => {

@@ -63,6 +63,14 @@ metrics! {
     evictions: Counter = Counter::default(), "Blobs, tags and unfinished downloads evicted";
     evicted_bytes: Counter = Counter::default(), "Bytes evicted";
     damaged_blobs: Family<Labels<1>, Counter> = Family::default(), "Stored blobs found damaged, by tier";
+    bucket_up: Family<Labels<0>, Gauge> = Family::default(), "0 while pulls pass over the bucket";
+    bucket_operations: Family<Labels<1>, Counter> = Family::default(), "Operations on the bucket, by outcome";
+    bucket_bytes: Family<Labels<1>, Counter> = Family::default(), "Bytes to and from the bucket, by direction";
+    bucket_backlog: Family<Labels<0>, Gauge> = Family::default(), "Fetched blobs, manifests and tags waiting to be written to the bucket";
+    bucket_cache_bytes: Family<Labels<0>, Gauge> = Family::default(), "Cached bytes in the bucket, when last counted";
+    bucket_cache_limit_bytes: Family<Labels<0>, Gauge> = Family::default(), "The bound on them";
+    bucket_evicted_bytes: Family<Labels<0>, Counter> = Family::default(), "Bytes that this replica evicted from the bucket";
+    bucket_kept_bytes: Family<Labels<0>, Gauge> = Family::default(), "Pushed, imported and pinned bytes in the bucket";
     reloads: Family<Labels<2>, Counter> = Family::default(), "Reloads, by configuration and result";
     configuration_ok: Family<Labels<1>, Gauge> = Family::default(), "0 while a broken file is being ignored";
 }

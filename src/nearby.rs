@@ -81,7 +81,6 @@ pub struct Tagged {
     pub confirmed_ago: Option<Duration>,
 }
 
-#[expect(dead_code)]
 pub enum Content<'a> {
     Blob(&'a Digest),
     Manifest(&'a Arc<Manifest>),
@@ -127,7 +126,9 @@ impl Source {
 
 /// A verdict on a name is none: Docker Hub denies every name that it does not know.
 fn is_out(failures: &Failures) -> bool {
-    (failures.is_outage() || failures.any(Cause::LoginRefused)) && !failures.any(Cause::Loop)
+    let has_no_endpoint = failures.0.is_empty();
+    (has_no_endpoint || failures.is_outage() || failures.any(Cause::LoginRefused))
+        && !failures.any(Cause::Loop)
 }
 
 /// The upstream's answer, or `None` if it is slow or out and there is somewhere else to look.

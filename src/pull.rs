@@ -10,7 +10,9 @@ mod manifests;
 mod operator;
 mod pointers;
 mod prefetch;
+mod pushed;
 mod recent;
+mod replica;
 
 use std::io;
 use std::sync::Arc;
@@ -97,6 +99,8 @@ pub enum PullError {
     Busy,
     #[error("cannot read the store: {0}")]
     Disk(#[from] io::Error),
+    #[error(transparent)]
+    Bucket(#[from] crate::bucket::BucketError),
 }
 
 pub struct Puller {
@@ -112,11 +116,12 @@ pub struct Puller {
     manifest_fetches: flights::Flights<manifests::Wanted, manifests::Fetched>,
     tag_lists: listings::TagLists,
     prefetcher: prefetch::Prefetcher,
+    replica: Option<replica::Replica>,
 }
 
 impl Facts for Puller {
     fn is_pushed(&self, repository: &Repository) -> bool {
-        self.store.is_pushed(repository)
+        Puller::is_pushed(self, repository)
     }
 
     fn is_this_process(&self, endpoint: &crate::config::Endpoint) -> bool {
@@ -143,6 +148,7 @@ impl Puller {
             manifest_fetches: flights::Flights::default(),
             tag_lists: listings::TagLists::default(),
             prefetcher: prefetch::Prefetcher::default(),
+            replica: None,
             store,
             upstreams,
             fills,
@@ -206,25 +212,5 @@ impl Puller {
     ) -> Result<T, PullError> {
         let patience = self.upstreams.client_patience();
         Ok(tokio::time::timeout(patience, fetch).await.unwrap_or_else(|_| Err(plan.unanswered(patience)))?)
-    }
-
-    fn pushed_stand_ins(&self, name: &RemoteName) -> Vec<Repository> {
-        self.resolver.get().stand_ins(name).filter(|name| self.store.is_pushed(name)).collect()
-    }
-
-    /// Looks in each of [`Self::pushed_stand_ins`] for what an offline miss did not find.
-    async fn find_among_pushed<T: Send + 'static>(
-        &self,
-        call: &mut Call,
-        name: RemoteName,
-        find: impl Fn(&Store, &Repository) -> io::Result<Option<T>> + Send + 'static,
-    ) -> Result<T, PullError> {
-        let repositories = self.pushed_stand_ins(&name);
-        let search = move |store: &Arc<Store>| {
-            repositories.iter().find_map(|it| find(store, it).transpose()).transpose()
-        };
-        let found = self.store.run(search).await?.ok_or(PullError::Offline(name))?;
-        call.trace.outcome = Some(Outcome::Local);
-        Ok(found)
     }
 }

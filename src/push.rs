@@ -1,6 +1,7 @@
 //! What to do for a write. A push is acknowledged only when everything it names is on stable storage.
 
 mod adopt;
+mod shared;
 mod uploads;
 
 use std::io;
@@ -8,7 +9,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-pub use self::uploads::Chunk;
+pub use self::uploads::{Chunk, Upload};
+use crate::bucket::BucketError;
 use crate::oci::{Algorithm, Digest, Host, Invalid, Manifest, ManifestError, Reference, Repository};
 use crate::pull::{Call, Puller};
 use crate::resolve::{Remote, Target};
@@ -51,6 +53,18 @@ pub enum PushError {
     Body(io::Error),
     #[error(transparent)]
     Upload(#[from] UploadError),
+    #[error(transparent)]
+    Bucket(BucketError),
+}
+
+impl From<BucketError> for PushError {
+    fn from(error: BucketError) -> Self {
+        match error {
+            BucketError::Missing(digest) => Self::Missing(digest),
+            BucketError::Disk(error) => error.into(),
+            error => Self::Bucket(error),
+        }
+    }
 }
 
 impl From<io::Error> for PushError {
@@ -117,10 +131,13 @@ impl Pusher {
         }
         let manifest = Arc::new(Manifest::parse(bytes, found, content_type)?);
         let upstream = self.puller.remote_behind(&call.asked);
-        let is_first = !self.store.is_pushed(repository);
+        let is_first = !self.puller.is_pushed(repository);
 
         self.adopt_parts(call, upstream.as_ref(), repository, &manifest).await?;
         self.store_manifest(repository, &manifest, tag).await?;
+        if let Some(bucket) = self.puller.bucket() {
+            bucket.settle().await;
+        }
 
         if let Some(Remote { name, .. }) = upstream.filter(|_| is_first) {
             let hidden = name.clone();
@@ -139,6 +156,9 @@ impl Pusher {
         manifest: &Arc<Manifest>,
         tag: Option<crate::oci::Tag>,
     ) -> Result<(), PushError> {
+        if let Some(bucket) = self.puller.bucket() {
+            return Ok(bucket.put_manifest(repository, manifest, tag.as_ref()).await?);
+        }
         let (repository, manifest) = (repository.clone(), manifest.clone());
         self.store.run(move |store| store.put_manifest(&repository, &manifest, tag.as_ref())).await.map_err(
             |error| match error {
@@ -149,32 +169,27 @@ impl Pusher {
     }
 
     pub async fn delete_manifest(&self, call: &mut Call, reference: &Reference) -> Result<(), PushError> {
-        let key = reference.clone();
-        self.delete(call, PushError::UnknownManifest(reference.clone()), move |store, repository| {
-            store.delete_manifest(repository, &key)
-        })
-        .await
+        let (repository, key) = (self.deleting_from(call).await?, reference.clone());
+        let existed = match self.puller.bucket() {
+            Some(bucket) => bucket.delete_manifest(&repository, reference).await?,
+            None => self.store.run(move |store| store.delete_manifest(&repository, &key)).await?,
+        };
+        existed.then_some(()).ok_or_else(|| PushError::UnknownManifest(reference.clone()))
     }
 
     pub async fn delete_blob(&self, call: &mut Call, digest: &Digest) -> Result<(), PushError> {
-        let key = digest.clone();
-        self.delete(call, PushError::UnknownBlob(digest.clone()), move |store, repository| {
-            store.delete_blob(repository, &key)
-        })
-        .await
+        let (repository, key) = (self.deleting_from(call).await?, digest.clone());
+        let existed = match self.puller.bucket() {
+            Some(bucket) => bucket.delete_blob(&repository, digest).await?,
+            None => self.store.run(move |store| store.delete_blob(&repository, &key)).await?,
+        };
+        existed.then_some(()).ok_or_else(|| PushError::UnknownBlob(digest.clone()))
     }
 
-    async fn delete(
-        &self,
-        call: &mut Call,
-        unknown: PushError,
-        remove: impl FnOnce(&Store, &Repository) -> io::Result<bool> + Send + 'static,
-    ) -> Result<(), PushError> {
+    async fn deleting_from(&self, call: &mut Call) -> Result<Repository, PushError> {
         if self.writes == Writes::NoDeletes {
             return Err(PushError::NotAllowed("deletes are switched off (REGISTRY_STORAGE_DELETE_ENABLED)"));
         }
-        let repository = self.repository(call).await?;
-        let existed = self.store.run(move |store| remove(store, &repository)).await?;
-        existed.then_some(()).ok_or(unknown)
+        self.repository(call).await
     }
 }

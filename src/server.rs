@@ -1,15 +1,19 @@
 //! Puts the parts together, runs them, and takes them down in order.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use arc_swap::ArcSwapOption;
+use bytes::Bytes;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use crate::access::Access;
 use crate::api::{Api, Board};
+use crate::bucket::Bucket;
 use crate::config::{Reload, RoutingFlags, Settings, Size, TlsMode, Users, Watched, hostname};
 use crate::fill::Fills;
 use crate::listen::{self, Authority, Protocol, Server, Tls};
@@ -18,6 +22,7 @@ use crate::oci::Host;
 use crate::peer::{Answers, Identity, Peers};
 use crate::pull::{Policy, Puller};
 use crate::push::{Pusher, Writes};
+use crate::replica::Replica;
 use crate::resolve::Resolver;
 use crate::store::{Limits, Store};
 use crate::task::blocking;
@@ -59,14 +64,23 @@ async fn serve(settings: &Settings, store: &Arc<Store>, routing: &Arc<Watched<Re
 
     let listeners = listen::bind(&settings.listen)?;
     let addresses: Vec<SocketAddr> = listeners.iter().map(|listener| listener.address).collect();
-    let (tls, authority) = tls(settings)?;
+    let bucket = tokio::select! {
+        bucket = Bucket::for_server(flags.bucket(), store, flags.dial.upstream_timeout, flags.gc_grace) => bucket?,
+        () = stop_signal() => return Ok(()),
+    };
     let peers = peers(settings, &addresses).await?;
-    let mut api = assemble(settings, store, routing, peers.clone().map(|peers| peers as Arc<dyn Nearby>))?;
+    let nearby = peers.clone().map(|it| it as Arc<dyn Nearby>).or(bucket.clone().map(|it| it as _));
+    let mut api = assemble(settings, store, routing, nearby, bucket.clone())?;
     api.configuration.extend(peers.iter().map(|peers| peers.identity.clone() as Arc<dyn Reload>));
     let answers = peers.map(|peers| Answers::new(peers, api.puller.clone(), store.clone()));
-    api.authority = authority.map(|authority| authority.pem.clone().into());
+    let tls = tls(settings, api.authority.clone())?;
     api.configuration.extend(tls.clone().map(|tls| tls as Arc<dyn Reload>));
     tokio::spawn(follow_files(api.configuration.clone(), hang_up));
+    let api = Arc::new(api);
+    if let Some(bucket) = bucket.clone() {
+        let authority = authority_directory(settings).zip(tls.clone().map(|tls| tls as Arc<dyn Reload>));
+        Replica { bucket, api: api.clone(), authority }.start().await;
+    }
     let options = listen::Options {
         other_protocol: answers.map(|answers| Arc::new(answers) as Arc<dyn Protocol>),
         tls,
@@ -75,7 +89,7 @@ async fn serve(settings: &Settings, store: &Arc<Store>, routing: &Arc<Watched<Re
         sendfile: !flags.no_sendfile,
     };
     let puller = api.puller.clone();
-    let server = Server::start(Arc::new(api), listeners, options).context("cannot start listening")?;
+    let server = Server::start(api, listeners, options).context("cannot start listening")?;
     let _admin = admin::listen(store.clone(), puller)
         .inspect_err(|error| tracing::warn!(%error, "commands cannot reach this server"));
     let stopping = CancellationToken::new();
@@ -86,8 +100,15 @@ async fn serve(settings: &Settings, store: &Arc<Store>, routing: &Arc<Watched<Re
     stop_signal().await;
     tracing::info!("draining");
     stopping.cancel();
+    let drained = async {
+        server.drain().await;
+        // The disk may go with this process.
+        if let Some(bucket) = &bucket {
+            bucket.flush().await;
+        }
+    };
     tokio::select! {
-        () = server.drain() => tracing::info!("stopped"),
+        () = drained => tracing::info!("stopped"),
         () = tokio::time::sleep(flags.drain_timeout) => tracing::warn!("stopped with requests in progress, after --drain-timeout"),
         () = stop_signal() => tracing::warn!("stopped with requests in progress, on a second signal"),
     }
@@ -113,21 +134,26 @@ async fn follow_files(configuration: Vec<Arc<dyn Reload>>, mut hang_up: Signal) 
 
 type WatchedTls = Arc<Watched<Tls>>;
 
-/// How to speak TLS, and our own CA if there is one.
-fn tls(settings: &Settings) -> Result<(Option<WatchedTls>, Option<Arc<Authority>>)> {
-    let flags = settings.flags.security.clone();
+/// Where our own CA is, if there is one.
+fn authority_directory(settings: &Settings) -> Option<PathBuf> {
+    let flags = &settings.flags.security;
+    (flags.tls != TlsMode::Off && flags.uses_own_authority()).then(|| settings.data_dir.join("tls"))
+}
+
+/// How to speak TLS. Each load puts the certificate of our own CA in `published`.
+fn tls(settings: &Settings, published: Arc<ArcSwapOption<Bytes>>) -> Result<Option<WatchedTls>> {
+    let (flags, directory) = (settings.flags.security.clone(), authority_directory(settings));
     if flags.tls == TlsMode::Off {
-        return Ok((None, None));
+        return Ok(None);
     }
-    let authority = flags
-        .uses_own_authority()
-        .then(|| Authority::open(&settings.data_dir.join("tls")))
-        .transpose()?
-        .map(Arc::new);
     let names: Vec<Host> = settings.flags.routing.alias.iter().cloned().chain(hostname().parse()).collect();
-    let issuer = authority.clone();
-    let tls = Watched::new("tls", move || Ok((Tls::new(&flags, issuer.as_ref(), &names)?, Vec::new())))?;
-    Ok((Some(tls), authority))
+    let load = move || {
+        let authority = directory.as_deref().map(Authority::open).transpose()?.map(Arc::new);
+        let tls = Tls::new(&flags, authority.as_ref(), &names)?;
+        published.store(authority.map(|authority| Arc::new(authority.pem.clone().into())));
+        Ok((tls, Vec::new()))
+    };
+    Watched::new("tls", load).map(Some)
 }
 
 async fn peers(settings: &Settings, listening: &[SocketAddr]) -> Result<Option<Arc<Peers>>> {
@@ -144,6 +170,7 @@ fn assemble(
     store: &Arc<Store>,
     routing: &Arc<Watched<Resolver>>,
     nearby: Option<Arc<dyn Nearby>>,
+    bucket: Option<Arc<Bucket>>,
 ) -> Result<Api> {
     let (flags, security) = (&settings.flags, &settings.flags.security);
     let users = security
@@ -167,8 +194,10 @@ fn assemble(
         offline: flags.dial.offline,
         prefetch: !flags.no_prefetch,
     };
-    let puller =
-        Arc::new(Puller::new(store.clone(), upstreams.clone(), Arc::new(fills), routing.clone(), policy));
+    let puller = Arc::new(
+        Puller::new(store.clone(), upstreams.clone(), Arc::new(fills), routing.clone(), policy)
+            .with_bucket(bucket),
+    );
     let writes = if flags.read_only {
         Writes::ReadOnly
     } else if flags.dial.offline && !flags.allow_push && !security.requires_login() {
@@ -183,7 +212,7 @@ fn assemble(
         puller,
         store: store.clone(),
         upstreams,
-        authority: None,
+        authority: Default::default(),
         access: security.requires_login().then(|| Access::new(users, security.anonymous_pull)).transpose()?,
         configuration,
         board: Arc::<Board>::default(),

@@ -50,6 +50,13 @@ pub trait Sink: Send + 'static {
     fn write(&mut self, chunks: &[Bytes]) -> io::Result<()>;
 }
 
+impl Sink for crate::oci::Hasher {
+    fn write(&mut self, chunks: &[Bytes]) -> io::Result<()> {
+        chunks.iter().for_each(|chunk| self.update(chunk));
+        Ok(())
+    }
+}
+
 #[derive(Debug)]
 pub enum PumpError<E> {
     Source(E),

@@ -30,10 +30,12 @@ use tokio::time::{Instant, sleep, sleep_until};
 pub use self::blobs::BlobBody;
 pub use self::dns::Dns;
 pub use self::examine::is_pullgate;
-pub use self::failure::{Cause, Failure, Failures};
+pub use self::failure::{Cause, Failure, Failures, chain};
 use self::health::{Condition, Health};
 pub use self::loops::{LOOP_HEADER, Loops, Passage};
+pub use self::proxy::Proxies;
 pub use self::report::EndpointReport;
+pub use self::transport::Transport;
 pub use self::visit::Visit;
 #[cfg(any(test, fuzzing))]
 pub use self::{

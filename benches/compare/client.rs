@@ -74,8 +74,11 @@ impl Client {
 
     /// `resource` is the path after the repository.
     pub fn get(&self, repository: &str, resource: &str, expected: &Blob) -> Get {
-        let request = self.request("GET", &format!("/v2/{repository}/{resource}?ns={REGISTRY}"), "");
-        Get { request, expected: expected.clone() }
+        self.get_path(&format!("/v2/{repository}/{resource}?ns={REGISTRY}"), expected)
+    }
+
+    pub fn get_path(&self, target: &str, expected: &Blob) -> Get {
+        Get { request: self.request("GET", target, ""), expected: expected.clone() }
     }
 
     /// Fetches one thing over a connection of its own.
@@ -116,8 +119,7 @@ impl Client {
 
     /// Reads back a blob that [`Self::push`] sent.
     pub fn get_pushed(&self, blob: &Blob) -> Get {
-        let request = self.request("GET", &format!("/v2/{REPOSITORY}/blobs/{}", blob.digest), "");
-        Get { request, expected: blob.clone() }
+        self.get_path(&format!("/v2/{REPOSITORY}/blobs/{}", blob.digest), blob)
     }
 
     fn request(&self, method: &str, target: &str, headers: &str) -> String {

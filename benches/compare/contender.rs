@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use serde_json::json;
-use testkit::real::{DockerRegistry, RegistryOptions};
+use testkit::real::{DockerRegistry, Prefix, RegistryOptions};
 use testkit::{Blob, Identity, Image, Launch, TestCa, wait_until};
 
 use crate::client::{Client, REGISTRY, block_on};
@@ -41,6 +41,8 @@ pub struct Setup<'a> {
     /// Serve TLS, with a certificate from this CA.
     pub tls: Option<&'a TestCa>,
     pub sendfile: bool,
+    /// pullgate is a replica of this bucket.
+    pub bucket: Option<&'a Prefix>,
     /// nginx reads and writes files on a thread pool, which shortens its stalls and makes its hits dearer.
     pub disk_threads: bool,
     /// The most clients at once. nginx allocates for them all at its start, so it is told no more than it needs.
@@ -49,7 +51,7 @@ pub struct Setup<'a> {
 
 impl Default for Setup<'_> {
     fn default() -> Self {
-        Self { tls: None, sendfile: true, disk_threads: false, connections: 64 }
+        Self { tls: None, sendfile: true, bucket: None, disk_threads: false, connections: 64 }
     }
 }
 
@@ -74,6 +76,7 @@ impl Field {
                     ["--tls-cert".as_ref(), cert_file.as_os_str(), "--tls-key".as_ref(), key_file.as_os_str()]
                 });
                 let launch = self.pullgate(upstream).args(tls_flags);
+                let launch = setup.bucket.iter().fold(launch, |launch, bucket| bucket.attach(launch));
                 Server::pullgate(launch.args((!setup.sendfile).then_some("--no-sendfile")))
             }
             Contender::Direct => Server::new(upstream.addr, None, ()),

@@ -1,6 +1,7 @@
 //! The work that is measured. Client, upstream and server all run on this machine, over loopback, and every
 //! server keeps its files under `TMPDIR`.
 
+mod bucket;
 mod cluster;
 mod cold_layer;
 mod connections;
@@ -54,6 +55,8 @@ pub enum Scenario {
     LargeStore,
     /// 8 and 64 peers pull one cold image together
     Cluster,
+    /// A replica over MinIO: warm hits, a layer from the bucket, and a push
+    Bucket,
 }
 
 impl Scenario {
@@ -72,6 +75,7 @@ impl Scenario {
             Self::RealPull => real_pull::run(field),
             Self::LargeStore => large_store::run(field),
             Self::Cluster => cluster::run(field),
+            Self::Bucket => bucket::run(field),
         }
     }
 }

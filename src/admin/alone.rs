@@ -8,7 +8,8 @@ use anyhow::Result;
 use tokio::runtime::Runtime;
 
 use super::Service;
-use crate::config::{DEFAULT_CACHE_SIZE, FetchFlags, Size, Watched};
+use crate::bucket::{Bucket, unused_bucket};
+use crate::config::{BucketFlags, DEFAULT_CACHE_SIZE, FetchFlags, Size, Watched};
 use crate::fill::Fills;
 use crate::pull::{Policy, Puller};
 use crate::store::{Limits, Store};
@@ -27,8 +28,9 @@ impl Alone {
         cache_size.map_or(Limits::NONE, |Size(cache_size)| Limits { cache_size, ..Limits::NONE })
     }
 
-    pub fn start(store: Arc<Store>, fetch: Option<&FetchFlags>) -> Result<Self> {
+    pub fn start(store: Arc<Store>, bucket: &BucketFlags, fetch: Option<&FetchFlags>) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+        let bucket = runtime.block_on(Bucket::for_command(bucket, &store))?;
         let _inside = runtime.enter();
         let mut warnings = fetch.map(|flags| flags.routing.load()).transpose()?.unwrap_or_default().1;
         let resolver = match fetch {
@@ -37,10 +39,18 @@ impl Alone {
         };
         let timeout = fetch.map_or(Duration::ZERO, |flags| flags.dial.upstream_timeout);
         let upstreams = Arc::new(Upstreams::new(resolver.clone(), timeout)?);
-        let fills = Arc::new(Fills::new(store.clone(), upstreams.clone(), None, None, true));
+        let fills = Arc::new(Fills::new(
+            store.clone(),
+            upstreams.clone(),
+            bucket.clone().map(|it| it as _),
+            None,
+            true,
+        ));
         let offline = fetch.is_none_or(|flags| flags.dial.offline);
         let policy = Policy { tag_ttl: Duration::ZERO, strict_tags: false, offline, prefetch: false };
-        let puller = Arc::new(Puller::new(store.clone(), upstreams, fills, resolver, policy));
+        warnings.extend(unused_bucket(store.directory()).filter(|_| bucket.is_none()));
+        let puller =
+            Arc::new(Puller::new(store.clone(), upstreams, fills, resolver, policy).with_bucket(bucket));
 
         let owner = store.directory().metadata()?.uid();
         if owner != rustix::process::geteuid().as_raw() {

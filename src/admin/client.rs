@@ -34,7 +34,7 @@ impl Client {
     pub fn expect_store(flags: &StoreFlags) -> Result<()> {
         let directory = flags.data_dir()?;
         ensure!(
-            Store::exists(&directory),
+            Store::exists(&directory) || flags.bucket.bucket.is_some(),
             "{} is not a pullgate data directory; name one with --data-dir",
             directory.display()
         );
@@ -46,7 +46,7 @@ impl Client {
         let directory = flags.data_dir()?;
         let alone = match Store::open(&directory, Alone::limits(fetch)) {
             Err(OpenError::InUse(_)) => None,
-            store => Some(Alone::start(store?, fetch)?),
+            store => Some(Alone::start(store?, &flags.bucket, fetch)?),
         };
         Ok(Self { directory, alone, on_notice: Box::new(drop) })
     }

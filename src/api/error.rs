@@ -8,6 +8,7 @@ use http::{HeaderName, HeaderValue, Method, StatusCode};
 
 use super::route::BadRoute;
 use super::{JSON, Response, document, header_value};
+use crate::bucket::BucketError;
 use crate::oci::Code;
 use crate::pull::PullError;
 use crate::push::PushError;
@@ -99,6 +100,8 @@ impl ApiError {
                 (StatusCode::NOT_FOUND, unknown)
             }
             PullError::Disk(error) => (status_of_disk(error), Code::Unavailable),
+            PullError::Bucket(BucketError::Lost(_)) => (StatusCode::NOT_FOUND, unknown),
+            PullError::Bucket(_) => (StatusCode::SERVICE_UNAVAILABLE, Code::Unavailable),
             PullError::Upstream(failures) => verdict(failures, unknown, by_default),
         };
         let mut reply = Self::new(status, code, &error);
@@ -167,6 +170,7 @@ impl From<PushError> for ApiError {
                     .with(RANGE, received(length));
             }
             PushError::Upload(UploadError::Disk(error)) => return error.into(),
+            PushError::Bucket(_) => (StatusCode::SERVICE_UNAVAILABLE, Code::Unavailable),
             PushError::OtherRegistry(_) => (StatusCode::FORBIDDEN, Code::Denied),
             PushError::Name(_) => (StatusCode::BAD_REQUEST, Code::NameInvalid),
             PushError::Manifest(_) => (StatusCode::BAD_REQUEST, Code::ManifestInvalid),

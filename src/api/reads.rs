@@ -119,7 +119,10 @@ impl Api {
 
     pub(super) async fn catalog(&self, query: &Query<'_>) -> Result<Response, ApiError> {
         let paging = query.paging()?;
-        let repositories = self.store.run(|store| store.catalog()).await?;
+        self.puller.catch_up().await;
+        let repositories = self.puller.catalog().await;
+        let repositories =
+            repositories.map_err(|error| ApiError::of_pull(error, Code::NameUnknown, false))?;
         let (page, next) = paging.cut(&repositories, Repository::as_str, str::cmp);
         Ok(paged(
             &serde_json::json!({"repositories": page}),

@@ -63,12 +63,13 @@ impl Api {
             .chars()
             .take(MAX_SEARCH_CHARS)
             .collect();
-        let (images, more_images) = self.board.images(&self.store, &search).await;
+        let (images, more_images) = self.board.images(&self.store, self.puller.bucket(), &search).await;
         Details {
             traffic: self.board.traffic(),
             cached: self.store.cached_bytes(),
             cap: self.store.cache_size(),
             problems: self.configuration.iter().filter_map(|files| files.problem()).collect(),
+            bucket_trouble: self.puller.bucket().and_then(|bucket| bucket.trouble()),
             downloads: self.puller.downloads(),
             pulls: self.board.pulls(),
             endpoints: self.upstreams.report(),

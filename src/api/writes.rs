@@ -12,8 +12,7 @@ use super::route::Resource;
 use super::{Api, Context, Response, header_value};
 use crate::buffer::Full;
 use crate::oci::{Algorithm, Code, Digest, MAX_MANIFEST_BYTES, Reference, Repository};
-use crate::push::{Chunk, PushError};
-use crate::store::Upload;
+use crate::push::{Chunk, PushError, Upload};
 
 impl Api {
     pub(super) async fn write(
@@ -116,7 +115,7 @@ impl Api {
             }
             Method::PUT => self.finish_upload(context, &repository, upload, body).await,
             Method::DELETE => {
-                self.pusher.cancel(upload).await;
+                upload.cancel().await?;
                 Ok(empty(StatusCode::NO_CONTENT))
             }
             _ => Ok(context.upload_status(StatusCode::NO_CONTENT, &upload)),
@@ -135,7 +134,7 @@ impl Api {
             .headers
             .get(CONTENT_RANGE)
             .map(|header| parse(header).ok_or(PushError::OutOfOrder { length: upload.length() }));
-        self.pusher.append(upload, Chunk { bytes: body.chunks(), range: range.transpose()? }).await
+        upload.append(Chunk { bytes: body.chunks(), range: range.transpose()? }).await
     }
 
     async fn finish_upload(
@@ -149,7 +148,7 @@ impl Api {
             ApiError::new(StatusCode::BAD_REQUEST, Code::DigestInvalid, "closing an upload needs ?digest=")
         };
         let digest = context.query.digest("digest")?.ok_or_else(no_digest)?;
-        self.pusher.finish(self.append(context, upload, body).await?, repository, &digest).await?;
+        self.append(context, upload, body).await?.finish(repository, &digest).await?;
         Ok(context.blob_created(digest))
     }
 }
@@ -171,9 +170,9 @@ impl Context<'_> {
     fn upload_status(&self, status: StatusCode, upload: &Upload) -> Response {
         let mut response = empty(status);
         let headers = response.headers_mut();
-        headers.insert(LOCATION, header_value(self.location(&Resource::Upload(Some(upload.id)), "")));
+        headers.insert(LOCATION, header_value(self.location(&Resource::Upload(Some(upload.id())), "")));
         headers.insert(RANGE, received(upload.length()));
-        headers.insert("docker-upload-uuid", header_value(upload.id));
+        headers.insert("docker-upload-uuid", header_value(upload.id()));
         response
     }
 }

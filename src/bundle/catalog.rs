@@ -1,4 +1,4 @@
-//! `ls`, `missing` and `inventory`: the store's content as images. Nothing here dials or counts as a use.
+//! `ls`, `missing` and `inventory`: the store's content as images. Nothing here dials an upstream.
 
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
@@ -63,7 +63,7 @@ pub fn drop_contained<T>(items: &mut Vec<T>, image: impl Fn(&T) -> Option<&Image
 
 impl Job<'_> {
     fn peek_manifest(&self, name: &RemoteName, digest: &Digest) -> Option<Arc<Manifest>> {
-        Manifest::parse(self.store.peek(name, digest)?, digest.clone(), None).ok().map(Arc::new)
+        Manifest::parse(self.peek(name, digest)?, digest.clone(), None).ok().map(Arc::new)
     }
 
     pub(super) fn held(&self, image: &ImageName) -> Option<Held> {
@@ -102,12 +102,12 @@ impl Job<'_> {
     }
 
     fn is_complete(&self, Image { name, tree }: &Image) -> bool {
-        !tree.is_hollow() && tree.blobs().keys().all(|it| self.store.held_size(&name.name, it).is_some())
+        !tree.is_hollow() && tree.blobs().keys().all(|it| self.held_size(&name.name, it).is_some())
     }
 
     /// Those on offer, each with its manifest.
     pub(super) fn platforms(&self, Image { name, tree }: &Image) -> Vec<(Platform, Digest)> {
-        tree.platforms(|config| self.store.peek(&name.name, config))
+        tree.platforms(|config| self.peek(&name.name, config))
     }
 
     pub(super) fn platforms_taken(&self, image: &Image) -> BTreeSet<Platform> {
@@ -129,10 +129,7 @@ impl Job<'_> {
             Listed {
                 name: image.name.to_string(),
                 digest: image.tree.root().digest.clone(),
-                size: content
-                    .iter()
-                    .filter_map(|digest| self.store.held_size(&image.name.name, digest))
-                    .sum(),
+                size: content.iter().filter_map(|digest| self.held_size(&image.name.name, digest)).sum(),
                 platforms: self.platforms_taken(&image),
                 complete: self.is_complete(&image),
                 kept,
@@ -169,6 +166,8 @@ impl Job<'_> {
                 asked.extend(is_asked.then_some(platform));
             }
         }
-        Ok(Inventory::new(if asked.is_empty() { held } else { asked }, &self.store.digests()?))
+        let mut digests = self.store.digests()?;
+        digests.extend(self.puller.bucket().iter().flat_map(|bucket| bucket.kept_digests()));
+        Ok(Inventory::new(if asked.is_empty() { held } else { asked }, &digests))
     }
 }

@@ -74,7 +74,7 @@ impl Job<'_> {
     }
 
     pub fn pin(&self, request: &Request) -> Report {
-        self.fetch_images(request, Some(&Arrivals::new(self.store)))
+        self.fetch_images(request, Some(&self.arrivals()))
     }
 
     fn fetch_images(&self, request: &Request, to_keep: Option<&Arrivals>) -> Report {
@@ -113,7 +113,7 @@ impl Job<'_> {
                 arrivals.receive(&manifest.bytes[..], Some(&manifest.digest))?;
             }
             let source = self.held(name).map(|held| held.source).unwrap_or_default();
-            self.store.keep_image(name, tree.to_kept(Keeping::Pinned, &source), arrivals)?;
+            self.keep_image(name, &tree.to_kept(Keeping::Pinned, &source), arrivals)?;
         }
         Ok(())
     }

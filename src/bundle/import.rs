@@ -50,7 +50,7 @@ struct Candidate {
 
 impl Job<'_> {
     pub fn import(&self, import: &Import, input: impl Read) -> Result<Report> {
-        let arrivals = Arrivals::new(self.store);
+        let arrivals = self.arrivals();
         let contents = archive::read(input, &mut |content, claimed| arrivals.receive(content, claimed));
         let importer = Importer {
             job: self,
@@ -275,7 +275,7 @@ impl Importer<'_> {
         if let Some(former) = self.job.store.kept().image(name).filter(|it| it.digest != kept.digest) {
             self.job.warn(format_args!("{name} has moved from {}", former.digest));
         }
-        self.job.store.keep_image(name, kept, self.arrivals)?;
+        self.job.keep_image(name, &kept, self.arrivals)?;
         Ok(Some(tree.root().digest.clone()))
     }
 }

@@ -60,7 +60,7 @@ impl Job<'_> {
             let mut unpin = || {
                 ensure!(!is_imported, "it was imported, and stays until `pullgate rm` removes it");
                 let digest = family.first().map(|it| it.digest.clone()).ok_or(anyhow!("it is not pinned"))?;
-                family.iter().try_for_each(|it| self.store.drop_image(&it.name))?;
+                self.drop_images(&family.iter().map(|it| it.name.clone()).collect::<Vec<_>>())?;
                 released.extend(family.iter().flat_map(|it| it.content.iter().cloned()));
                 Ok(Some(digest))
             };
@@ -72,8 +72,9 @@ impl Job<'_> {
 
     pub fn remove(&self, names: &[ImageName]) -> Result<Report> {
         let mut members = self.kept_members();
-        members.extend(self.catalog()?.into_iter().map(|held| {
-            let (subject, Image { name, tree }) = (held.image.subject(), held.image);
+        let cached = self.catalog()?.into_iter().map(|held| held.image);
+        members.extend(cached.chain(self.cached_in_bucket(names)?).map(|image| {
+            let (subject, Image { name, tree }) = (image.subject(), image);
             let (digest, content) = (tree.root().digest.clone(), tree.content().cloned().collect());
             Member { name, digest, subject, content, kept: None }
         }));
@@ -104,15 +105,23 @@ impl Job<'_> {
         let pulled = history.last_pull(name).filter(|_| family.is_empty());
         pulled.map(|pull| history.forget_pull(&ImageName::by_digest(&name.name, &pull.digest)));
         ensure!(forget(name) || !family.is_empty(), "there is no such image here; `pullgate ls` lists them");
-        for member in family {
-            self.store.drop_image(&member.name)?;
-            forget(&member.name);
-            for digest in
-                member.content.iter().filter(|it| !siblings().any(|other| other.content.contains(it)))
-            {
-                forget(&ImageName::by_digest(&name.name, digest));
-                self.store.unlink(&name.name, digest)?;
+        let images: Vec<_> = family.iter().map(|member| member.name.clone()).collect();
+        let content: HashSet<_> = family.iter().flat_map(|member| &member.content).collect();
+        let content: Vec<_> = content
+            .into_iter()
+            .filter(|it| !siblings().any(|other| other.content.contains(it)))
+            .cloned()
+            .collect();
+        match self.puller.bucket() {
+            Some(bucket) if !images.is_empty() => {
+                self.runtime.block_on(bucket.remove(&name.name, &images, &content))?
             }
+            _ => self.drop_images(&images)?,
+        }
+        images.iter().for_each(|image| _ = forget(image));
+        for digest in &content {
+            forget(&ImageName::by_digest(&name.name, digest));
+            self.store.unlink(&name.name, digest)?;
         }
         Ok(family.first().map(|it| it.digest.clone()))
     }

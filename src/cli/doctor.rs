@@ -84,6 +84,11 @@ async fn examine(args: &Args) -> Result<Vec<Section>> {
     let checks = disk::examine(&directory, (&args.cache).into());
     sections.push(Section { subject: format!("data directory {}", directory.display()), checks });
 
+    if let Some(address) = &args.listen.store.bucket.bucket {
+        let checks = crate::bucket::examine(address, args.dial.upstream_timeout).await;
+        sections.push(Section { subject: format!("bucket {address}"), checks });
+    }
+
     let mut node = Node::new(args.node_root.clone(), own_addresses(args, &resolver)?);
     sections.extend(examine_runtimes(&mut node));
     for base in node.in_use {

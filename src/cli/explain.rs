@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
 
 use self::explanation::{AppliedRule, Attempt, Explanation, Held, Live};
+use crate::bucket::LastKnown;
 use crate::config::{DialFlags, Endpoint, RoutingFlags, StoreFlags};
 use crate::oci::{Digest, Host, Name, Reference, Repository};
 use crate::resolve::{Asked, ChosenBy, Facts, Remote, Resolver, Route, Target};
@@ -43,11 +44,13 @@ struct Explainer<'a> {
     resolver: Arc<Resolver>,
     upstreams: Arc<Upstreams>,
     store: Option<Inspection>,
+    bucket: Option<LastKnown>,
 }
 
 impl Facts for Explainer<'_> {
     fn is_pushed(&self, repository: &Repository) -> bool {
         self.store.as_ref().is_some_and(|store| store.is_pushed(repository))
+            || self.bucket.as_ref().is_some_and(|bucket| bucket.is_pushed(repository))
     }
 
     /// Only a running server finds that out.
@@ -67,8 +70,10 @@ pub async fn run(args: &Args) -> Result<()> {
             data_dir.display()
         )
     })?;
+    let bucket = LastKnown::read(&data_dir);
+    store.iter().zip(&bucket).for_each(|(store, bucket)| store.kept().replace_all(bucket.images()));
     let explanation =
-        Explanation { data_dir, ..Explainer { args, resolver, upstreams, store }.explain().await? };
+        Explanation { data_dir, ..Explainer { args, resolver, upstreams, store, bucket }.explain().await? };
 
     let text = if args.json { serde_json::to_string(&explanation)? + "\n" } else { explanation.to_string() };
     io::stdout().write_all(text.as_bytes())?;
@@ -107,10 +112,17 @@ impl Explainer<'_> {
         Ok((asked, reference))
     }
 
+    fn pushed(&self, repository: &Repository, reference: &Reference) -> Result<Option<Holding>> {
+        match self.bucket.as_ref().and_then(|bucket| bucket.pushed(repository, reference)) {
+            Some(digest) => self.look(|store| store.cached(digest)),
+            None => self.look(|store| store.pushed(repository, reference)),
+        }
+    }
+
     fn local(&self, repository: &Repository, reference: &Reference) -> Result<Explanation> {
         let reason =
             if self.is_pushed(repository) { "the repository was pushed to it" } else { "--local matches" };
-        let holding = self.look(|store| store.pushed(repository, reference))?;
+        let holding = self.pushed(repository, reference)?;
         Ok(Explanation { reason, held: holding.map(|holding| held(holding, None)), ..Explanation::default() })
     }
 
@@ -125,7 +137,7 @@ impl Explainer<'_> {
         let attempts = routes.iter().flatten().map(|route| self.attempt(route, reference));
         let mut holding = self.look(|store| store.upstream(name, reference))?;
         for stand_in in self.resolver.stand_ins(name).filter(|it| is_offline && self.is_pushed(it)) {
-            holding = holding.or(self.look(|store| store.pushed(&stand_in, reference))?);
+            holding = holding.or(self.pushed(&stand_in, reference)?);
         }
         // Offline, a held tag is served whatever the rules now say.
         let rewritten = self.resolver.rewritten(name).ok().filter(|_| !is_offline);

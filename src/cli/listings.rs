@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::StoreArgs;
+use super::console::Console;
 use crate::admin::{Client, Command};
 use crate::bundle::{Inventory, Listed, Miss};
 use crate::config::{Size, StoreFlags};
@@ -17,7 +18,7 @@ fn print<T: Serialize + DeserializeOwned>(
     command: &Command,
     text: fn(&[T]) -> String,
 ) -> Result<()> {
-    let images: Vec<T> = Client::existing(&args.store)?.run(command)?;
+    let images: Vec<T> = Console::default().attach(Client::existing(&args.store)?).run(command)?;
     let printed =
         if args.json { format!("{}\n", serde_json::json!({"images": images})) } else { text(&images) };
     Ok(stdout().write_all(printed.as_bytes())?)
@@ -60,6 +61,7 @@ pub(super) fn missing(args: &StoreArgs) -> Result<()> {
 }
 
 pub(super) fn inventory(store: &StoreFlags) -> Result<()> {
-    let inventory: Inventory = Client::existing(store)?.run(&Command::Inventory)?;
+    let inventory: Inventory =
+        Console::default().attach(Client::existing(store)?).run(&Command::Inventory)?;
     Ok(stdout().write_all(inventory.to_string().as_bytes())?)
 }

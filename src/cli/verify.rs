@@ -5,12 +5,14 @@ use std::io::Write;
 use anyhow::{Result, ensure};
 
 use super::StoreArgs;
+use super::console::Console;
 use crate::admin::{Client, Command};
 use crate::config::Size;
 use crate::store::Verification;
 
 pub(super) fn run(args: &StoreArgs) -> Result<()> {
-    let report: Verification = Client::existing(&args.store)?.run(&Command::Verify)?;
+    let report: Verification =
+        Console::default().attach(Client::existing(&args.store)?).run(&Command::Verify)?;
     let mut out = std::io::stdout().lock();
     if args.json {
         writeln!(out, "{}", serde_json::to_string(&report)?)?;

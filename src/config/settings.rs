@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 
-use super::{ListenAddress, PeerFlags, Registries, RoutingFlags, SecurityFlags, Size};
+use super::{BucketFlags, ListenAddress, PeerFlags, Registries, RoutingFlags, SecurityFlags, Size};
 
 pub const DEFAULT_CACHE_SIZE: &str = "20GiB";
 const DEFAULT_PORTS: [u16; 2] = [5000, 5001];
@@ -18,6 +18,8 @@ pub struct StoreFlags {
     /// Use the image's defaults: all interfaces, and /var/lib/registry
     #[arg(long)]
     container: bool,
+    #[command(flatten)]
+    pub bucket: BucketFlags,
 }
 
 impl StoreFlags {
@@ -152,6 +154,10 @@ pub struct ServeFlags {
 }
 
 impl ServeFlags {
+    pub fn bucket(&self) -> &BucketFlags {
+        &self.listen.store.bucket
+    }
+
     /// A warning, if `registry:2` would have asked for a login in this environment and pullgate does not.
     pub fn dropped_login(&self) -> Option<&'static str> {
         let variables = ["REGISTRY_AUTH", "REGISTRY_AUTH_HTPASSWD_PATH", "REGISTRY_AUTH_TOKEN_REALM"];
@@ -182,6 +188,10 @@ pub struct Settings {
 impl Settings {
     pub fn load(flags: ServeFlags) -> Result<Self> {
         flags.security.validate()?;
+        anyhow::ensure!(
+            flags.bucket().bucket.is_none() || flags.peers.peer_secret_file.is_none(),
+            "--bucket and --peer cannot be used together: replicas share through the bucket"
+        );
         let listen = flags.listen.addresses()?;
         flags.peers.validate(&listen, flags.dial.offline)?;
         let allow_delete =

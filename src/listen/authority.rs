@@ -43,15 +43,27 @@ impl Authority {
             Ok(pem) if !is_new && pem.contains("END CERTIFICATE") => pem,
             _ => {
                 let pem = parameters.self_signed(&key)?.pem();
-                // The key goes last: a certificate found without one is replaced.
-                let saved = write_private(&certificate_path, pem.as_bytes())
-                    .and_then(|()| fs::set_permissions(&certificate_path, fs::Permissions::from_mode(0o644)))
-                    .and_then(|()| write_private(&key_path, key.serialize_pem().as_bytes()));
+                let saved = save(directory, &pem, &key.serialize_pem());
                 saved.with_context(|| format!("cannot keep a CA in {}", directory.display()))?;
                 pem
             }
         };
         Ok(Self { issuer: Issuer::new(parameters, key), pem })
+    }
+
+    /// The key and then the certificate of a CA that has been opened, in PEM.
+    pub fn export(directory: &Path) -> Result<String> {
+        Ok(fs::read_to_string(directory.join("ca.key"))? + &fs::read_to_string(directory.join("ca.crt"))?)
+    }
+
+    /// Puts an exported CA in place of the directory's, which is kept as `former-ca.pem`.
+    pub fn replace(directory: &Path, exported: &str) -> Result<()> {
+        let start = exported.find("-----BEGIN CERTIFICATE").context("the shared CA has no certificate")?;
+        let (key, certificate) = exported.split_at(start);
+        KeyPair::from_pem(key).ok().context("the shared CA has no usable key")?;
+        write_private(&directory.join("former-ca.pem"), Self::export(directory)?.as_bytes())?;
+        fs::remove_file(directory.join("ca.key"))?;
+        Ok(save(directory, certificate, key)?)
     }
 
     pub fn issue(&self, names: Vec<String>) -> Result<Identity> {
@@ -68,6 +80,14 @@ impl Authority {
             rustls::pki_types::PrivateKeyDer::Pkcs8(key.serialize_der().into()),
         )
     }
+}
+
+/// The key goes last: a certificate found without one is replaced.
+fn save(directory: &Path, certificate: &str, key: &str) -> std::io::Result<()> {
+    let certificate_path = directory.join("ca.crt");
+    write_private(&certificate_path, certificate.as_bytes())?;
+    fs::set_permissions(&certificate_path, fs::Permissions::from_mode(0o644))?;
+    write_private(&directory.join("ca.key"), key.as_bytes())
 }
 
 /// The name follows from the key, so a stored CA need not be parsed. It is part of the storage format.

@@ -22,6 +22,11 @@ impl Host {
         DOCKER_HUB.clone()
     }
 
+    /// One that no text parses to.
+    pub fn unnameable() -> Self {
+        Self { text: "(bucket)".into(), port: None }
+    }
+
     /// Where Docker Hub's API answers.
     pub fn docker_hub_api() -> Self {
         Self { text: "registry-1.docker.io".into(), port: None }

@@ -173,6 +173,16 @@ impl Manifest {
         self.config.iter().chain(&self.layers)
     }
 
+    /// All that it names, once, and whether as a child. Only a child counts as a manifest.
+    pub fn distinct_parts(&self) -> impl Iterator<Item = (Part, bool)> {
+        let parts =
+            self.blobs().map(|part| (part, false)).chain(self.children.iter().map(|part| (part, true)));
+        let mut seen = std::collections::HashSet::new();
+        parts.filter(move |(part, is_child)| seen.insert((&part.digest, *is_child))).map(
+            |(part, is_child)| (Part { is_manifest: is_child && part.is_manifest, ..part.clone() }, is_child),
+        )
+    }
+
     /// Whether a client that wants one layer will want the rest. Not so for other artifacts.
     pub fn is_container_image(&self) -> bool {
         matches!(self.artifact_type.as_deref(), Some(IMAGE_CONFIG | DOCKER_CONFIG))

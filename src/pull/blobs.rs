@@ -12,7 +12,7 @@ use futures_util::stream::{self, BoxStream};
 use super::{Call, Outcome, PullError, Puller};
 use crate::fill::{Order, Origin, Reader};
 use crate::nearby::{Source, unless_out};
-use crate::oci::{Digest, RemoteName};
+use crate::oci::{Digest, RemoteName, Repository};
 use crate::resolve::{ChosenBy, Remote, Target};
 use crate::store::{Store, StoredBlob, read_chunk};
 use crate::upstream::{Need, Plan, Visit};
@@ -86,6 +86,10 @@ impl Puller {
         intent: Intent,
     ) -> Result<Blob, PullError> {
         let (target, key) = (self.resolve(call)?, digest.clone());
+        if let (Target::Local(repository), Some(_)) = (&target, self.bucket()) {
+            let found = Box::pin(self.pushed_blob(call, repository, digest, intent)).await?;
+            return found.ok_or_else(|| not_in(repository, digest));
+        }
         let admitted = match &target {
             Target::Remote(remote) => self.admit(&remote.name),
             Target::Local(_) => Ok(()),
@@ -111,10 +115,11 @@ impl Puller {
                 call.trace.outcome = Some(outcome);
                 Ok(stored.into())
             }
-            (None, Target::Local(repository)) => {
-                Err(PullError::Unknown(format!("{digest} is not in the local repository {repository}")))
-            }
+            (None, Target::Local(repository)) => Err(not_in(&repository, digest)),
             (None, Target::Remote(remote)) => {
+                if let Some(blob) = Box::pin(self.blob_in_journal(call, &remote, digest, intent)).await? {
+                    return Ok(blob);
+                }
                 admitted?;
                 Box::pin(self.missing_blob(call, &remote, digest, intent)).await
             }
@@ -133,6 +138,11 @@ impl Puller {
             return Err(PullError::Unknown(format!("{digest} could not be had from {name}")));
         }
         call.trace.outcome = Some(Outcome::Miss);
+        if let Some(bucket) = self.bucket().filter(|_| intent.is_head)
+            && let size @ Some(_) = bucket.size_of(name, digest).await
+        {
+            return Ok(Blob { size, source: BlobSource::Elsewhere });
+        }
         if intent.is_head && !self.policy.offline {
             let size = match self.fills.size(name, digest) {
                 Some(size) => Some(size),
@@ -173,13 +183,30 @@ impl Puller {
         digest: &Digest,
         intent: Intent,
     ) -> Result<Blob, PullError> {
-        if self.policy.offline {
-            let digest = digest.clone();
-            let found =
-                self.find_among_pushed(call, name.clone(), move |store, it| store.pushed_blob(it, &digest));
-            return found.await.map(Blob::from);
+        if !self.policy.offline {
+            return self.follow_fill(call, name, digest, self.plan(name, &call.via)?, intent).await;
         }
-        let plan = self.plan(name, &call.via)?;
+        if let Some(bucket) = self.bucket()
+            && bucket.size_of(name, digest).await.is_some()
+        {
+            return self.blob_in_bucket(bucket, call, name, digest, intent).await;
+        }
+        for repository in self.pushed_stand_ins(name) {
+            if let Some(blob) = self.pushed_blob(call, &repository, digest, intent).await? {
+                return Ok(blob);
+            }
+        }
+        Err(self.offline_miss(name.clone()).await)
+    }
+
+    pub(super) async fn follow_fill(
+        self: &Arc<Self>,
+        call: &mut Call,
+        name: &RemoteName,
+        digest: &Digest,
+        plan: Plan,
+        intent: Intent,
+    ) -> Result<Blob, PullError> {
         let described_size = self.described_size(name, digest);
         let order = Order {
             name: name.clone(),
@@ -213,7 +240,9 @@ impl Puller {
 
     /// Whether a HEAD for a blob that is not held could have said 200.
     pub fn may_have_vouched_for(&self, remote: &Remote, digest: &Digest) -> bool {
+        // Another replica may have answered it.
         self.policy.offline
+            || self.bucket().is_some()
             || remote.chosen_by != ChosenBy::Default
             || self.described_size(&remote.name, digest).is_some()
     }
@@ -222,6 +251,10 @@ impl Puller {
     pub fn withdraw(&self, name: &RemoteName, digest: &Digest) {
         self.held.recent.withdraw(name, digest);
     }
+}
+
+fn not_in(repository: &Repository, digest: &Digest) -> PullError {
+    PullError::Unknown(format!("{digest} is not in the local repository {repository}"))
 }
 
 /// Until its first manifest arrives, a name means the upstream's repository and its uploads too.

@@ -13,7 +13,7 @@ use crate::resolve::{ChosenBy, Target};
 const MANIFEST_MEMORY_BYTES: u64 = 8 << 20;
 
 #[derive(Clone)]
-struct BySize;
+pub struct BySize;
 
 impl Weighter<Digest, Arc<Manifest>> for BySize {
     fn weight(&self, _: &Digest, manifest: &Arc<Manifest>) -> u64 {
@@ -22,7 +22,7 @@ impl Weighter<Digest, Arc<Manifest>> for BySize {
 }
 
 /// The store says who may have them.
-pub struct KeptManifests(Cache<Digest, Arc<Manifest>, BySize>);
+pub struct KeptManifests(pub Cache<Digest, Arc<Manifest>, BySize>);
 
 impl Default for KeptManifests {
     fn default() -> Self {
@@ -45,6 +45,9 @@ impl Puller {
         let digest = self.store.kept().resolve(name, reference).filter(|_| self.permits(name))?;
         if let Some(manifest) = self.kept_manifests.0.get(&digest) {
             return Some(manifest);
+        }
+        if self.bucket().is_some_and(|bucket| bucket.trouble().is_none()) {
+            return Box::pin(self.kept_in_bucket(name, &digest)).await.ok();
         }
         let name = name.clone();
         let read = Box::pin(self.store.run(move |store| store.kept_manifest(&name, &digest)));

@@ -58,11 +58,16 @@ impl Puller {
     pub async fn tags(self: &Arc<Self>, call: &mut Call, is_next_page: bool) -> Result<TagList, PullError> {
         let name = match self.resolve(call)? {
             Target::Remote(remote) => remote.name,
-            Target::Local(repository) if self.store.is_pushed(&repository) => {
+            Target::Local(repository) => {
+                if !self.is_pushed(&repository) {
+                    self.confirm_absence().await?;
+                }
+                if !self.is_pushed(&repository) {
+                    return Err(PullError::UnknownRepository(repository));
+                }
                 call.trace.outcome = Some(Outcome::Local);
-                return Ok(self.store.run(move |store| store.pushed_tags(&repository)).await?.into());
+                return Ok(self.pushed_tags(&repository).await?.into());
             }
-            Target::Local(repository) => return Err(PullError::UnknownRepository(repository)),
         };
         let kept = self.store.kept().tags(&name);
         if !kept.is_empty() && self.permits(&name) && self.admit(&name).is_err() {
@@ -90,15 +95,16 @@ impl Puller {
                 return Err(failures.into());
             }
             Err(error @ PullError::Offline(_)) => {
-                let stand_ins = self.pushed_stand_ins(&name);
-                let pushed = self.store.run(move |store| {
-                    stand_ins.iter().map(|it| store.pushed_tags(it)).collect::<Result<Vec<_>, _>>()
-                });
-                held = merged(&held, &pushed.await?.concat());
+                for repository in self.pushed_stand_ins(&name) {
+                    held = merged(&held, &self.pushed_tags(&repository).await?);
+                }
                 (Outcome::Hit, error)
             }
             Err(error) => (Outcome::Stale, error),
         };
+        if let Some(bucket) = self.bucket() {
+            held = merged(&held, &bucket.tags_in_outage(&name).await);
+        }
         if held.is_empty() {
             return Err(error);
         }
@@ -139,14 +145,11 @@ impl Puller {
     }
 
     pub async fn referrers(self: &Arc<Self>, call: &mut Call, subject: &Digest) -> Result<Index, PullError> {
-        let key = subject.clone();
         let name = match self.resolve(call)? {
             Target::Remote(remote) => remote.name,
             Target::Local(repository) => {
                 call.trace.outcome = Some(Outcome::Local);
-                return Ok(Index {
-                    manifests: self.store.run(move |store| store.pushed_referrers(&repository, &key)).await?,
-                });
+                return Ok(Index { manifests: self.pushed_referrers(&repository, subject).await? });
             }
         };
         let kept = self.store.kept().referrers(&name, subject);
@@ -158,10 +161,14 @@ impl Puller {
         match self.by_pointer(call, &name, Pointer::Referrers(subject.clone()), false).await {
             Ok(index) => Ok(serde_json::from_slice(&index.bytes).map_err(std::io::Error::other)?),
             Err(PullError::Offline(name)) => {
-                let find = move |store: &crate::store::Store, it: &_| {
-                    Ok(Some(store.pushed_referrers(it, &key)?).filter(|it| !it.is_empty()))
-                };
-                Ok(Index { manifests: self.find_among_pushed(call, name, find).await? })
+                for repository in self.pushed_stand_ins(&name) {
+                    let manifests = self.pushed_referrers(&repository, subject).await?;
+                    if !manifests.is_empty() {
+                        call.trace.outcome = Some(Outcome::Local);
+                        return Ok(Index { manifests });
+                    }
+                }
+                Err(self.offline_miss(name).await)
             }
             Err(error) => Err(error),
         }

@@ -74,12 +74,20 @@ impl Puller {
             Target::Local(repository) => {
                 let unknown =
                     PullError::Unknown(format!("{reference} is not in the local repository {repository}"));
-                let manifest =
-                    self.store.run(move |store| store.pushed_manifest(&repository, &reference)).await?;
+                let manifest = self.pushed_manifest(&repository, &reference).await?;
                 call.trace.outcome = Some(Outcome::Local);
-                return manifest.map(Arc::new).ok_or(unknown);
+                return manifest.ok_or(unknown);
             }
         };
+        // The bucket has not supplied a kept manifest. The upstream may, but it has no say in the tag.
+        if let Some(digest) = self.bucket().and(self.store.kept().resolve(&remote.name, &reference))
+            && self.permits(&remote.name)
+        {
+            return match self.by_digest(call, &remote.name, &digest, false).await {
+                Err(_) => self.kept_in_bucket(&remote.name, &digest).await,
+                found => found,
+            };
+        }
         self.admit(&remote.name)?;
         let is_probe = is_head && remote.chosen_by == ChosenBy::Default;
         let result = match &reference {
@@ -89,10 +97,15 @@ impl Puller {
             }
         };
         match result {
-            Err(PullError::Offline(name)) => self
-                .find_among_pushed(call, name, move |store, it| store.pushed_manifest(it, &reference))
-                .await
-                .map(Arc::new),
+            Err(PullError::Offline(name)) => {
+                for repository in self.pushed_stand_ins(&name) {
+                    if let Some(manifest) = self.pushed_manifest(&repository, &reference).await? {
+                        call.trace.outcome = Some(Outcome::Local);
+                        return Ok(manifest);
+                    }
+                }
+                Err(self.offline_miss(name).await)
+            }
             // A push must work without a network. The client's GET, if it sends one, gets the real cause.
             Err(PullError::Upstream(failures)) if is_probe && !failures.any(Cause::Loop) => {
                 Err(PullError::Unknown(PullError::Upstream(failures).to_string()))
@@ -101,11 +114,14 @@ impl Puller {
         }
     }
 
-    /// A kept or cached manifest, without dialling.
+    /// A kept or cached manifest, without dialling an upstream.
     pub async fn held_manifest(&self, name: &RemoteName, digest: &Digest) -> Option<Arc<Manifest>> {
-        match self.kept_manifest(name, &Reference::Digest(digest.clone())).await {
-            None => self.held.manifest(name, digest).await,
-            kept => kept,
+        if let Some(kept) = self.kept_manifest(name, &Reference::Digest(digest.clone())).await {
+            return Some(kept);
+        }
+        match self.held.manifest(name, digest).await {
+            None => self.cached_in_bucket(name, digest).await,
+            held => held,
         }
     }
 
@@ -118,6 +134,12 @@ impl Puller {
     ) -> Result<Arc<Manifest>, PullError> {
         if let Some(manifest) = self.held.manifest(name, digest).await {
             call.trace.outcome = Some(Outcome::Hit);
+            return Ok(manifest);
+        }
+        if self.policy.offline
+            && let Some(manifest) = self.cached_in_bucket(name, digest).await
+        {
+            call.trace.outcome = Some(Outcome::Miss);
             return Ok(manifest);
         }
         let plan = self.plan(name, &call.via)?;

@@ -24,7 +24,7 @@ impl PullError {
     pub fn is_absence(&self) -> bool {
         match self {
             Self::Upstream(failures) => !failures.is_outage(),
-            Self::Busy | Self::Disk(_) => false,
+            Self::Busy | Self::Disk(_) | Self::Bucket(_) => false,
             _ => true,
         }
     }
@@ -57,6 +57,11 @@ impl Puller {
         if let Some(manifest) = self.kept_manifest(name, reference).await {
             return Ok((manifest, None));
         }
+        if let Some(digest) = self.bucket().and(self.store.kept().resolve(name, reference))
+            && self.permits(name)
+        {
+            return Ok((self.kept_in_bucket(name, &digest).await?, None));
+        }
         let mut call = self.own_call(name);
         let manifest = match reference {
             Reference::Digest(digest) => self.by_digest(&mut call, name, digest, false).await?,
@@ -88,7 +93,11 @@ impl Puller {
             // The command decides what to fetch, so nothing is prefetched.
             _ => {
                 let intent = Intent { is_partial: true, ..Intent::WHOLE };
-                self.fetch_blob(&mut self.own_call(name), name, digest, intent).await
+                let call = &mut self.own_call(name);
+                match self.bucket().filter(|_| self.store.kept().holder(name, digest).is_some()) {
+                    Some(bucket) => self.blob_in_bucket(bucket, call, name, digest, intent).await,
+                    None => self.fetch_blob(call, name, digest, intent).await,
+                }
             }
         }
     }

@@ -45,6 +45,11 @@ impl Puller {
             call.trace.outcome = Some(Outcome::Hit);
             return Ok(manifest.clone());
         }
+        if self.policy.offline
+            && let Some(manifest) = Box::pin(self.tag_in_bucket(call, name, &pointer)).await
+        {
+            return Ok(manifest);
+        }
         let plan = self.plan(name, &call.via)?;
         let wanted = Wanted::Pointer(name.clone(), pointer.clone());
         let detour = self.fills.nearby.as_ref().map(|nearby| nearby.check_delay(name, &pointer));

@@ -44,6 +44,18 @@ impl Pusher {
         local: Option<Repository>,
         upstream: Option<RemoteName>,
     ) -> Result<bool, PushError> {
+        if let Some(bucket) = self.puller.bucket() {
+            bucket.refresh().await?;
+            let key = digest.clone();
+            let is_held = move |store: &Arc<Store>| {
+                upstream.is_some_and(|name| {
+                    store.holds(&name, &key) || store.kept().holder(&name, &key).is_some()
+                })
+            };
+            let is_readable =
+                local.is_some_and(|it| bucket.has_blob(&it, digest)) || self.store.run(is_held).await;
+            return Ok(is_readable && bucket.adopt_blob(repository, digest).await?);
+        }
         let (repository, digest) = (repository.clone(), digest.clone());
         let adopt = move |store: &Arc<Store>| {
             let is_readable = upstream.is_some_and(|name| store.holds(&name, &digest))
@@ -89,7 +101,10 @@ impl Pusher {
             return Err(ManifestError::Malformed(why).into());
         }
         let (key, whole) = (repository.clone(), manifest.clone());
-        let lacking = self.store.run(move |store| store.lacking(&key, &whole)).await?;
+        let lacking = match self.puller.bucket() {
+            Some(bucket) => bucket.refresh().await.map(|()| bucket.lacking(repository, manifest))?,
+            None => self.store.run(move |store| store.lacking(&key, &whole)).await?,
+        };
         for (index, part) in lacking.iter().enumerate() {
             let adopted = if !part.is_manifest {
                 self.adopt_blob(call, upstream, repository, &part.digest).await

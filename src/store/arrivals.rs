@@ -8,7 +8,7 @@ use std::sync::{Arc, mpsc};
 use parking_lot::Mutex;
 use tempfile::TempPath;
 
-use super::{Hold, Store};
+use super::{Hold, Provenance, Store};
 use crate::oci::{Algorithm, Digest, Hasher};
 use crate::os::write_behind;
 
@@ -21,23 +21,27 @@ pub struct Arrivals {
     /// Synced and closed, since an archive may have more files than a process may have open.
     staged: Mutex<HashMap<Digest, TempPath>>,
     holds: Mutex<Vec<Hold>>,
+    /// The size of content that need not be here, since a bucket has it.
+    elsewhere: Box<Sizes>,
 }
 
+type Sizes = dyn Fn(&Digest) -> Option<u64> + Send + Sync;
+
 impl Arrivals {
-    pub fn new(store: &Arc<Store>) -> Self {
-        Self { store: store.clone(), staged: Mutex::default(), holds: Mutex::default() }
+    pub fn new(store: &Arc<Store>, elsewhere: Box<Sizes>) -> Self {
+        Self { store: store.clone(), staged: Mutex::default(), holds: Mutex::default(), elsewhere }
     }
 
     /// Reads `source` to its end, and returns its digest. Content that is not what was `claimed` is dropped.
     pub fn receive(&self, source: impl Read, claimed: Option<&Digest>) -> io::Result<Digest> {
         let mut hasher = Hasher::new(claimed.map_or(Algorithm::Sha256, Digest::algorithm));
-        if claimed.is_some_and(|digest| self.size_of(digest).is_some()) {
+        if claimed.is_some_and(|digest| self.size_here(digest).is_some()) {
             return hasher.update_from(source).map(|_| hasher.digest());
         }
         let (file, path) = self.store.stage(b"")?.into_parts();
         self.copy(source, &mut hasher, &file)?;
         let found = hasher.digest();
-        if claimed.map_or_else(|| self.size_of(&found).is_none(), |claimed| *claimed == found) {
+        if claimed.map_or_else(|| self.size_here(&found).is_none(), |claimed| *claimed == found) {
             file.sync_data()?;
             self.staged.lock().insert(found.clone(), path);
         }
@@ -67,8 +71,13 @@ impl Arrivals {
         })
     }
 
-    /// The size of content that has arrived or was in the store, where it now stays for as long as this lives.
+    /// The size of content that an image may rely on.
     pub fn size_of(&self, digest: &Digest) -> Option<u64> {
+        self.size_here(digest).or_else(|| (self.elsewhere)(digest))
+    }
+
+    /// The size of content that has arrived or was in the store, where it now stays for as long as this lives.
+    fn size_here(&self, digest: &Digest) -> Option<u64> {
         if let Some(path) = self.staged.lock().get(digest) {
             return Some(path.metadata().ok()?.len());
         }
@@ -84,6 +93,11 @@ impl Arrivals {
             Some(path) => File::open(path).ok().map(Arc::new),
             None => Some(self.store.find(digest).ok()??.file),
         }
+    }
+
+    /// Moves what has arrived, and a bucket now has, into the cache if it fits.
+    pub fn cache(&self, digest: &Digest, provenance: &Provenance) {
+        let _ = self.take(digest).map(|path| self.store.cache_file(&path, digest, provenance));
     }
 
     pub(super) fn take(&self, digest: &Digest) -> Option<TempPath> {

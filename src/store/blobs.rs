@@ -106,6 +106,12 @@ impl StoredBlob {
     pub fn first_supplier(&self) -> Option<String> {
         self.record.suppliers.first().cloned()
     }
+
+    pub(super) fn as_used(&self, digest: Digest) -> super::Used {
+        let names = self.record.repositories.iter().flat_map(|name| name.parse()).collect();
+        let media_type = self.record.media_type.clone();
+        super::Used::Content { digest, names, media_type, supplier: self.first_supplier() }
+    }
 }
 
 pub(super) fn has_digest(mut file: &File, digest: &Digest) -> io::Result<bool> {
@@ -327,13 +333,29 @@ impl Store {
     }
 
     pub fn cache_manifest(&self, manifest: &Manifest, provenance: &Provenance) -> io::Result<()> {
-        if let Some(blob) = self.find(&manifest.digest)? {
-            let is_recorded = blob.is_linked_to(&provenance.name) && blob.record.media_type.is_some();
-            return if is_recorded { Ok(()) } else { self.link(&manifest.digest, provenance) };
+        self.cache_bytes(&manifest.bytes, &manifest.digest, provenance)
+    }
+
+    /// The caller has checked `bytes` against `digest`.
+    pub fn cache_bytes(&self, bytes: &[u8], digest: &Digest, provenance: &Provenance) -> io::Result<()> {
+        if let Some(blob) = self.find(digest)? {
+            let has_type = blob.record.media_type.is_some() || provenance.media_type.is_none();
+            let is_recorded = blob.is_linked_to(&provenance.name) && has_type;
+            return if is_recorded { Ok(()) } else { self.link(digest, provenance) };
         }
-        let _space = self.reserve(on_disk(manifest.bytes.len() as u64) + BLOCK)?;
-        let staged = self.stage(&manifest.bytes)?;
-        self.admit(staged.path(), &staged.as_file().metadata()?, &manifest.digest, provenance).map(drop)
+        let _space = self.reserve(on_disk(bytes.len() as u64) + BLOCK)?;
+        let staged = self.stage(bytes)?;
+        self.admit(staged.path(), &staged.as_file().metadata()?, digest, provenance).map(drop)
+    }
+
+    /// Moves a verified, synced file into the cache, unless its content is here already.
+    pub(super) fn cache_file(&self, path: &Path, digest: &Digest, provenance: &Provenance) -> io::Result<()> {
+        if self.find(digest)?.is_some() {
+            return self.link(digest, provenance);
+        }
+        let verified = fs::metadata(path)?;
+        let _space = self.reserve(on_disk(verified.len()) + BLOCK)?;
+        self.admit(path, &verified, digest, provenance).map(drop)
     }
 
     pub fn cached_manifest(&self, name: &RemoteName, digest: &Digest) -> io::Result<Option<Manifest>> {

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use serde::Serialize;
 
 use super::files::present;
-use super::layout::Tier;
+use super::kept::KeptIndex;
 use super::pushed::read_tag;
 use super::{Limits, Pointer, Store};
 use crate::oci::{Digest, ImageName, MAX_MANIFEST_BYTES, Manifest, Reference, RemoteName, Repository};
@@ -58,6 +58,22 @@ impl Inspection {
         self.0.is_pushed(repository)
     }
 
+    /// The imported and pinned images, which for a replica are the bucket's.
+    pub fn kept(&self) -> &KeptIndex {
+        &self.0.kept
+    }
+
+    /// What this disk has of a manifest that was pushed to the bucket.
+    pub fn cached(&self, digest: Digest) -> io::Result<Option<Holding>> {
+        self.holding(digest.clone(), self.stored_at(&digest)?, |part| {
+            matches!(self.0.open_blob(part), Ok(Some(_)))
+        })
+    }
+
+    fn stored_at(&self, digest: &Digest) -> io::Result<SystemTime> {
+        self.0.open_blob(digest)?.map_or(Ok(UNIX_EPOCH), |(blob, _)| blob.file.metadata()?.modified())
+    }
+
     /// Whether the image is imported or pinned, so that no upstream is asked about it.
     pub fn is_kept(&self, name: &RemoteName, reference: &Reference) -> bool {
         self.0.kept.resolve(name, reference).is_some()
@@ -77,8 +93,7 @@ impl Inspection {
         if let Some(digest) = self.0.kept.resolve(name, reference) {
             let image = ImageName { name: name.clone(), reference: reference.clone() };
             let image = self.0.kept.image(&image).or_else(|| self.0.kept.holder(name, &digest));
-            let file = present(fs::metadata(self.0.layout.blob(Tier::Kept, &digest)))?;
-            let since = file.map_or(Ok(UNIX_EPOCH), |file| file.modified())?;
+            let since = self.stored_at(&digest)?;
             let source = image.map(|it| format!("{} ({})", it.source, it.reason.as_str()));
             let holding = self.holding(digest, since, |part| self.0.holds(name, part))?;
             return Ok(holding.map(|holding| Holding { source, ..holding }));

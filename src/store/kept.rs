@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
@@ -57,6 +58,31 @@ impl KeptImage {
         self.manifests.keys().chain(&self.blobs)
     }
 
+    /// The entries to write so that this is kept as `name`, given those that are `held`.
+    pub fn entries(
+        &self,
+        name: &ImageName,
+        held: impl Fn(&ImageName) -> Option<Arc<Self>>,
+    ) -> Vec<(ImageName, Self)> {
+        // Nodes may still be running what the tag stood for, and a later delta may build on it.
+        let former =
+            held(name).filter(|former| former.digest != self.digest && former.subject(name).is_none());
+        let former =
+            former.map(|former| (ImageName::by_digest(&name.name, &former.digest), (*former).clone()));
+        // Platforms that the same image already has are not lost.
+        let merge = |(name, mut image): (ImageName, Self)| {
+            if let Some(held) = held(&name).filter(|held| held.digest == image.digest) {
+                image.manifests.extend(held.manifests.clone());
+                image.blobs.extend(held.blobs.clone());
+                if held.reason == Keeping::Imported {
+                    (image.reason, image.source) = (held.reason, held.source.clone());
+                }
+            }
+            (name, image)
+        };
+        former.into_iter().chain([(name.clone(), self.clone())]).map(merge).collect()
+    }
+
     /// The manifest that this is a signature or the like of, when it is kept as `name`.
     pub fn subject(&self, name: &ImageName) -> Option<Digest> {
         self.referrer.as_ref().map(|it| it.subject.clone()).or_else(|| name.attached_to())
@@ -70,6 +96,8 @@ pub struct KeptIndex {
     unreadable: Mutex<Vec<PathBuf>>,
     /// Held while an image's file changes.
     changing: Mutex<()>,
+    /// The images are a bucket's, and what this disk has of them is only cached.
+    follows_bucket: AtomicBool,
 }
 
 #[derive(Default)]
@@ -80,7 +108,18 @@ struct KeptRepository {
 }
 
 impl KeptIndex {
-    fn set(&self, name: &ImageName, image: Option<KeptImage>) {
+    pub fn follow_bucket(&self) {
+        self.follows_bucket.store(true, Relaxed);
+    }
+
+    pub fn replace_all(&self, images: &HashMap<ImageName, Arc<KeptImage>>) {
+        let fresh = Self::default();
+        images.iter().for_each(|(name, image)| fresh.set(name, Some(image.clone())));
+        *self.repositories.write() = fresh.repositories.into_inner();
+    }
+
+    /// Changes memory alone.
+    pub fn set(&self, name: &ImageName, image: Option<Arc<KeptImage>>) {
         let mut repositories = self.repositories.write();
         let KeptRepository { images, content } = repositories.entry(name.name.clone()).or_default();
         let add = |content: &mut HashMap<_, _>, image: &Arc<KeptImage>| {
@@ -90,7 +129,7 @@ impl KeptIndex {
             content.clear();
             images.values().for_each(|image| add(content, image));
         }
-        if let Some(image) = image.map(Arc::new) {
+        if let Some(image) = image {
             add(content, &image);
             images.insert(name.reference.clone(), image);
         }
@@ -168,7 +207,9 @@ impl Store {
         each_name(&self.layout.kept_images(), |name, file, path| {
             let Some(reference) = reference_from_file(file) else { return Ok(()) };
             match read_image(path)? {
-                Some(image) => self.kept.set(&ImageName { name: name.clone(), reference }, Some(image)),
+                Some(image) => {
+                    self.kept.set(&ImageName { name: name.clone(), reference }, Some(image.into()))
+                }
                 None => self.kept.unreadable.lock().push(path.into()),
             }
             Ok(())
@@ -187,7 +228,7 @@ impl Store {
     pub fn keep_image(
         &self,
         name: &ImageName,
-        mut image: KeptImage,
+        image: &KeptImage,
         arrivals: &Arrivals,
     ) -> Result<(), PutError> {
         let _changing = self.kept.changing.lock();
@@ -199,26 +240,10 @@ impl Store {
                 None => return Err(PutError::Missing(digest.clone())),
             }
         }
-        // Nodes may still be running what the tag stood for, and a later delta may build on it.
-        if let Some(former) = self.kept.image(name).filter(|former| former.digest != image.digest)
-            && former.subject(name).is_none()
-        {
-            self.merge_image(&ImageName::by_digest(&name.name, &former.digest), &mut (*former).clone())?;
+        for (name, image) in image.entries(name, |name| self.kept.image(name)) {
+            self.write_file(&self.layout.kept_image(&name), &files::to_json(&image)?, Promised)?;
+            self.kept.set(&name, Some(Arc::new(image)));
         }
-        Ok(self.merge_image(name, &mut image)?)
-    }
-
-    /// Platforms that the same image already has are not lost.
-    fn merge_image(&self, name: &ImageName, image: &mut KeptImage) -> io::Result<()> {
-        if let Some(held) = self.kept.image(name).filter(|held| held.digest == image.digest) {
-            image.manifests.extend(held.manifests.clone());
-            image.blobs.extend(held.blobs.clone());
-            if held.reason == Keeping::Imported {
-                (image.reason, image.source) = (held.reason, held.source.clone());
-            }
-        }
-        self.write_file(&self.layout.kept_image(name), &files::to_json(image)?, Promised)?;
-        self.kept.set(name, Some(image.clone()));
         Ok(())
     }
 
@@ -258,6 +283,9 @@ impl Store {
 
     /// The images that lack something, sorted.
     pub(super) fn broken_images(&self) -> io::Result<Vec<String>> {
+        if self.kept.follows_bucket.load(Relaxed) {
+            return Ok(Vec::new());
+        }
         let mut broken = self.unreadable_images();
         for (name, image) in self.kept.images() {
             for digest in image.content() {

@@ -166,6 +166,14 @@ impl Ledger {
         oldest
     }
 
+    /// The items used from `since` on, with their bytes, latest first.
+    pub fn used_since(&self, since: Moment) -> Vec<(Item, u64)> {
+        let used = self.items.iter().filter(|entry| entry.used >= since);
+        let mut used: Vec<_> = used.map(|entry| (entry.used, entry.key().clone(), entry.bytes)).collect();
+        used.sort_unstable_by_key(|(used, ..)| std::cmp::Reverse(*used));
+        used.into_iter().map(|(_, item, bytes)| (item, bytes)).collect()
+    }
+
     /// The uses since the last call.
     pub fn take_unsaved(&self) -> Vec<(Item, Moment)> {
         if !self.any_unsaved.swap(false, SeqCst) {

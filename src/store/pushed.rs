@@ -1,6 +1,5 @@
 //! Repositories of this registry. A call that changes one returns only when the change is on stable storage.
 
-use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io;
 
@@ -53,7 +52,7 @@ impl Store {
         Ok(())
     }
 
-    pub(super) fn repositories(&self) -> io::Result<Vec<Repository>> {
+    pub fn repositories(&self) -> io::Result<Vec<Repository>> {
         files::list(&self.layout.repositories(), repository_from_file)
     }
 
@@ -110,16 +109,12 @@ impl Store {
     /// What `manifest` names and the repository lacks. What it has is made safe from eviction.
     pub fn lacking(&self, repository: &Repository, manifest: &Manifest) -> io::Result<Vec<Part>> {
         let layout = self.layout.repository(repository);
-        let parts = manifest
-            .blobs()
-            .map(|part| (part, false))
-            .chain(manifest.children.iter().map(|part| (part, true)));
-        let (mut lacking, mut seen) = (Vec::new(), HashSet::new());
-        for (part, is_child) in parts.filter(|(part, is_child)| seen.insert((&part.digest, *is_child))) {
+        let mut lacking = Vec::new();
+        for (part, is_child) in manifest.distinct_parts() {
             let is_linked = (is_child && layout.manifest(&part.digest).try_exists()?)
-                || (!(is_child && part.is_manifest) && layout.blob(&part.digest).try_exists()?);
+                || (!part.is_manifest && layout.blob(&part.digest).try_exists()?);
             if !(is_linked && self.keep(&part.digest)?) {
-                lacking.push(Part { is_manifest: is_child && part.is_manifest, ..part.clone() });
+                lacking.push(part);
             }
         }
         Ok(lacking)

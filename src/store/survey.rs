@@ -1,4 +1,4 @@
-//! What commands ask about the store's content. Only [`Store::hold`] counts as a use.
+//! What commands ask about the store's content. Only [`Store::hold`] and [`Store::document`] count as a use.
 
 use std::io;
 use std::os::unix::fs::FileExt;
@@ -20,6 +20,12 @@ pub struct Hold {
 /// What a blob of `size` bytes counts for against the cap.
 pub fn cache_cost(size: u64) -> u64 {
     on_disk(size.min(1 << 50)) + BLOCK
+}
+
+fn whole_document(blob: &StoredBlob, digest: &Digest) -> Option<Bytes> {
+    let mut bytes = vec![0; Some(blob.size as usize).filter(|&size| size <= MAX_MANIFEST_BYTES)?];
+    blob.file.read_exact_at(&mut bytes, 0).ok()?;
+    digest.matches(&bytes).then(|| bytes.into())
 }
 
 impl Store {
@@ -45,10 +51,12 @@ impl Store {
 
     /// The verified bytes of a manifest or config that is held for this name.
     pub fn peek(&self, name: &RemoteName, digest: &Digest) -> Option<Bytes> {
-        let blob = self.served(name, digest).filter(|blob| blob.size <= MAX_MANIFEST_BYTES as u64)?;
-        let mut bytes = vec![0; blob.size as usize];
-        blob.file.read_exact_at(&mut bytes, 0).ok()?;
-        digest.matches(&bytes).then(|| bytes.into())
+        whole_document(&self.served(name, digest)?, digest)
+    }
+
+    /// The same, whoever it belongs to.
+    pub fn document(&self, digest: &Digest) -> Option<Bytes> {
+        whole_document(&self.find(digest).ok()??, digest)
     }
 
     /// Sets aside a blob that was read and found wrong, if it is wrong still.

@@ -98,6 +98,15 @@ impl Transport {
         }
     }
 
+    /// A client for a URL that the operator chose, and so needs no guard.
+    pub fn trusting_client(
+        &self,
+        url: &Url,
+        tls: Option<Arc<TlsSettings>>,
+    ) -> Result<Client, Box<dyn std::error::Error + Send + Sync>> {
+        self.client(&Path { tls, guarded: false, patience: self.connect_timeout }, self.proxies.choose(url))
+    }
+
     async fn check(&self, url: &Url, proxied: bool) -> Result<(), Refusal> {
         guard::check_url(url)?;
         // The proxy does the dialling. A name that does not resolve here is left to it.

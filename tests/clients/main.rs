@@ -12,6 +12,7 @@ mod peers;
 mod pulls;
 mod pushes;
 mod release;
+mod replicas;
 mod rewrites;
 mod setup;
 mod support;

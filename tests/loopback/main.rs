@@ -6,6 +6,11 @@ mod manual;
 mod site;
 mod yaml;
 
+/// The bucket's tests run some of these modules again, with a function of their own.
+fn pullgate() -> testkit::Launch {
+    testkit::Launch::new(env!("CARGO_BIN_EXE_pullgate"))
+}
+
 /// Running it: the commands that explain, reloads, access, metrics and the status page.
 mod operate {
     mod access;

@@ -57,8 +57,10 @@ fn every_command_shown_exists_and_has_the_flags_shown() {
     for (path, page) in pages() {
         let (blocks, prose) = (find_all(r"(?s)```sh\n(.*?)```", &page), without_code_blocks(&page));
         let spans = find_all(r"(`[^`]+`)", &prose).into_iter();
-        // The first line of the store's `format` file is no command.
-        let code = spans.filter(|span| !span.starts_with("`pullgate store ")).chain(blocks);
+        // The first line of a `format` file is no command.
+        let is_format =
+            |span: &str| ["`pullgate store ", "`pullgate bucket "].iter().any(|it| span.starts_with(it));
+        let code = spans.filter(|span| !is_format(span)).chain(blocks);
         for line in code.flat_map(|code| find_all(COMMAND, code)) {
             let command = line.split(' ').next().unwrap().to_owned();
             println!("{}: pullgate {line}", path.display());

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use testkit::{Blob, FakeRegistry, Image, Launch, Pullgate, Reply, Repo};
 
+pub(crate) use crate::pullgate;
 use crate::yaml;
 
 pub const APP: &str = "team/app";
@@ -16,10 +17,6 @@ pub const IMPATIENT: &[&str] = &["--upstream-timeout", "1s"];
 
 /// Flags with which any wait for an upstream outlasts the test's patience, and so fails the test.
 pub const NEVER_GIVE_UP: &[&str] = &["--upstream-timeout", "10m"];
-
-pub fn pullgate() -> Launch {
-    Launch::new(env!("CARGO_BIN_EXE_pullgate"))
-}
 
 /// A registry that holds `image` as `team/app:v1`.
 pub fn registry_with(image: &Image) -> FakeRegistry {

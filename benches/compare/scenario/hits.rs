@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
+use testkit::real::Prefix;
 use testkit::{Image, KIB, MIB, TestCa};
 
 use super::GIB;
@@ -54,6 +55,18 @@ pub fn without_sendfile(field: &Field) -> Vec<Row> {
     let caches = WarmCaches::start(field, &[Pullgate, Nginx], Setup { sendfile: false, ..Setup::default() });
     let [blob_cpu, _] = caches.blobs();
     vec![Row::new("Cached blob without sendfile: CPU per GiB", "s", blob_cpu).against(Nginx)]
+}
+
+/// nginx has no bucket, and stands here as the same yardstick.
+pub fn of_replica(field: &Field, bucket: &Prefix) -> Vec<Row> {
+    let caches =
+        WarmCaches::start(field, &[Pullgate, Nginx], Setup { bucket: Some(bucket), ..Setup::default() });
+    let [_, manifest_rate] = caches.manifests();
+    let [_, blob_rate] = caches.blobs();
+    vec![
+        Row::new("Warm replica, manifest, 64 connections: requests", "k/s", manifest_rate).against(Nginx),
+        Row::new("Warm replica, 64 MiB blob, 8 connections: throughput", "GiB/s", blob_rate).against(Nginx),
+    ]
 }
 
 struct WarmCaches {

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use crate::bucket::Bucket;
 use crate::store::Store;
 
 const MAX_PULLS: usize = 25;
@@ -137,14 +138,22 @@ impl Board {
     }
 
     /// The images whose name or tag holds every word of `search`, and how many more there are.
-    pub async fn images(&self, store: &Arc<Store>, search: &str) -> (Vec<Image>, usize) {
+    pub async fn images(
+        &self,
+        store: &Arc<Store>,
+        bucket: Option<&Arc<Bucket>>,
+        search: &str,
+    ) -> (Vec<Image>, usize) {
         let mut cached = self.images.lock().await;
         let all = match cached.clone().filter(|(until, _)| Instant::now() < *until) {
             Some((_, all)) => all,
             None => {
-                let began = Instant::now();
-                let all: Arc<[Image]> =
-                    store.run(|store| list_images(store)).await.unwrap_or_default().into();
+                let (began, bucket) = (Instant::now(), bucket.cloned());
+                let all: Arc<[Image]> = store
+                    .run(move |store| list_images(store, bucket.as_deref()))
+                    .await
+                    .unwrap_or_default()
+                    .into();
                 cached.insert((Instant::now() + began.elapsed() * IMAGE_LIST_REUSE, all)).1.clone()
             }
         };
@@ -161,7 +170,7 @@ impl Board {
     }
 }
 
-fn list_images(store: &Store) -> std::io::Result<Vec<Image>> {
+fn list_images(store: &Store, bucket: Option<&Bucket>) -> std::io::Result<Vec<Image>> {
     let image = |name: String, badge, tags: Vec<crate::oci::Tag>| Image {
         name,
         badge,
@@ -170,6 +179,11 @@ fn list_images(store: &Store) -> std::io::Result<Vec<Image>> {
     let mut images = Vec::new();
     for repository in store.catalog()? {
         images.push(image(repository.to_string(), Some("pushed"), store.pushed_tags(&repository)?));
+    }
+    if let Some(bucket) = bucket {
+        let pushed =
+            |it: crate::oci::Repository| image(it.to_string(), Some("pushed"), bucket.pushed_tags(&it));
+        images.extend(bucket.catalog().into_iter().map(pushed));
     }
     images.extend(store.tag_names()?.into_iter().map(|(name, tags)| image(name.to_string(), None, tags)));
     let mut kept = BTreeMap::<_, Vec<_>>::new();

@@ -42,6 +42,7 @@ pub struct Details {
     pub cached: u64,
     pub cap: u64,
     pub problems: Vec<String>,
+    pub bucket_trouble: Option<String>,
     pub downloads: Vec<DownloadReport>,
     pub pulls: Vec<Pull>,
     pub endpoints: Vec<EndpointReport>,

@@ -1,0 +1,160 @@
+//! The S3 bucket that replicas share. `docs/bucket.md` gives its format, and the argument for its safety.
+//!
+//! What is pushed, imported or pinned is named by the journal, which changes only by conditional
+//! writes. What is cached lies apart, in plain objects that may vanish at any time.
+
+mod cache;
+mod client;
+mod collect;
+mod content;
+mod examine;
+mod health;
+mod http;
+mod images;
+mod journal;
+mod layout;
+mod moving;
+mod pushed;
+mod saved;
+mod search;
+mod secrets;
+mod state;
+#[cfg(test)]
+mod tests;
+mod transfer;
+mod trim;
+mod upkeep;
+mod uploads;
+mod write_behind;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use self::client::Client;
+pub use self::content::own_name;
+pub use self::examine::examine;
+use self::journal::Journal;
+pub use self::saved::{LastKnown, unused_bucket};
+pub use self::secrets::Secret;
+pub use self::state::Removal;
+pub use self::uploads::Upload;
+use crate::config::BucketFlags;
+use crate::oci::Digest;
+use crate::store::Store;
+
+const DEFAULT_BOUND: u64 = 100 << 30;
+const COMMAND_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Debug, thiserror::Error)]
+pub enum BucketError {
+    #[error("the bucket is unavailable: {0}")]
+    Unavailable(String),
+    #[error("the bucket's object {0} is damaged or missing")]
+    Damaged(String),
+    #[error("the bucket's copy of {0} is damaged or missing; push, import or pin it again")]
+    Lost(Digest),
+    /// Trying again will not help.
+    #[error("the bucket cannot be used: {0}")]
+    Unusable(String),
+    #[error("the bucket does not have {0}")]
+    Missing(Digest),
+    #[error(transparent)]
+    Disk(#[from] io::Error),
+}
+
+impl BucketError {
+    fn cause(&self) -> String {
+        match self {
+            Self::Unavailable(cause) => cause.clone(),
+            other => other.to_string(),
+        }
+    }
+}
+
+type Result<T, E = BucketError> = std::result::Result<T, E>;
+
+pub struct Bucket {
+    client: Arc<Client>,
+    store: Arc<Store>,
+    journal: Journal,
+    health: health::Health,
+    space: trim::Space,
+    backlog: write_behind::Backlog,
+    /// How long what nothing refers to is left.
+    grace: Duration,
+}
+
+impl Bucket {
+    /// Joins the bucket, if one is named. One that does not answer is no error, unless the data
+    /// directory has content to move into it. `patience` is how long it may make no progress.
+    pub async fn for_server(
+        flags: &BucketFlags,
+        store: &Arc<Store>,
+        patience: Duration,
+        grace: Duration,
+    ) -> anyhow::Result<Option<Arc<Self>>> {
+        let Some(address) = &flags.bucket else {
+            unused_bucket(store.directory()).inspect(|warning| tracing::warn!("{warning}"));
+            return Ok(None);
+        };
+        let bound = flags.bucket_size.map_or(DEFAULT_BOUND, |size| size.0);
+        Self::join(Client::from_env(address, patience)?, store, bound, grace).await.map(Some)
+    }
+
+    /// The servers' bound is not known here, and a guess at it could evict what they would keep.
+    pub async fn for_command(flags: &BucketFlags, store: &Arc<Store>) -> anyhow::Result<Option<Arc<Self>>> {
+        let Some(address) = &flags.bucket else { return Ok(None) };
+        anyhow::ensure!(
+            store.repositories()?.is_empty() && store.kept().images().is_empty(),
+            "{} has content of its own; `pullgate serve --bucket {address}` moves that into the bucket",
+            store.directory().display()
+        );
+        let bound = flags.bucket_size.map_or(u64::MAX / 4, |size| size.0);
+        let bucket =
+            Self::join(Client::from_env(address, COMMAND_PATIENCE)?, store, bound, Duration::ZERO).await?;
+        bucket.start();
+        Ok(Some(bucket))
+    }
+
+    async fn join(
+        client: Client,
+        store: &Arc<Store>,
+        bound: u64,
+        grace: Duration,
+    ) -> anyhow::Result<Arc<Self>> {
+        let client = Arc::new(client);
+        let own_images = store.kept().images();
+        store.kept().follow_bucket();
+        let bucket = Arc::new(Self {
+            journal: Journal::new(client.clone(), store.clone()),
+            health: Default::default(),
+            space: trim::Space::new(bound),
+            backlog: Default::default(),
+            store: store.clone(),
+            client,
+            grace,
+        });
+        bucket.restore_state().await;
+        if let Err(error @ BucketError::Unusable(_)) = bucket.probe().await {
+            anyhow::bail!("{}: {error}", bucket.client.address);
+        }
+        bucket.move_in(own_images).await?;
+        Ok(bucket)
+    }
+
+    /// Whether its journal has ever been read here.
+    pub fn is_known(&self) -> bool {
+        self.journal.view().last.is_some()
+    }
+
+    /// Why the bucket is being passed over, if it is.
+    pub fn trouble(&self) -> Option<String> {
+        self.health.trouble()
+    }
+}
+
+/// Milliseconds since 1970.
+fn now() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64)
+}

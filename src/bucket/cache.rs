@@ -1,0 +1,157 @@
+//! Reads what replicas have fetched from upstreams. Anything missing or damaged is a miss.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use serde::{Deserialize, Serialize};
+
+use super::search::BlobSearch;
+use super::write_behind::Task;
+use super::{Bucket, BucketError, Result, layout};
+use crate::nearby::{Content, Nearby, Place, Search, Source, Tagged, When};
+use crate::oci::{Digest, MAX_MANIFEST_BYTES, Manifest, RemoteName, Repository, Tag};
+use crate::store::{Pointer, TagRecord};
+
+/// Says that content may be served under a name. The object's time is that of the last use.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Link {
+    pub name: RemoteName,
+    pub digest: Digest,
+    pub size: u64,
+    /// Set for a manifest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub media_type: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub supplier: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct CachedTag {
+    #[serde(flatten)]
+    pub record: TagRecord,
+    /// When the upstream is known to have said so, in milliseconds since 1970.
+    pub confirmed: u64,
+}
+
+pub fn place(supplier: Option<String>) -> Place {
+    Place { label: "bucket".into(), supplier }
+}
+
+impl Bucket {
+    /// Waits longer for a slow bucket if the upstream is no better.
+    pub(super) async fn attempt<T>(&self, when: When, read: impl Future<Output = Result<T>>) -> Option<T> {
+        match when {
+            When::BeforeUpstream => self.if_prompt(read).await,
+            When::InOutage if self.health.answers() => read.await.ok(),
+            When::InOutage => None,
+        }
+    }
+
+    pub(super) async fn link(&self, name: &RemoteName, digest: &Digest) -> Result<Option<Link>> {
+        let link = self.client.read_sealed::<Link>(&layout::cached_link(name, digest)).await?;
+        Ok(link.and_then(|(link, _)| link).filter(|link| link.name == *name && link.digest == *digest))
+    }
+
+    /// The size of a blob that the bucket has for this name, kept or cached.
+    pub async fn size_of(&self, name: &RemoteName, digest: &Digest) -> Option<u64> {
+        match self.store.kept().holder(name, digest) {
+            Some(_) => self.kept_size(digest),
+            None => Some(self.if_prompt(self.link(name, digest)).await??.size),
+        }
+    }
+
+    /// A cached manifest or config, verified.
+    pub async fn cached_document(&self, name: &RemoteName, digest: &Digest) -> Result<Option<(Bytes, Link)>> {
+        let key = layout::cached_blob(digest);
+        let (link, bytes) =
+            tokio::join!(self.link(name, digest), self.client.read(&key, MAX_MANIFEST_BYTES as u64));
+        let (Some(link), false) = (link?, matches!(bytes, Err(BucketError::Damaged(_)))) else {
+            return Ok(None);
+        };
+        let Some((bytes, _)) = bytes? else { return Ok(None) };
+        if !digest.matches(&bytes) {
+            self.suspect_cached(digest);
+            return Ok(None);
+        }
+        Ok(Some((bytes, link)))
+    }
+
+    pub async fn cached_manifest(
+        &self,
+        name: &RemoteName,
+        digest: &Digest,
+    ) -> Result<Option<(Manifest, Place)>> {
+        Ok(self.cached_document(name, digest).await?.and_then(|(bytes, link)| {
+            let manifest = Manifest::parse(bytes, digest.clone(), Some(&link.media_type?)).ok()?;
+            Some((manifest, place(link.supplier)))
+        }))
+    }
+
+    pub async fn cached_tag(&self, name: &RemoteName, pointer: &Pointer) -> Result<Option<TagRecord>> {
+        let tag = self.client.read_sealed::<CachedTag>(&layout::cached_pointer(name, pointer)).await?;
+        Ok(tag.and_then(|(tag, _)| tag).map(|tag| tag.record))
+    }
+
+    pub async fn cached_tags(&self, name: &RemoteName) -> Result<Vec<Tag>> {
+        Ok(self
+            .client
+            .list(&layout::cached_tags(name))
+            .await?
+            .iter()
+            .flat_map(|it| it.name.parse())
+            .collect())
+    }
+
+    /// The tags to list while the upstream is out.
+    pub async fn tags_in_outage(&self, name: &RemoteName) -> Vec<Tag> {
+        self.attempt(When::InOutage, self.cached_tags(name)).await.unwrap_or_default()
+    }
+}
+
+impl Nearby for Bucket {
+    fn search(self: Arc<Self>, name: &RemoteName, digest: &Digest, _: Option<u64>) -> Box<dyn Search> {
+        Box::new(BlobSearch::new(self, name, digest))
+    }
+
+    fn manifest<'a>(
+        &'a self,
+        name: &'a RemoteName,
+        digest: &'a Digest,
+        when: When,
+    ) -> BoxFuture<'a, Option<(Manifest, Place)>> {
+        self.attempt(when, self.cached_manifest(name, digest)).map(Option::flatten).boxed()
+    }
+
+    fn tag<'a>(
+        &'a self,
+        name: &'a RemoteName,
+        pointer: &'a Pointer,
+        rewritten: &'a Repository,
+        when: When,
+    ) -> BoxFuture<'a, Option<(Tagged, Place)>> {
+        let read = async move {
+            let record =
+                self.cached_tag(name, pointer).await?.filter(|record| record.rewritten == *rewritten);
+            let Some(record) = record else { return Ok(None) };
+            Ok(self.cached_manifest(name, &record.digest).await?.map(|(manifest, place)| {
+                (Tagged { manifest: Arc::new(manifest), record, confirmed_ago: None }, place)
+            }))
+        };
+        async move { if when == When::InOutage { self.attempt(when, read).await? } else { None } }.boxed()
+    }
+
+    fn note_content(&self, name: &RemoteName, content: Content<'_>, source: Option<&Source>) {
+        let (name, supplier) = (name.clone(), source.and_then(Source::supplier));
+        self.backlog.add(match content {
+            Content::Blob(digest) => Task::Blob { name, digest: digest.clone(), supplier },
+            Content::Manifest(manifest) => Task::Manifest { name, manifest: manifest.clone(), supplier },
+        });
+    }
+
+    fn note_tag(&self, name: &RemoteName, pointer: &Pointer, tag: Option<(&TagRecord, &Arc<Manifest>)>) {
+        self.backlog.add_tag(name, pointer, tag);
+    }
+}

@@ -1,0 +1,277 @@
+//! Objects by key: reading, writing on a condition, listing and deleting.
+
+use std::error::Error;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, ensure};
+use bytes::Bytes;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{StreamExt, TryStreamExt};
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::path::Path;
+use object_store::{
+    BackoffConfig, ClientConfigKey, GetOptions, GetRange, ObjectStore, PutMode, RetryConfig, UpdateVersion,
+};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::Semaphore;
+
+use super::http::Carrier;
+use super::transfer::MEMORY_BYTES;
+use super::{BucketError, Result};
+use crate::config::{BucketAddress, TlsSettings, read_certificates};
+use crate::metrics::METRICS;
+use crate::oci::{Algorithm, Digest, excerpt};
+use crate::upstream::{Proxies, Transport};
+
+/// Well above the largest snapshot that a replica could hold in memory.
+const MAX_DOCUMENT_BYTES: u64 = 1 << 30;
+
+pub struct Client {
+    pub objects: Arc<dyn ObjectStore>,
+    pub address: BucketAddress,
+    pub patience: Duration,
+    /// For parts on their way to the bucket.
+    pub memory: Semaphore,
+}
+
+/// An object's ETag.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Version(pub Option<String>);
+
+pub struct Reading {
+    /// Of the whole object.
+    pub size: u64,
+    pub version: Version,
+    pub chunks: BoxStream<'static, Result<Bytes>>,
+}
+
+pub struct Listed {
+    /// Without the prefix that was listed.
+    pub name: String,
+    pub size: u64,
+    /// Milliseconds since 1970, by the bucket's clock.
+    pub written: u64,
+}
+
+impl Client {
+    pub fn new(objects: Arc<dyn ObjectStore>, address: BucketAddress, patience: Duration) -> Self {
+        Self { objects, address, patience, memory: Semaphore::new(MEMORY_BYTES) }
+    }
+
+    /// Dials nothing.
+    pub fn from_env(address: &BucketAddress, patience: Duration) -> anyhow::Result<Self> {
+        let mut builder = AmazonS3Builder::new();
+        for (name, value) in std::env::vars_os() {
+            let (name, value) = (name.to_string_lossy().to_lowercase(), value.to_string_lossy());
+            // Templates leave variables empty to mean "not set", and Secrets often end in a newline.
+            if let Some(Ok(key)) = name.starts_with("aws_").then(|| name.parse())
+                && !value.trim().is_empty()
+            {
+                builder = builder.with_config(key, value.trim());
+            }
+        }
+        check_endpoint(&builder)?;
+        let bundle = std::env::var_os("AWS_CA_BUNDLE").filter(|path| !path.is_empty());
+        let authorities =
+            bundle.map(|path| read_certificates(path.as_ref())).transpose().context("AWS_CA_BUNDLE")?;
+        let carrier = Carrier {
+            transport: Arc::new(Transport::new(Proxies::from_env()?, patience)),
+            tls: authorities.map(|authorities| Arc::new(TlsSettings { authorities, ..Default::default() })),
+            patience,
+        };
+        let backoff = BackoffConfig {
+            init_backoff: Duration::from_millis(50),
+            max_backoff: Duration::from_secs(1),
+            base: 3.0,
+        };
+        let objects = builder
+            .with_bucket_name(&address.name)
+            .with_http_connector(carrier)
+            // Not every server has the bulk request, and MinIO garbles its reply if a key repeats.
+            .with_disable_bulk_delete(true)
+            .with_retry(RetryConfig { backoff, max_retries: 3, retry_timeout: patience })
+            .build()
+            .map_err(|error| anyhow!("the AWS_* variables are wrong: {}", describe(&error)))?;
+        Ok(Self::new(Arc::new(objects), address.clone(), patience))
+    }
+
+    pub fn path(&self, key: &str) -> Result<Path> {
+        Path::parse(format!("{}{key}", self.address.prefix)).map_err(|error| failed(error.into()))
+    }
+
+    /// `None` if there is no such object, or it is still the version that `options` names.
+    async fn get(&self, key: &str, options: GetOptions) -> Result<Option<Option<Reading>>> {
+        let found = match self.objects.get_opts(&self.path(key)?, options).await {
+            Err(object_store::Error::NotModified { .. }) => None,
+            Err(error) if is_absence(&error) => Some(None),
+            found => Some(Some(found.map_err(failed)?)),
+        };
+        count("read");
+        Ok(found.map(|found| {
+            found.map(|found| Reading {
+                size: found.meta.size,
+                version: Version(found.meta.e_tag.clone()),
+                chunks: found.into_stream().map_err(failed).inspect_ok(|it| count_bytes("in", it)).boxed(),
+            })
+        }))
+    }
+
+    pub async fn open(&self, key: &str, offset: u64) -> Result<Option<Reading>> {
+        let range = (offset > 0).then_some(GetRange::Offset(offset));
+        Ok(self.get(key, GetOptions { range, ..Default::default() }).await?.flatten())
+    }
+
+    pub async fn size_of(&self, key: &str) -> Result<Option<u64>> {
+        let found = self.get(key, GetOptions { head: true, ..Default::default() }).await?;
+        Ok(found.flatten().map(|found| found.size))
+    }
+
+    pub async fn read(&self, key: &str, limit: u64) -> Result<Option<(Bytes, Version)>> {
+        match self.open(key, 0).await? {
+            Some(reading) => reading.whole(key, limit).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// The value is `None` if the object is damaged.
+    pub async fn read_sealed<T: DeserializeOwned>(&self, key: &str) -> Result<Option<(Option<T>, Version)>> {
+        Ok(self.read(key, MAX_DOCUMENT_BYTES).await?.map(|(bytes, version)| (unseal(&bytes), version)))
+    }
+
+    /// An object that must exist. `None` if it is still the version `known`.
+    pub async fn read_changed(&self, key: &str, known: Option<&Version>) -> Result<Option<(Bytes, Version)>> {
+        let if_none_match = known.and_then(|version| version.0.clone());
+        match self.get(key, GetOptions { if_none_match, ..Default::default() }).await? {
+            Some(Some(reading)) => reading.whole(key, MAX_DOCUMENT_BYTES).await.map(Some),
+            Some(None) => Err(BucketError::Damaged(key.into())),
+            None => Ok(None),
+        }
+    }
+
+    pub async fn write(&self, key: &str, bytes: Bytes) -> Result<()> {
+        self.put(key, bytes, PutMode::Overwrite).await.map(drop)
+    }
+
+    /// Writes if the object is still the version `expected`, or for `None` does not exist. A refusal
+    /// may follow a first try that succeeded unseen, so it says only that the object has changed.
+    pub async fn replace(
+        &self,
+        key: &str,
+        expected: Option<&Version>,
+        bytes: Bytes,
+    ) -> Result<Option<Version>> {
+        let update =
+            |version: &Version| PutMode::Update(UpdateVersion { e_tag: version.0.clone(), version: None });
+        self.put(key, bytes, expected.map_or(PutMode::Create, update)).await
+    }
+
+    async fn put(&self, key: &str, bytes: Bytes, mode: PutMode) -> Result<Option<Version>> {
+        use object_store::Error::{AlreadyExists, Precondition};
+        let is_conditional = mode != PutMode::Overwrite;
+        let written = match self.objects.put_opts(&self.path(key)?, bytes.clone().into(), mode.into()).await {
+            Err(AlreadyExists { .. } | Precondition { .. }) if is_conditional => None,
+            written => Some(Version(written.map_err(failed)?.e_tag)),
+        };
+        count(if written.is_some() { "write" } else { "conflict" });
+        count_bytes("out", &bytes);
+        Ok(written)
+    }
+
+    /// Everything under `directory`, which has no slash at its end.
+    pub async fn list(&self, directory: &str) -> Result<Vec<Listed>> {
+        let path = self.path(directory)?;
+        let listed = self.objects.list(Some(&path)).map_ok(|object| Listed {
+            name: object.location.as_ref().get(path.as_ref().len() + 1..).unwrap_or_default().into(),
+            size: object.size,
+            written: object.last_modified.timestamp_millis().try_into().unwrap_or(0),
+        });
+        listed.try_collect().await.map_err(failed).inspect(|_| count("list"))
+    }
+
+    pub async fn delete(&self, keys: Vec<String>) -> Result<()> {
+        let paths = keys.iter().map(|key| self.path(key)).collect::<Result<Vec<_>>>()?;
+        let mut deleted = self.objects.delete_stream(stream::iter(paths).map(Ok).boxed());
+        while let Some(result) = deleted.next().await {
+            match result {
+                Err(error) if !is_absence(&error) => return Err(failed(error)),
+                _ => count("delete"),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Reading {
+    async fn whole(mut self, key: &str, limit: u64) -> Result<(Bytes, Version)> {
+        if self.size > limit {
+            return Err(BucketError::Damaged(key.into()));
+        }
+        let mut bytes = Vec::with_capacity(self.size as usize);
+        while let Some(chunk) = self.chunks.try_next().await? {
+            bytes.extend_from_slice(&chunk);
+        }
+        Ok((bytes.into(), self.version))
+    }
+}
+
+fn check_endpoint(builder: &AmazonS3Builder) -> anyhow::Result<()> {
+    let endpoints = [AmazonS3ConfigKey::S3Endpoint, AmazonS3ConfigKey::Endpoint];
+    let Some(endpoint) = endpoints.iter().find_map(|key| builder.get_config_value(key)) else {
+        return Ok(());
+    };
+    // The value is not shown: it may hold keys.
+    let is_plain =
+        |url: &url::Url| matches!(url.scheme(), "http" | "https") && !url.authority().contains('@');
+    let url =
+        url::Url::parse(&endpoint).ok().filter(|url| is_plain(url) && endpoint.parse::<http::Uri>().is_ok());
+    let url = url.context("AWS_ENDPOINT_URL must be an http:// or https:// URL without a login")?;
+    let allowed = builder.get_config_value(&AmazonS3ConfigKey::Client(ClientConfigKey::AllowHttp));
+    let is_allowed =
+        allowed.is_some_and(|word| matches!(&*word.to_lowercase(), "true" | "yes" | "y" | "on" | "1"));
+    ensure!(
+        url.scheme() == "https" || is_allowed,
+        "AWS_ENDPOINT_URL is plain HTTP; use https://, or set AWS_ALLOW_HTTP=true"
+    );
+    Ok(())
+}
+
+/// JSON under a line with its digest.
+pub fn seal(value: &impl Serialize) -> Result<Bytes> {
+    let json = serde_json::to_string(value).map_err(std::io::Error::from)? + "\n";
+    Ok(format!("{}\n{json}", Digest::of(Algorithm::Sha256, json.as_bytes())).into())
+}
+
+pub fn unseal<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    let (digest, json) = str::from_utf8(bytes).ok()?.split_once('\n')?;
+    digest.parse::<Digest>().ok()?.matches(json.as_bytes()).then(|| serde_json::from_str(json).ok())?
+}
+
+fn is_absence(error: &object_store::Error) -> bool {
+    matches!(error, object_store::Error::NotFound { .. }) && !error.to_string().contains("NoSuchBucket")
+}
+
+pub fn count(outcome: &'static str) {
+    METRICS.bucket_operations.get_or_create(&[("outcome", outcome)]).inc();
+}
+
+pub fn count_bytes(direction: &'static str, bytes: &Bytes) {
+    METRICS.bucket_bytes.get_or_create(&[("direction", direction)]).inc_by(bytes.len() as u64);
+}
+
+pub fn failed(error: object_store::Error) -> BucketError {
+    count("error");
+    BucketError::Unavailable(describe(&error))
+}
+
+/// Only the code and message of a reply: the rest can quote the request, and so a session token.
+fn describe(error: &object_store::Error) -> String {
+    let causes = std::iter::successors(Some(error as &(dyn Error + 'static)), |&it| it.source());
+    let text = causes.last().map(ToString::to_string).unwrap_or_default();
+    let field = |name: &str| Some(text.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);
+    excerpt(&match field("Code") {
+        Some(code) => format!("{code}: {}", field("Message").unwrap_or_default()),
+        None => text.split('<').next().unwrap_or_default().into(),
+    })
+}

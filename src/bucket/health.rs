@@ -1,0 +1,123 @@
+//! How long a pull waits for the bucket, and how a write comes to be seen by every replica.
+//!
+//! A replica answers from its copy of the state for [`LEASE`] after it began to read the journal. A
+//! writer waits that long before it acknowledges. So no pull of a busy replica waits for the bucket.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Bucket, BucketError, Result};
+use crate::metrics::METRICS;
+use crate::upstream::CHECK_DEADLINE;
+
+/// Part of the format: replicas of different releases must agree on it.
+const LEASE: Duration = Duration::from_millis(250);
+/// From this age on, a request has the journal read again in the background.
+pub const RENEWAL_AGE: Duration = Duration::from_millis(125);
+/// For clocks that run at different rates.
+const MARGIN: Duration = Duration::from_millis(5);
+
+#[derive(Default)]
+pub struct Health {
+    /// It is failing, or too slow for pulls to wait for.
+    is_passed_over: AtomicBool,
+    /// Why, and whether it answers at all.
+    trouble: Mutex<Option<(String, bool)>>,
+    /// Asks for the journal to be read before the lease runs out.
+    pub renewal: Notify,
+}
+
+impl Health {
+    pub fn is_good(&self) -> bool {
+        !self.is_passed_over.load(SeqCst)
+    }
+
+    pub fn answers(&self) -> bool {
+        self.trouble.lock().as_ref().is_none_or(|(_, answers)| *answers)
+    }
+
+    pub fn trouble(&self) -> Option<String> {
+        self.trouble.lock().as_ref().map(|(why, _)| why.clone())
+    }
+
+    fn set(&self, now: Option<(String, bool)>) {
+        let mut trouble = self.trouble.lock();
+        match (&*trouble, &now) {
+            (None, Some((error, _))) => tracing::warn!(error, "pulls go on without the bucket"),
+            (Some(_), None) => tracing::info!("the bucket is back"),
+            _ => {}
+        }
+        METRICS.bucket_up.get_or_create(&[]).set(now.is_none().into());
+        self.is_passed_over.store(now.is_some(), SeqCst);
+        *trouble = now;
+    }
+}
+
+fn too_slow() -> BucketError {
+    BucketError::Unavailable(format!("no answer in {CHECK_DEADLINE:?}"))
+}
+
+impl Bucket {
+    /// Whether the state may be answered from as it is. Never waits.
+    pub fn is_current(&self) -> bool {
+        let age = self.journal.read_at().map_or(Duration::MAX, |read_at| read_at.elapsed());
+        if (RENEWAL_AGE..LEASE).contains(&age) {
+            self.health.renewal.notify_one();
+        }
+        age < LEASE || !self.health.is_good()
+    }
+
+    /// Brings in every write that has been acknowledged, unless the bucket is being passed over.
+    pub async fn catch_up(&self) {
+        let now = Instant::now();
+        self.if_prompt(self.journal.refresh(now.checked_sub(LEASE).unwrap_or(now))).await;
+    }
+
+    /// Brings in every commit, for an answer that must not be "not found" by mistake.
+    pub async fn refresh(&self) -> Result<()> {
+        let patience = self.client.patience;
+        let refreshed = timeout(patience, self.journal.refresh(Instant::now())).await;
+        refreshed.map_err(|_| BucketError::Unavailable(format!("no answer in {patience:?}")))?
+    }
+
+    /// Like [`Self::refresh`], where there is an upstream to turn to.
+    pub async fn refresh_if_prompt(&self) {
+        self.if_prompt(self.journal.refresh(Instant::now())).await;
+    }
+
+    /// Waits until every replica that can reach the bucket answers with what has been committed.
+    pub async fn settle(&self) {
+        sleep(LEASE + MARGIN).await;
+    }
+
+    /// Runs `read` for a pull that has other places to go. One that fails spares the next its wait.
+    pub(super) async fn if_prompt<T>(&self, read: impl Future<Output = Result<T>>) -> Option<T> {
+        if !self.health.is_good() {
+            return None;
+        }
+        let (error, answers) = match timeout(CHECK_DEADLINE, read).await {
+            Ok(Ok(value)) => return Some(value),
+            Ok(Err(error)) => (error, false),
+            Err(_) => (too_slow(), true),
+        };
+        self.health.set(Some((error.cause(), answers)));
+        None
+    }
+
+    /// Reads the journal, however long that takes, and judges the bucket by it.
+    pub(super) async fn probe(self: &Arc<Self>) -> Result<()> {
+        let began = Instant::now();
+        let result = self.journal.refresh(began).await;
+        self.health.set(match &result {
+            Err(error) => Some((error.cause(), matches!(error, BucketError::Damaged(_)))),
+            Ok(()) if began.elapsed() > CHECK_DEADLINE => Some((too_slow().cause(), true)),
+            Ok(()) => None,
+        });
+        result
+    }
+}

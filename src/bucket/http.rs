@@ -1,0 +1,120 @@
+//! Carries the S3 client's requests, with pullgate's own DNS, TLS and proxy settings.
+
+use std::error::Error;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::stream;
+use http_body::{Body, Frame, SizeHint};
+use http_body_util::{BodyExt, StreamBody};
+use object_store::ClientOptions;
+use object_store::client::{
+    HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpRequestBody, HttpResponse,
+    HttpResponseBody, HttpService,
+};
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use crate::config::TlsSettings;
+use crate::upstream::{Transport, chain};
+
+/// A request's body is handed over in steps, so that its progress shows.
+const STEP_BYTES: usize = 256 << 10;
+
+#[derive(Clone)]
+pub struct Carrier {
+    pub transport: Arc<Transport>,
+    pub tls: Option<Arc<TlsSettings>>,
+    /// How long a request may make no progress.
+    pub patience: Duration,
+}
+
+impl std::fmt::Debug for Carrier {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Carrier")
+    }
+}
+
+impl HttpConnector for Carrier {
+    fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
+        Ok(HttpClient::new(self.clone()))
+    }
+}
+
+#[async_trait::async_trait]
+impl HttpService for Carrier {
+    async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
+        let (head, body) = request.into_parts();
+        let url = head.uri.to_string().parse().map_err(|error| failure(HttpErrorKind::Unknown, &error))?;
+        let client = self.transport.trusting_client(&url, self.tls.clone());
+        let client = client.map_err(|error| failure(HttpErrorKind::Unknown, &*error))?;
+        let progress = Arc::new(Mutex::new(Instant::now()));
+        let mut request = client.request(head.method, url).headers(head.headers);
+        if body.content_length() > 0 {
+            let body = Stepped { body, pending: Bytes::new(), progress: progress.clone() };
+            request = request.body(reqwest::Body::wrap(body));
+        }
+        let (mut sending, patience) = (pin!(request.send()), self.patience);
+        let response = loop {
+            let last = *progress.lock();
+            match timeout_at(last + patience, &mut sending).await {
+                Ok(response) => break response.map_err(broken)?,
+                Err(_) if *progress.lock() == last => return Err(silent(patience)),
+                Err(_) => {}
+            }
+        };
+        let (head, body) = http::Response::from(response).into_parts();
+        let frames = stream::try_unfold(body, move |mut body| async move {
+            let frame = timeout(patience, body.frame()).await.map_err(|_| silent(patience))?;
+            Ok(frame.transpose().map_err(broken)?.map(|frame| (frame, body)))
+        });
+        Ok(HttpResponse::from_parts(head, HttpResponseBody::new(StreamBody::new(frames))))
+    }
+}
+
+fn failure(kind: HttpErrorKind, error: &(dyn Error + 'static)) -> HttpError {
+    HttpError::new_boxed(kind, chain(error).into())
+}
+
+/// The client tries both kinds again. A conditional write that had arrived then fails its condition.
+fn broken(error: reqwest::Error) -> HttpError {
+    let kind = if error.is_connect() { HttpErrorKind::Connect } else { HttpErrorKind::Request };
+    failure(kind, &error.without_url())
+}
+
+fn silent(patience: Duration) -> HttpError {
+    HttpError::new_boxed(HttpErrorKind::Timeout, format!("no answer in {patience:?}").into())
+}
+
+struct Stepped {
+    body: HttpRequestBody,
+    pending: Bytes,
+    progress: Arc<Mutex<Instant>>,
+}
+
+impl Body for Stepped {
+    type Data = Bytes;
+    type Error = HttpError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, HttpError>>> {
+        *self.progress.lock() = Instant::now();
+        while self.pending.is_empty() {
+            match ready!(Pin::new(&mut self.body).poll_frame(context)) {
+                Some(Ok(frame)) => self.pending = frame.into_data().unwrap_or_default(),
+                end => return Poll::Ready(end),
+            }
+        }
+        let step = self.pending.len().min(STEP_BYTES);
+        Poll::Ready(Some(Ok(Frame::data(self.pending.split_to(step)))))
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        SizeHint::with_exact(self.body.size_hint().lower() + self.pending.len() as u64)
+    }
+}

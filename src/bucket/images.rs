@@ -1,0 +1,97 @@
+//! Imported and pinned images, and `rm`. Writes are seen everywhere after [`Bucket::settle`].
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::content::{own_name, own_provenance};
+use super::state::{Change, Removal, State};
+use super::{Bucket, Result, layout, now};
+use crate::oci::{Digest, ImageName, Reference, RemoteName};
+use crate::store::{Arrivals, KeptImage, Pointer};
+
+const REMOVED: &str = "removed";
+
+impl Bucket {
+    /// Publishes an image whose content is in `arrivals`, on this disk or in the bucket.
+    pub async fn keep_image(&self, name: &ImageName, image: &KeptImage, arrivals: &Arrivals) -> Result<()> {
+        let keep = |state: &State| {
+            let entries = image.entries(name, |name| state.images.get(name).cloned());
+            Ok(entries.into_iter().map(|(name, image)| Change::Image(name, Some(Arc::new(image)))).collect())
+        };
+        let open = |digest| std::future::ready(arrivals.open(&digest));
+        self.publish(&image.content().cloned().collect(), open, keep).await?;
+        image.content().for_each(|digest| arrivals.cache(digest, &own_provenance(None)));
+        Ok(())
+    }
+
+    /// Their content is left to collection.
+    pub async fn drop_images(&self, names: &[ImageName]) -> Result<()> {
+        self.journal.commit(|state| Ok(dropping(state, names))).await.map(drop)
+    }
+
+    /// Drops images of one repository, and takes their tags and `content` out of every cache.
+    pub async fn remove(&self, name: &RemoteName, images: &[ImageName], content: &[Digest]) -> Result<()> {
+        let tags = images.iter().filter_map(|image| match &image.reference {
+            Reference::Tag(tag) => Some(tag.clone()),
+            Reference::Digest(_) => None,
+        });
+        let removal = Removal { at: 0, name: name.clone(), tags: tags.collect(), content: content.into() };
+        // The cache goes first, so that no replica fetches again what it has just dropped.
+        self.client.delete(removal.keys()).await?;
+        let remove = |state: &State| {
+            let at = now().max(state.removals.last().map_or(0, |last| last.at + 1));
+            Ok([dropping(state, images), vec![Change::Removal(Removal { at, ..removal.clone() })]].concat())
+        };
+        self.journal.commit(remove).await?;
+        // And again, for what other replicas wrote behind before they knew.
+        self.settle().await;
+        self.client.delete(removal.keys()).await
+    }
+
+    /// Takes off this disk those of `content` that were cached for the journal, and that it no longer needs.
+    pub async fn release(&self, content: &[Digest]) -> std::io::Result<()> {
+        let mut unused: HashSet<Digest> = content.iter().cloned().collect();
+        {
+            let state = self.journal.state();
+            let pushed =
+                state.repositories.values().flat_map(|it| it.blobs.keys().chain(it.manifests.keys()));
+            pushed
+                .chain(state.images.values().flat_map(|it| it.content()))
+                .for_each(|it| _ = unused.remove(it));
+        }
+        self.backlog.forget_tags();
+        self.store.run(move |store| unused.iter().try_for_each(|it| store.unlink(&own_name(), it))).await
+    }
+
+    /// When the last removal was made. Never waits.
+    pub fn last_removal(&self) -> u64 {
+        self.journal.state().removals.last().map_or(0, |removal| removal.at)
+    }
+
+    /// When the last removal that has been applied to this disk was made.
+    pub async fn applied_removal(&self) -> u64 {
+        self.load(REMOVED).await.unwrap_or(0)
+    }
+
+    pub async fn note_applied_removal(&self, at: u64) {
+        self.save(REMOVED, &at).await;
+    }
+
+    pub fn removals_after(&self, at: u64) -> Vec<Removal> {
+        self.journal.state().removals.iter().filter(|removal| removal.at > at).cloned().collect()
+    }
+}
+
+fn dropping(state: &State, names: &[ImageName]) -> Vec<Change> {
+    let kept = names.iter().filter(|name| state.images.contains_key(name));
+    kept.map(|name| Change::Image(name.clone(), None)).collect()
+}
+
+impl Removal {
+    pub(super) fn keys(&self) -> Vec<String> {
+        let tags = self.tags.iter().cloned().map(Pointer::Tag);
+        let pointers = tags.chain(self.content.iter().cloned().map(Pointer::Referrers));
+        let links = self.content.iter().map(|digest| layout::cached_link(&self.name, digest));
+        pointers.map(|pointer| layout::cached_pointer(&self.name, &pointer)).chain(links).collect()
+    }
+}

@@ -1,0 +1,99 @@
+//! Moves a data directory's pushed, imported and pinned content into the bucket. What the bucket has
+//! under a name already stands, so a move that was cut short is simply made again.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use anyhow::Context;
+
+use super::state::{Change, State};
+use super::{Bucket, BucketError, Result, now};
+use crate::oci::{Digest, ImageName, Repository};
+use crate::store::KeptImage;
+
+impl Bucket {
+    pub(super) async fn move_in(&self, images: Vec<(ImageName, Arc<KeptImage>)>) -> anyhow::Result<()> {
+        let repositories = self.store.run(|store| store.repositories()).await?;
+        if repositories.is_empty() && images.is_empty() {
+            return Ok(());
+        }
+        let (directory, address) = (self.store.directory().display(), &self.client.address);
+        tracing::info!(
+            repositories = repositories.len(),
+            images = images.len(),
+            "moving {directory} into {address}"
+        );
+        let moved = async {
+            for repository in &repositories {
+                self.move_repository(repository).await?;
+            }
+            for (name, image) in images {
+                self.move_image(name, image).await?;
+            }
+            Ok::<_, BucketError>(self.store.run(|store| store.set_kept_aside()).await?)
+        };
+        let aside = moved
+            .await
+            .with_context(|| format!("cannot move {directory} into {address}; it is unchanged"))?;
+        self.settle().await;
+        tracing::info!("the bucket has it all; {} is no longer used, and may be deleted", aside.display());
+        Ok(())
+    }
+
+    async fn move_repository(&self, repository: &Repository) -> Result<()> {
+        let key = repository.clone();
+        let own = self.store.run(move |store| store.pushed_content(&key)).await?;
+        own.lost.iter().for_each(
+            |it| tracing::error!(%repository, content = it, "damaged content is left out; push it again"),
+        );
+        let manifests = own.manifests.iter().map(|manifest| &manifest.digest);
+        let needed: BTreeSet<Digest> = own.blobs.iter().chain(manifests).cloned().collect();
+        // In batches, so that a move which is cut short has got somewhere.
+        for batch in own.blobs.chunks(64) {
+            let link = |it: &Digest| Change::Blob(repository.clone(), it.clone(), Some(now()));
+            let links = |_: &State| Ok(batch.iter().map(link).collect());
+            self.publish(&batch.iter().cloned().collect(), |it| self.file_on_disk(it), links).await?;
+        }
+        let add = |state: &State| {
+            let blobs = own.blobs.iter().filter(|digest| state.blob(repository, digest).is_none());
+            let blobs = blobs.map(|digest| Change::Blob(repository.clone(), digest.clone(), Some(now())));
+            let manifests = own.manifests.iter();
+            let manifests = manifests
+                .map(|it| Change::Manifest(repository.clone(), it.digest.clone(), Box::new(it.into())));
+            let theirs = state.repositories.get(repository);
+            let tags = own.tags.iter().filter(|(tag, _)| theirs.is_none_or(|it| !it.tags.contains_key(tag)));
+            let tags = tags.map(|(tag, it)| Change::Tag(repository.clone(), tag.clone(), Some(it.clone())));
+            Ok(blobs.chain(manifests).chain(tags).collect())
+        };
+        self.publish(&needed, |it| self.file_on_disk(it), add).await?;
+        for (tag, digest) in &own.tags {
+            let theirs = self.pushed_manifest(repository, &crate::oci::Reference::Tag(tag.clone()));
+            if theirs.is_some_and(|(theirs, _)| theirs != *digest) {
+                tracing::warn!("the bucket has another {repository}:{tag}; this directory's is at @{digest}");
+            }
+        }
+        Ok(())
+    }
+
+    async fn move_image(&self, name: ImageName, image: Arc<KeptImage>) -> Result<()> {
+        let place = |state: &State| match state.images.get(&name) {
+            Some(theirs) if theirs.digest != image.digest => ImageName::by_digest(&name.name, &image.digest),
+            _ => name.clone(),
+        };
+        let add = |state: &State| {
+            let entries = image.entries(&place(state), |name| state.images.get(name).cloned());
+            Ok(entries.into_iter().map(|(name, image)| Change::Image(name, Some(Arc::new(image)))).collect())
+        };
+        match self.publish(&image.content().cloned().collect(), |it| self.file_on_disk(it), add).await {
+            Err(BucketError::Missing(digest)) => {
+                tracing::error!(image = %name, %digest, "a damaged image is left out; import or pin it again");
+            }
+            result => result?,
+        }
+        let placed = place(&self.journal.state());
+        if placed != name {
+            tracing::warn!("the bucket has another {name}; this directory's is at {placed}");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,41 @@
+//! The keys that replicas must have in common. The first replica's become everyone's.
+
+use serde::{Deserialize, Serialize};
+
+use super::client::seal;
+use super::layout::SECRETS;
+use super::{Bucket, BucketError, Result};
+
+/// One of them, by its name in the bucket.
+#[derive(Clone, Copy)]
+pub enum Secret {
+    TokenKey,
+    Authority,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    value: String,
+}
+
+impl Secret {
+    fn name(self) -> &'static str {
+        match self {
+            Self::TokenKey => "token-key",
+            Self::Authority => "authority",
+        }
+    }
+}
+
+impl Bucket {
+    /// The value that all replicas use, which is `own` if the bucket had none.
+    pub async fn agree_on(&self, secret: Secret, own: &str) -> Result<String> {
+        let key = format!("{SECRETS}/{}", secret.name());
+        let mut found = self.client.read_sealed::<Stored>(&key).await?;
+        if found.is_none() {
+            self.client.replace(&key, None, seal(&Stored { value: own.into() })?).await?;
+            found = self.client.read_sealed(&key).await?;
+        }
+        found.and_then(|(stored, _)| stored).map(|stored| stored.value).ok_or(BucketError::Damaged(key))
+    }
+}

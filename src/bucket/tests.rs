@@ -1,0 +1,219 @@
+//! Replicas over one store in memory, on a paused clock, so that each interleaving is exact and repeats.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::stream;
+use object_store::memory::InMemory;
+use object_store::throttle::{ThrottleConfig, ThrottledStore};
+use proptest::prelude::*;
+use serde_json::json;
+use tempfile::TempDir;
+use tokio::time::sleep;
+
+use super::client::{Client, seal, unseal};
+use super::layout::{JOURNAL, KEPT, ObjectId};
+use super::{Bucket, BucketError, Result, journal};
+use crate::oci::{Algorithm, Digest, IMAGE_CONFIG, Manifest, Reference, Repository};
+use crate::store::{Limits, Store};
+
+/// Everything counts as old: the collector is as eager as any clock could make it.
+const EVERYTHING: u64 = u64::MAX;
+
+struct Disk(Arc<Store>, #[expect(dead_code)] TempDir);
+
+fn disk() -> Disk {
+    let directory = TempDir::new().unwrap();
+    Disk(Store::open(directory.path(), Limits::NONE).unwrap(), directory)
+}
+
+/// Each of its requests takes effect after `delay` milliseconds.
+fn client(objects: &Arc<InMemory>, delay: u64) -> Client {
+    let delay = Duration::from_millis(delay);
+    let config = ThrottleConfig {
+        wait_delete_per_call: delay,
+        wait_get_per_call: delay,
+        wait_list_per_call: delay,
+        wait_put_per_call: delay,
+        ..Default::default()
+    };
+    let objects = Arc::new(ThrottledStore::new(objects.clone(), config));
+    Client::new(objects, "s3://test/site".parse().unwrap(), Duration::from_secs(3600))
+}
+
+async fn replica(objects: &Arc<InMemory>, disk: &Disk, delay: u64) -> Arc<Bucket> {
+    let bucket = Bucket::join(client(objects, delay), &disk.0, 1 << 30, Duration::ZERO).await.unwrap();
+    bucket.journal.commit(|_| Ok(Vec::new())).await.unwrap();
+    bucket
+}
+
+fn app() -> Repository {
+    "app".parse().unwrap()
+}
+
+fn manifest_of(config: &str) -> Arc<Manifest> {
+    let digest = Digest::of(Algorithm::Sha256, config.as_bytes());
+    let config = json!({"mediaType": IMAGE_CONFIG, "digest": digest, "size": config.len()});
+    let bytes = Bytes::from(json!({"schemaVersion": 2, "config": config}).to_string());
+    Arc::new(Manifest::parse(bytes.clone(), Digest::of(Algorithm::Sha256, &bytes), None).unwrap())
+}
+
+async fn upload(bucket: &Arc<Bucket>, text: &str) -> Result<()> {
+    let bytes = stream::iter([Ok::<_, ()>(Bytes::from(text.to_owned()))]);
+    let (piece, _) = bucket.receive(bytes, Algorithm::Sha256).await?;
+    bucket.put_blob(&app(), piece.unwrap()).await
+}
+
+/// Reads the bucket alone, as a new replica would.
+async fn is_whole(objects: &Arc<InMemory>, manifest: &Manifest) -> bool {
+    let client = client(objects, 0);
+    let state = journal::read_state(&client).await.unwrap();
+    for (digest, object) in &state.objects {
+        let found = client.read(&object.id.key(), 1 << 20).await.unwrap();
+        assert!(found.is_some_and(|(bytes, _)| digest.matches(&bytes)), "the journal names a deleted object");
+    }
+    state.manifest(&app(), &Reference::Digest(manifest.digest.clone())).is_some()
+        && state.is_sound(&manifest.digest)
+        && state.lacking(&app(), manifest).is_empty()
+}
+
+#[tokio::test(start_paused = true)]
+async fn however_collection_and_a_push_interleave_the_push_is_whole_or_refused() {
+    let (disks, manifest) = ([disk(), disk()], manifest_of("config"));
+    // The client either relies on an old upload, as after a HEAD, or uploads again.
+    for uploads_again in [false, true] {
+        let mut outcomes = [0, 0];
+        // From a whole push between two steps of collection, to a whole collection between two of a push.
+        for (push_step, collection_step) in [(2, 40), (4, 10), (10, 10), (10, 4), (40, 2)] {
+            let span = 8 * push_step.max(collection_step) as i64;
+            for head_start in (-span..span).step_by(push_step.max(collection_step) as usize / 2) {
+                let objects = Arc::new(InMemory::new());
+                let pusher = replica(&objects, &disks[0], push_step).await;
+                let collector = replica(&objects, &disks[1], collection_step).await;
+                upload(&pusher, "config").await.unwrap();
+
+                let wait = |time: i64| sleep(Duration::from_millis(time.max(0) as u64));
+                let push = async {
+                    wait(head_start).await;
+                    if uploads_again {
+                        upload(&pusher, "config").await?;
+                    }
+                    pusher.put_manifest(&app(), &manifest, None).await
+                };
+                let collect = async {
+                    wait(1 - head_start).await;
+                    collector.collect(EVERYTHING).await.unwrap()
+                };
+                let is_acknowledged = tokio::join!(biased; push, collect).0.is_ok();
+                let case = (uploads_again, push_step, collection_step, head_start);
+                assert_eq!(is_whole(&objects, &manifest).await, is_acknowledged, "{case:?}");
+                collector.collect(EVERYTHING).await.unwrap();
+                assert_eq!(is_whole(&objects, &manifest).await, is_acknowledged, "{case:?}");
+                outcomes[usize::from(is_acknowledged)] += 1;
+            }
+        }
+        assert!(outcomes.iter().all(|&count| count > 10), "the race is not being run: {outcomes:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_upload_that_was_collected_before_its_commit_is_made_again_from_the_disk() {
+    let (objects, disks) = (Arc::new(InMemory::new()), [disk(), disk()]);
+    let (pusher, collector) = (replica(&objects, &disks[0], 0).await, replica(&objects, &disks[1], 0).await);
+    let bytes = stream::iter([Ok::<_, ()>(Bytes::from("config"))]);
+    let piece = pusher.receive(bytes, Algorithm::Sha256).await.unwrap().0.unwrap();
+    assert_eq!(collector.collect(EVERYTHING).await.unwrap().objects, 1);
+
+    assert!(matches!(collector.put_blob(&app(), piece.clone()).await, Err(BucketError::Unavailable(_))));
+    pusher.put_blob(&app(), piece).await.unwrap();
+    pusher.put_manifest(&app(), &manifest_of("config"), None).await.unwrap();
+    assert!(is_whole(&objects, &manifest_of("config")).await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn snapshots_keep_the_journal_short_and_lose_nothing_of_racing_writers() {
+    let (objects, disks) = (Arc::new(InMemory::new()), [disk(), disk(), disk()]);
+    let (one, other) = (replica(&objects, &disks[0], 2).await, replica(&objects, &disks[1], 3).await);
+    let absent = replica(&objects, &disks[2], 0).await;
+    let manifest = manifest_of("config");
+    upload(&one, "config").await.unwrap();
+    let tag_often = async |bucket: &Bucket, prefix: &str| {
+        for number in 0..100 {
+            let tag = format!("{prefix}{number}").parse().unwrap();
+            bucket.put_manifest(&app(), &manifest, Some(&tag)).await.unwrap();
+        }
+    };
+    tokio::join!(tag_often(&one, "a"), tag_often(&other, "b"));
+    one.collect(EVERYTHING).await.unwrap();
+
+    for bucket in [&one, &other, &absent] {
+        bucket.refresh().await.unwrap();
+        assert_eq!(bucket.pushed_tags(&app()).len(), 200);
+    }
+    assert!(one.client.size_of(JOURNAL).await.unwrap().unwrap() < 80 << 10);
+    assert_eq!(one.client.list(KEPT).await.unwrap().len(), 3, "a blob, a manifest and one snapshot");
+    assert!(is_whole(&objects, &manifest).await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_settled_write_is_seen_by_a_replica_whenever_it_last_read() {
+    let (disks, manifest) = ([disk(), disk()], manifest_of("config"));
+    for read_after in 0..12 {
+        let objects = Arc::new(InMemory::new());
+        let (writer, reader) = (replica(&objects, &disks[0], 2).await, replica(&objects, &disks[1], 1).await);
+        upload(&writer, "config").await.unwrap();
+        let write = async {
+            writer.put_manifest(&app(), &manifest, None).await.unwrap();
+            writer.settle().await;
+        };
+        let read = async {
+            sleep(Duration::from_millis(read_after)).await;
+            reader.refresh().await.unwrap();
+        };
+        tokio::join!(write, read);
+        if !reader.is_current() {
+            reader.catch_up().await;
+        }
+        assert!(reader.is_pushed(&app()), "{read_after}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_a_sound_journal_nothing_is_collected_and_no_new_one_is_begun() {
+    let (objects, disks) = (Arc::new(InMemory::new()), [disk(), disk()]);
+    let bucket = replica(&objects, &disks[0], 0).await;
+    upload(&bucket, "config").await.unwrap();
+    let (sound, _) = bucket.client.read(JOURNAL, 1 << 20).await.unwrap().unwrap();
+    let altered = String::from_utf8_lossy(&sound).replace("app", "apq");
+
+    bucket.client.write(JOURNAL, altered.into()).await.unwrap();
+    assert!(matches!(bucket.collect(EVERYTHING).await, Err(BucketError::Damaged(_))));
+    bucket.client.delete(vec![JOURNAL.into()]).await.unwrap();
+    let newcomer = Bucket::join(client(&objects, 0), &disks[1].0, 0, Duration::ZERO).await.unwrap();
+    assert!(matches!(newcomer.collect(EVERYTHING).await, Err(BucketError::Damaged(_))));
+    assert_eq!(bucket.client.list(KEPT).await.unwrap().len(), 1);
+
+    bucket.client.write(JOURNAL, sound).await.unwrap();
+    newcomer.put_manifest(&app(), &manifest_of("config"), None).await.unwrap();
+}
+
+proptest! {
+    #[test]
+    fn a_sealed_document_with_any_byte_changed_is_refused(text in ".{0,40}", place: usize, flip in 1..=255_u8) {
+        let mut bytes = seal(&text).unwrap().to_vec();
+        prop_assert_eq!(unseal::<String>(&bytes), Some(text));
+        let place = place % bytes.len();
+        bytes[place] ^= flip;
+        prop_assert_eq!(unseal::<String>(&bytes), None);
+    }
+
+    #[test]
+    fn the_name_of_an_object_reads_back(born: u64, other in "[0-9a-f+/.-]{0,50}") {
+        let id = ObjectId::new(born);
+        prop_assert_eq!(ObjectId::try_from(id.to_string()), Ok(id));
+        if let Ok(id) = ObjectId::try_from(other.clone()) {
+            prop_assert_eq!(id.to_string(), other);
+        }
+    }
+}
