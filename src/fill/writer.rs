@@ -22,7 +22,7 @@ pub struct Writer {
 impl Writer {
     /// Takes in bytes that something else has written, up to `end`.
     pub fn catch_up(&mut self, end: u64) -> io::Result<()> {
-        let mut buffer = vec![0; 256 << 10];
+        let mut buffer = vec![0; 32 << 10];
         while self.length < end {
             let length = buffer.len().min(usize::try_from(end - self.length).unwrap_or(usize::MAX));
             self.partial.spool.file.read_exact_at(&mut buffer[..length], self.length)?;
