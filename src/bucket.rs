@@ -33,7 +33,7 @@ use std::time::Duration;
 
 use self::client::Client;
 pub use self::content::own_name;
-pub use self::examine::examine;
+pub use self::examine::{check_settings, examine};
 use self::journal::Journal;
 pub use self::saved::{LastKnown, unused_bucket};
 pub use self::secrets::Secret;

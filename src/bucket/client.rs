@@ -190,6 +190,11 @@ impl Client {
         listed.try_collect().await.map_err(failed).inspect(|_| count("list"))
     }
 
+    pub async fn is_empty(&self, directory: &str) -> Result<bool> {
+        let first = self.objects.list(Some(&self.path(directory)?)).try_next().await;
+        first.map(|first| first.is_none()).map_err(failed).inspect(|_| count("list"))
+    }
+
     pub async fn delete(&self, keys: Vec<String>) -> Result<()> {
         let paths = keys.iter().map(|key| self.path(key)).collect::<Result<Vec<_>>>()?;
         let mut deleted = self.objects.delete_stream(stream::iter(paths).map(Ok).boxed());

@@ -5,7 +5,7 @@
 
 use std::collections::HashSet;
 
-use super::layout::{KEPT, ObjectId, UPLOADS};
+use super::layout::{self, KEPT, ObjectId, UPLOADS};
 use super::state::{Change, State};
 use super::{Bucket, Result, now};
 use crate::oci::Digest;
@@ -73,7 +73,7 @@ impl Bucket {
         self.client.delete(dead.iter().map(|(id, _)| id.key()).collect()).await?;
 
         let idle = self.client.list(UPLOADS).await?.into_iter().filter(|upload| upload.written < before);
-        let idle: Vec<_> = idle.map(|upload| format!("{UPLOADS}/{}", upload.name)).collect();
+        let idle: Vec<_> = idle.flat_map(|upload| upload.name.parse()).map(layout::upload).collect();
         let collected = Collected {
             objects: dead.len(),
             bytes: dead.iter().map(|(_, size)| size).sum(),

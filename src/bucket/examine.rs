@@ -1,4 +1,4 @@
-//! What `doctor` finds out about a bucket. It leaves nothing in it.
+//! What `check` and `doctor` find out about a bucket. They leave nothing in it.
 
 use std::time::{Duration, Instant};
 
@@ -10,13 +10,18 @@ use crate::config::BucketAddress;
 use crate::diagnosis::Check;
 use crate::upstream::CHECK_DEADLINE;
 
+/// Dials nothing.
+pub fn check_settings(address: &BucketAddress) -> anyhow::Result<()> {
+    Client::from_env(address, Duration::ZERO).map(drop)
+}
+
 pub async fn examine(address: &BucketAddress, patience: Duration) -> Vec<Check> {
     let client = match Client::from_env(address, patience) {
         Ok(client) => client,
         Err(error) => return vec![Check::failed("settings", error, "correct that variable")],
     };
     let began = Instant::now();
-    if let Err(error) = client.list(UPLOADS).await {
+    if let Err(error) = client.is_empty(UPLOADS).await {
         return vec![Check::failed("access", &error, advice(&error))];
     }
     let took = began.elapsed();
@@ -41,7 +46,7 @@ pub async fn examine(address: &BucketAddress, patience: Duration) -> Vec<Check> 
             ),
             Err(error) => Check::failed("format", &error, advice(&error)),
         },
-        Err(error) => Check::failed("format", error, "use a newer pullgate, or another prefix"),
+        Err(error) => Check::failed("format", error, "name another prefix in --bucket"),
     });
     checks.push(match layout::check_conditional_writes(&client).await {
         Ok(()) => Check::ok("conditional writes", "If-None-Match and If-Match are enforced"),

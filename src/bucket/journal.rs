@@ -16,7 +16,8 @@ use super::state::{Change, State};
 use super::{BucketError, Result, now};
 use crate::store::Store;
 
-/// Every commit rewrites the journal, so beyond this many bytes of new entries a snapshot is made.
+/// Every commit rewrites the journal, so beyond this many bytes of new entries a snapshot is made. So it
+/// is while one huge entry lingers.
 const TAIL_BYTES: usize = 32 << 10;
 /// The longest pause after losing a race to another writer.
 const CONFLICT_PAUSE_MILLISECONDS: u64 = 40;
@@ -204,7 +205,8 @@ impl Journal {
                     return Ok(false);
                 }
                 let (mut head, version) = known.clone();
-                let is_long = seal(&&head.entries[head.covered..])?.len() > TAIL_BYTES;
+                let is_long = seal(&&head.entries[head.covered..])?.len() > TAIL_BYTES
+                    || seal(&head)?.len() > 4 * TAIL_BYTES;
                 let snapshot = is_long.then(|| seal(&*self.state())).transpose()?;
                 drop(known);
 

@@ -85,8 +85,27 @@ pub fn cached_pointer(name: &RemoteName, pointer: &Pointer) -> String {
     }
 }
 
-/// Whether the bucket has been set up. Fails if it has another format.
+/// Whether the bucket has been set up. Fails if it has another format, or has none and has objects
+/// where pullgate would collect them.
 pub async fn has_format(client: &Client) -> Result<bool> {
+    if read_format(client).await? {
+        return Ok(true);
+    }
+    for directory in [CACHE, KEPT, UPLOADS] {
+        if !client.is_empty(directory).await? {
+            // Another replica may have set it up just now.
+            let why =
+                format!("it has no {FORMAT} but has objects under {directory}/, which pullgate would delete");
+            return read_format(client)
+                .await?
+                .then_some(true)
+                .ok_or(BucketError::Unusable(why + "; use another prefix"));
+        }
+    }
+    Ok(false)
+}
+
+async fn read_format(client: &Client) -> Result<bool> {
     let Some((bytes, _)) = client.read(FORMAT, 1 << 20).await? else { return Ok(false) };
     match String::from_utf8_lossy(&bytes).trim() {
         VERSION => Ok(true),
@@ -103,7 +122,7 @@ pub async fn write_format(client: &Client) -> Result<()> {
 
 /// Some servers accept the conditions and ignore them, which would lose pushes without a sign.
 pub async fn check_conditional_writes(client: &Client) -> Result<()> {
-    let key = upload(Uuid::new_v4());
+    let key = format!("probe-{}", Uuid::new_v4());
     let attempt = async {
         let write = async |expected: Option<&Version>, text: &'static str| {
             client.replace(&key, expected, text.into()).await

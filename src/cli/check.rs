@@ -46,7 +46,7 @@ pub fn run(args: Args, mut warnings: Vec<String>) -> Result<()> {
 }
 
 /// Each thing that `serve` loads before it listens, with the warnings that it would log.
-fn load(flags: ServeFlags) -> [Result<Vec<String>>; 6] {
+fn load(flags: ServeFlags) -> [Result<Vec<String>>; 7] {
     let (routing, security) = (&flags.routing, &flags.security);
     let exposure =
         |registries| flags.exposure(&registries).into_iter().chain(flags.dropped_login()).map(str::to_owned);
@@ -58,6 +58,7 @@ fn load(flags: ServeFlags) -> [Result<Vec<String>>; 6] {
         security.client_authorities().map(|_| Vec::new()),
         security.htpasswd.as_deref().map_or(Ok(Vec::new()), |path| Ok(Users::load(path)?.1)),
         flags.peers.peer_secret_file.as_deref().map(read_peer_secrets).transpose().map(|_| Vec::new()),
+        flags.bucket().bucket.as_ref().map(crate::bucket::check_settings).transpose().map(|_| Vec::new()),
         Settings::load(flags).map(|_| Vec::new()),
     ]
 }

@@ -196,6 +196,14 @@ fn mistakes_in_the_settings_are_named_and_no_key_is_shown() {
     let with = |name, value: &str| fleet.launch().env(name, value);
     assert_mentions(&with("AWS_ALLOW_HTTP", "").refusal(), &["AWS_ALLOW_HTTP=true"]);
     assert_mentions(&with("AWS_SECRET_ACCESS_KEY", "").refusal(), &["AWS_*", "SecretAccessKey"]);
+    assert!(!with("AWS_ALLOW_HTTP", "").cli("check").output().unwrap().status.success());
+    fleet.launch().run("check");
+    let secret = fleet.launch();
+    let peered = secret
+        .clone()
+        .args(["--peer", "127.0.0.1:1", "--peer-secret-file"])
+        .arg(secret.write("secret", "s".repeat(40)));
+    assert_mentions(&peered.refusal(), &["--bucket and --peer"]);
     let with_login = format!("http://me:hunter2@{}", fleet.bucket.server);
     let refusals = [
         with("AWS_ENDPOINT_URL", &with_login).refusal(),

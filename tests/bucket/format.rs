@@ -53,3 +53,14 @@ fn a_newer_format_is_refused_and_left_alone() {
     assert_mentions(&fleet.launch().refusal(), &["pullgate bucket 2", "use a newer pullgate"]);
     assert_eq!(fleet.bucket.list("").len(), 1);
 }
+
+#[test]
+fn a_prefix_with_somebody_elses_objects_where_collection_looks_is_refused() {
+    let fleet = Fleet::new();
+    fleet.bucket.write("photos/cat", "cat");
+    fleet.bucket.write("uploads/dog", "dog");
+    assert_mentions(&fleet.launch().refusal(), &["under uploads/", "use another prefix"]);
+    assert_eq!(fleet.bucket.list("").len(), 2);
+    fleet.bucket.delete("uploads/dog");
+    fleet.replica().repo(MINE).push("v1", &fleet.image);
+}
