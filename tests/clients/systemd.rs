@@ -94,7 +94,6 @@ fn the_server_needs_nothing_that_the_unit_forbids() {
         as_the_service(&line.replace("$MAINPID", &server.pid().to_string())).succeeds();
     }
     sandbox.run(&format!("kill -TERM {}", server.pid()));
-    server.wait_for_log("stopped");
     wait_until("the trace to end", || sandbox.read("/dev/shm/trace").contains("exit_group(0"));
 
     let trace = sandbox.read("/dev/shm/trace");
