@@ -115,8 +115,9 @@ impl Client {
         let memory = self.memory.acquire_many(length.min(MEMORY_BYTES) as u32).await;
         let (memory, file) = (memory.map_err(std::io::Error::other)?, file.clone());
         let read = blocking(move || {
-            let mut bytes = vec![0; length];
-            file.read_exact_at(&mut bytes, start).map(|()| bytes.into())
+            // The allocator would keep freed buffers of this size for each thread that has had one.
+            let mut bytes = memmap2::MmapMut::map_anon(length)?;
+            file.read_exact_at(&mut bytes, start).map(|()| Bytes::from_owner(bytes))
         });
         Ok((read.await?, memory))
     }

@@ -8,7 +8,7 @@ use crate::support::{Fault, Fleet, cached_key, metric, wait_until_bucket_is};
 
 #[test]
 fn a_miss_looks_in_the_bucket_before_the_upstream() {
-    let fleet = Fleet::serving(Image::seeded("large", &[9 * MIB, KIB]));
+    let fleet = Fleet::serving(Image::seeded("large", &[9 * MIB, KIB, 0]));
     let (one, other) = (fleet.replica(), fleet.replica());
     hub(&one, APP).pull("v1", &fleet.image);
     fleet.wait_until_shared();

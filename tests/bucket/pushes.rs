@@ -77,6 +77,16 @@ fn an_upload_as_docker_makes_it_is_written_once_and_a_wrong_digest_is_refused_an
 }
 
 #[test]
+fn memory_does_not_grow_with_an_upload() {
+    let gate = Fleet::new().replica();
+    gate.repo(MINE).upload(&Blob::seeded("warm-up", MIB)).has_status(201);
+    let before = gate.peak_memory();
+    gate.repo(MINE).upload(&Blob::seeded("large", 128 * MIB)).has_status(201);
+    let growth = gate.peak_memory() - before;
+    assert!(growth < 64 * MIB, "grew by {growth} bytes");
+}
+
+#[test]
 fn of_two_chunks_for_one_place_on_two_replicas_one_is_refused() {
     let fleet = Fleet::new();
     let ((slow, relay), fast) = (fleet.relayed(&[]), fleet.replica());
