@@ -128,4 +128,13 @@ fn a_data_directory_moves_into_the_bucket_with_its_cache_and_its_ca() {
     moved.repo(MINE).manifest("v1").has_status(404);
     moved.stop();
     assert_mentions(&old.launch().remarks("ls"), &["was a replica of", &fleet.bucket.url()]);
+
+    // The way back.
+    let entries = std::fs::read_dir(old.data_dir()).unwrap().map(|entry| entry.unwrap().path());
+    let aside = entries.into_iter().find(|path| path.to_string_lossy().contains("/moved-")).unwrap();
+    std::fs::rename(aside, old.data_dir().join("kept")).unwrap();
+    old.restart();
+    old.repo(MINE).pull_index("v1", &index);
+    hub(&old, APP).pull("pinned", &pinned);
+    old.launch().run("verify");
 }
