@@ -10,7 +10,7 @@ use testkit::{Client, Image, assert_mentions, wait_until};
 
 use crate::support::{
     DirectRegistry, GREETING, PEER_SECRET, RANCHER_IMAGE, Upstream, assert_servers_are_confined, install,
-    rollout_status, run_pod, start_cluster,
+    rollout_status, run_pod, servers, start_cluster,
 };
 
 const LOCAL_PORT: &str = "http://127.0.0.1:5050/healthz";
@@ -43,9 +43,7 @@ fn nodes_pull_through_it_from_install_to_uninstall() {
     assert!(first.reaches(LOCAL_PORT) && !second.reaches(&format!("http://{}:5050/healthz", first.address)));
     assert!(TcpStream::connect((first.address.as_str(), 5050)).is_err());
 
-    for pod in cluster.get("pods")["items"].as_array().unwrap() {
-        let server =
-            Client::new(format!("{}:5000", pod["status"]["podIP"].as_str().unwrap()).parse().unwrap());
+    for server in servers(&cluster) {
         wait_until("the pods to find each other", || {
             String::from_utf8_lossy(&server.get("/metrics").body).contains("pullgate_peers{state=\"up\"} 1")
         });

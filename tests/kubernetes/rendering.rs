@@ -105,7 +105,7 @@ fn every_variable_and_every_flag_in_the_schema_is_one_of_serve() {
     let flags: Vec<_> =
         help.lines().filter_map(|line| line.trim().strip_prefix("--")?.split(' ').next()).collect();
     let names = |object: &Value| object.as_object().unwrap().keys().cloned().collect::<Vec<_>>();
-    let variables = VARIANTS.into_iter().take(3).flat_map(|variant| names(&render(variant).variables()));
+    let variables = VARIANTS.into_iter().flat_map(|variant| names(&render(variant).variables()));
     let set =
         variables.filter_map(|name| Some(name.strip_prefix("PULLGATE_")?.to_lowercase().replace('_', "-")));
     for flag in set.chain(names(&read_json("values.schema.json")["properties"]["flags"]["properties"])) {

@@ -1,15 +1,16 @@
 //! The chart's site mode, under the `restricted` Pod Security level.
 
 use std::fs::{self, File};
+use std::net::IpAddr;
 use std::process::Command;
 
 use serde_json::{Value, json};
-use testkit::real::{Cluster, Run, Sandbox};
-use testkit::{Client, Image, Launch, TestCa, basic, wait_until};
+use testkit::real::{Cluster, Minio, Run, Sandbox};
+use testkit::{Client, Image, Launch, ReservedPort, TestCa, assert_mentions, basic, wait_until};
 
 use crate::support::{
     GREETING, RANCHER_IMAGE, Upstream, assert_servers_are_confined, install, rollout_status, run_pod,
-    start_cluster,
+    servers, start_cluster,
 };
 
 const USER: u32 = 1000680000;
@@ -97,4 +98,55 @@ fn an_offline_mirror_takes_an_import_feeds_a_node_and_takes_pushes_once_they_are
 
     sandbox.run("helm uninstall pullgate");
     assert_eq!(cluster.get("persistentvolumeclaim/pullgate")["metadata"].get("deletionTimestamp"), None);
+}
+
+#[test]
+fn replicas_share_a_bucket_outlive_their_disks_and_are_evicted_one_at_a_time() {
+    let sandbox = Sandbox::enter();
+    let cluster = start_cluster(&sandbox, 1, "restricted");
+    let upstream = Upstream::start();
+    let minio = Minio::start_on(ReservedPort::on(Sandbox::ADDRESS.parse::<IpAddr>().unwrap()));
+    let bucket = minio.prefix();
+    let keys = bucket.variables().into_iter().filter(|(name, _)| name.contains("KEY"));
+    let keys: String = keys.map(|(name, value)| format!(" --from-literal {name}={value}")).collect();
+    cluster.kubectl(&format!("create secret generic keys {keys}"));
+
+    let mut values = site_values();
+    values["registries"] = json!({ "yaml": upstream.registries() });
+    values["site"]["push"] = true.into();
+    values["site"]["replicas"] = 2.into();
+    let endpoint = format!("http://{}", bucket.server);
+    values["site"]["bucket"] =
+        json!({ "url": bucket.url(), "size": "1GiB", "endpoint": endpoint, "existingSecret": "keys" });
+    let site = roll_out(&sandbox, &cluster, &values);
+    let pushed = Image::small("mine");
+    site.repo("mine").push("1", &pushed);
+    site.repo("rancher/greeter").pull("1", &upstream.image);
+    drop(upstream.registry);
+
+    cluster.wait_for("poddisruptionbudget/pullgate", "jsonpath={.status.disruptionsAllowed}=1");
+    let old = cluster.kubectl("get pods --output name");
+    let eviction = |pod: &str| {
+        let name = pod.trim_start_matches("pod/");
+        let request = json!({ "apiVersion": "policy/v1", "kind": "Eviction", "metadata": { "name": name } });
+        sandbox.write("eviction.json", request.to_string());
+        let path = format!("/api/v1/namespaces/pullgate/pods/{name}/eviction");
+        sandbox.command(&format!("kubectl create --raw {path} --filename eviction.json"))
+    };
+    let (first, second) = old.split_once('\n').unwrap();
+    // So that no replacement can make room in the budget.
+    cluster.kubectl("cordon node-1");
+    eviction(first).succeeds();
+    assert_mentions(&eviction(second).fails(), &["disruption budget"]);
+    cluster.kubectl("uncordon node-1");
+    cluster.kubectl(&format!("delete --ignore-not-found {first} {second}"));
+
+    rollout_status(&sandbox, "deployment").succeeds();
+    cluster.wait_for("pods --all", "condition=Ready");
+    let replicas = servers(&cluster);
+    assert_eq!(replicas.len(), 2);
+    for replica in replicas {
+        replica.repo("mine").pull("1", &pushed);
+        replica.repo("rancher/greeter").pull("1", &upstream.image);
+    }
 }

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use serde_json::{Value, json};
 use testkit::real::images::{ARCHITECTURE, greeter};
 use testkit::real::{Cluster, DockerRegistry, Dockerd, Node, Run, Sandbox, find_program};
-use testkit::{Image, TestCa};
+use testkit::{Client, Image, TestCa};
 
 pub const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
 pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/chart");
@@ -114,6 +114,12 @@ pub fn run_pod(cluster: &Cluster, node: &Node) -> String {
     let output = cluster.kubectl("logs --namespace default greeter");
     cluster.kubectl("delete --namespace default pod/greeter");
     output
+}
+
+/// A client of each pod, at its own address.
+pub fn servers(cluster: &Cluster) -> Vec<Client> {
+    let addresses = cluster.kubectl("get pods --output jsonpath={.items[*].status.podIP}");
+    addresses.split(' ').map(|address| Client::new(format!("{address}:5000").parse().unwrap())).collect()
 }
 
 /// A field of the status of the one process in a pod's container `pullgate`.
