@@ -226,6 +226,32 @@ fn any_release_name_gives_valid_and_distinct_service_names() {
     }
 }
 
+/// `key:` with nothing after it removes the chart's default.
+#[test]
+fn a_value_left_empty_is_refused_by_name_or_renders_whole() {
+    fn paths(prefix: &str, values: &Value) -> Vec<String> {
+        let entries = values.as_object().into_iter().flatten().filter(|(key, _)| !key.contains('.'));
+        let with_children =
+            |(key, value)| [vec![format!("{prefix}{key}")], paths(&format!("{prefix}{key}."), value)];
+        entries.flat_map(with_children).flatten().collect()
+    }
+    for path in paths("", &read_json("values.yaml")) {
+        let mode = if path.starts_with("site.") { "site" } else { "daemonset" };
+        let values = format!("mode={mode},registries.yaml=mirrors:,serviceMonitor.enabled=true,{path}=null");
+        let output = template(&format!("--set {values}")).output().unwrap();
+        let [rendered, complaint] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+        if output.status.success() {
+            assert!(
+                ["null", "<nil>", "%!"].iter().all(|hole| !rendered.contains(hole)),
+                "{path}: {rendered}"
+            );
+        } else {
+            assert!(!complaint.contains("executing"), "{path}: {complaint}");
+            assert_mentions(&complaint, &[path.rsplit('.').next().unwrap()]);
+        }
+    }
+}
+
 #[test]
 fn mistakes_are_refused_by_name() {
     for (values, named) in [

@@ -19,7 +19,7 @@
 {{- define "pullgate.flags" -}}
 {{- $name := include "pullgate.name" . }}
 {{- $secrets := include "pullgate.secrets" . | fromJson }}
-{{- $flags := deepCopy .Values.flags | merge (dict "listen" ":5000" "cache-size" .Values.cacheSize) }}
+{{- $flags := .Values.flags | default dict | deepCopy | merge (dict "listen" ":5000" "cache-size" .Values.cacheSize) }}
 {{- if $secrets.registries }}
 {{- $_ := set $flags "registries" "/etc/pullgate/registries/registries.yaml" }}
 {{- end }}
@@ -65,7 +65,7 @@
 name: {{ last . }}
 image: {{ include "pullgate.image" (first .) | quote }}
 terminationMessagePolicy: FallbackToLogsOnError
-resources: {{- toYaml (first .).Values.resources | nindent 2 }}
+resources: {{- (first .).Values.resources | default dict | toYaml | nindent 2 }}
 {{- end }}
 
 {{- define "pullgate.unprivileged" -}}
@@ -100,9 +100,9 @@ affinity: {{- toYaml . | nindent 2 }}
 {{- end }}
 
 {{- define "pullgate.serverMetadata" -}}
-labels: {{- merge (include "pullgate.serverSelector" . | fromYaml) .Values.podLabels | toYaml | nindent 2 }}
+labels: {{- merge (include "pullgate.serverSelector" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 2 }}
 annotations:
-  {{- merge (dict "kubectl.kubernetes.io/default-container" "pullgate") .Values.podAnnotations | toYaml | nindent 2 }}
+  {{- merge (dict "kubectl.kubernetes.io/default-container" "pullgate") (.Values.podAnnotations | default dict) | toYaml | nindent 2 }}
 {{- end }}
 
 {{/* The server's container, without its ports. Its store is the volume named data. */}}
@@ -117,7 +117,7 @@ env:
         fieldPath: status.podIP
   {{- include "pullgate.flags" . | trim | nindent 2 }}
   {{- with .Values.site.bucket }}
-  {{- $plain := and (hasPrefix "http://" .endpoint) "true" }}
+  {{- $plain := and (.endpoint | default "" | hasPrefix "http://") "true" }}
   {{- range $variable, $value := dict "AWS_ENDPOINT_URL" .endpoint "AWS_ALLOW_HTTP" $plain "AWS_REGION" .region }}
   {{- if $value }}
   - name: {{ $variable }}

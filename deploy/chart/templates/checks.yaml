@@ -26,11 +26,11 @@
   (list "site.bucket needs site.bucket.url" $bucket .site.bucket.url)
   (list "site.replicas above 1 needs site.bucket.url, which holds what they share" (gt (int .site.replicas) 1) .site.bucket.url)
   (list "site.service.nodePort needs the type NodePort or LoadBalancer" .site.service.nodePort (ne .site.service.type "ClusterIP"))
-  (list "mode=daemonset needs podSecurityContext.runAsUser, to give it the cache" (not $site) .podSecurityContext.runAsUser) }}
+  (list "mode=daemonset needs podSecurityContext.runAsUser, to give it the cache" (not $site) (.podSecurityContext).runAsUser) }}
 {{- if and (index $need 1) (not (last $need)) }}{{ fail (first $need) }}{{ end }}
 {{- end }}
 
-{{- range splitList "\n" .peers.secret }}
+{{- range .peers.secret | default "" | splitList "\n" }}
 {{- if and (trim .) (lt (len (trim .)) 16) }}{{ fail "each line of peers.secret needs at least 16 characters" }}{{ end }}
 {{- end }}
 

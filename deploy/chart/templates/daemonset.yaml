@@ -20,13 +20,13 @@ spec:
       initContainers:
         - {{ include "pullgate.rootStep" (list . "own-cache" (list "CHOWN" "DAC_OVERRIDE" "FOWNER")) | indent 10 | trim }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
-          args: [chart, own-cache, /var/lib/registry, {{ int64 .Values.podSecurityContext.runAsUser | quote }}]
+          args: [chart, own-cache, /var/lib/registry, {{ int64 (.Values.podSecurityContext).runAsUser | quote }}]
           volumeMounts:
             - name: data
               mountPath: /var/lib/registry
         {{- if $setsUp }}
         - {{ include "pullgate.setupStep" (list . "apply") | indent 10 | trim }}
-            - --address={{ $node.expose | ternary "[$(NODE_IP)]" "127.0.0.1" }}:{{ $node.port }}
+            - --address={{ not $node.expose | ternary "127.0.0.1" "[$(NODE_IP)]" }}:{{ $node.port }}
             {{- if $node.standby }}
             - --standby=[$({{ include "pullgate.name" . | replace "-" "_" | upper }}_SERVICE_HOST)]:5000
             {{- end }}

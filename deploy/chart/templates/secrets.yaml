@@ -1,6 +1,6 @@
 {{- with .Values }}
 {{- $secrets := dict
-  "registries" (and .registries.yaml (merge (dict "registries.yaml" .registries.yaml) .registries.files))
+  "registries" (and .registries.yaml (merge (dict "registries.yaml" .registries.yaml) (.registries.files | default dict)))
   "peers" (and .peers.secret (dict "secret" .peers.secret))
   "users" (and .site.htpasswd.users (dict "htpasswd" .site.htpasswd.users)) }}
 {{- range $suffix, $files := $secrets }}

@@ -3,7 +3,7 @@
 {{- $metadata := include "pullgate.metadata" (list $ "" $.Values.mode) | fromYaml }}
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
-metadata: {{- merge $metadata (dict "labels" .labels) | toYaml | nindent 2 }}
+metadata: {{- merge $metadata (dict "labels" (.labels | default dict)) | toYaml | nindent 2 }}
 spec:
   selector:
     matchLabels: {{- include "pullgate.serverSelector" $ | nindent 6 }}
