@@ -147,7 +147,7 @@ fn load_upstreams(
     routing: &RoutingFlags,
     dial: &DialFlags,
 ) -> anyhow::Result<(Arc<Resolver>, Arc<Upstreams>)> {
-    let watched = crate::server::routing(routing)?;
+    let watched = Resolver::following(routing)?;
     // No log has been started, and a warning is often the very answer that is being looked for.
     routing.load()?.1.iter().for_each(|warning| eprintln!("warning: {warning}"));
     let resolver = watched.get().clone();

@@ -1,9 +1,11 @@
 //! Decides what a requested name means: a repository of this registry, or an ordered list of
-//! endpoints to ask. It does no I/O.
+//! endpoints to ask. Deciding takes no I/O.
 
 use std::sync::Arc;
 
-use crate::config::{Endpoint, ImagePattern, Mirror, Pattern, Registries, RoutingFlags, Scheme};
+use crate::config::{
+    Endpoint, ImagePattern, Mirror, Pattern, Registries, RoutingFlags, Scheme, Watched, hostname,
+};
 use crate::oci::{Host, Invalid, Name, RemoteName, Repository};
 
 /// The parts of a request that choose a registry.
@@ -116,6 +118,15 @@ impl Resolver {
             deny: flags.deny.clone(),
             no_default_endpoint: flags.no_default_endpoint,
         }
+    }
+
+    /// One that is replaced whenever the files behind `flags` change.
+    pub fn following(flags: &RoutingFlags) -> anyhow::Result<Arc<Watched<Self>>> {
+        let flags = flags.clone();
+        Watched::new("registries", move || {
+            let (registries, warnings) = flags.load()?;
+            Ok((Self::new(&flags, registries, hostname()), warnings))
+        })
     }
 
     /// Whether the operator has given this server that name, or sends a registry's traffic to it.

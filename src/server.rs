@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use crate::access::Access;
 use crate::api::{Api, Board};
 use crate::bucket::Bucket;
-use crate::config::{Reload, RoutingFlags, Settings, Size, TlsMode, Users, Watched, hostname};
+use crate::config::{Reload, Settings, Size, TlsMode, Users, Watched, hostname};
 use crate::fill::Fills;
 use crate::listen::{self, Authority, Protocol, Server, Tls};
 use crate::nearby::Nearby;
@@ -39,7 +39,7 @@ const FILE_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Serves until SIGTERM or SIGINT.
 pub fn run(settings: &Settings) -> Result<()> {
-    let routing = routing(&settings.flags.routing)?;
+    let routing = Resolver::following(&settings.flags.routing)?;
     let store = Store::open(&settings.data_dir, Limits::from(&settings.flags.cache))?;
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .max_blocking_threads(MAX_BLOCKING_THREADS)
@@ -113,15 +113,6 @@ async fn serve(settings: &Settings, store: &Arc<Store>, routing: &Arc<Watched<Re
         () = stop_signal() => tracing::warn!("stopped with requests in progress, on a second signal"),
     }
     Ok(())
-}
-
-/// Where names are pulled from, following the files that say so.
-pub fn routing(flags: &RoutingFlags) -> Result<Arc<Watched<Resolver>>> {
-    let flags = flags.clone();
-    Watched::new("registries", move || {
-        let (registries, warnings) = flags.load()?;
-        Ok((Resolver::new(&flags, registries, hostname()), warnings))
-    })
 }
 
 async fn follow_files(configuration: Vec<Arc<dyn Reload>>, mut hang_up: Signal) {

@@ -12,6 +12,7 @@ use crate::bucket::{Bucket, unused_bucket};
 use crate::config::{BucketFlags, DEFAULT_CACHE_SIZE, FetchFlags, Size, Watched};
 use crate::fill::Fills;
 use crate::pull::{Policy, Puller};
+use crate::resolve::Resolver;
 use crate::store::{Limits, Store};
 use crate::upstream::Upstreams;
 
@@ -34,7 +35,7 @@ impl Alone {
         let _inside = runtime.enter();
         let mut warnings = fetch.map(|flags| flags.routing.load()).transpose()?.unwrap_or_default().1;
         let resolver = match fetch {
-            Some(flags) => crate::server::routing(&flags.routing)?,
+            Some(flags) => Resolver::following(&flags.routing)?,
             None => Watched::new("registries", || Ok(Default::default()))?,
         };
         let timeout = fetch.map_or(Duration::ZERO, |flags| flags.dial.upstream_timeout);
