@@ -9,6 +9,7 @@ mod bucket;
 mod buffer;
 mod bundle;
 mod cli;
+mod clock;
 mod config;
 mod diagnosis;
 mod fill;

@@ -36,7 +36,6 @@ pub use self::arrivals::Arrivals;
 pub use self::blobs::{Provenance, StoredBlob};
 pub use self::files::write_private;
 pub use self::handover::Used;
-pub use self::history::seconds_now;
 pub use self::inspect::{Holding, Inspection, Share};
 pub use self::intake::Intake;
 pub use self::kept::{Keeping, KeptImage, Referrer};

@@ -11,8 +11,8 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
 use super::Login;
+use crate::clock::seconds_now;
 use crate::config::Secret;
-use crate::store::seconds_now;
 
 /// Some clients do not renew a token during a push, which can be long.
 pub const TOKEN_LIFETIME: Duration = Duration::from_secs(6 * 3600);

@@ -16,8 +16,8 @@ use super::names::{ATTACHMENT_NAME, ATTACHMENT_SUBJECT, CONTAINERD_NAME, REF_NAM
 use super::report::{Meter, Report, Watched, some_of};
 use super::tree::Image;
 use super::{Inventory, Job};
+use crate::clock::seconds_now;
 use crate::oci::{Algorithm, Digest, Hasher, INDEX, ImageName, RemoteName};
-use crate::store::seconds_now;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Selection {

@@ -104,7 +104,7 @@ fn push_time(text: &mut String) {
     thread_local! {
         static LAST: RefCell<(u128, String)> = const { RefCell::new((u128::MAX, String::new())) };
     }
-    let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    let since_1970 = crate::clock::since_1970();
     LAST.with_borrow_mut(|(millis, formatted)| {
         if std::mem::replace(millis, since_1970.as_millis()) != since_1970.as_millis() {
             *formatted = humantime::format_rfc3339_millis(SystemTime::UNIX_EPOCH + since_1970).to_string();

@@ -1,7 +1,7 @@
 //! Tags and lists of referrers: names whose manifest the upstream may change.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Instant;
 
 use futures_util::future::Either;
 use tokio::time::timeout_at;
@@ -9,6 +9,7 @@ use tokio::time::timeout_at;
 use super::held::HeldTag;
 use super::manifests::{Fetched, Wanted};
 use super::{Call, Outcome, PullError, Puller};
+use crate::clock::seconds_now;
 use crate::nearby::{Place, Source, Tagged, When, upstream_or};
 use crate::oci::{Algorithm, Digest, INDEX, Manifest, Reference, RemoteName, Repository, Tag};
 use crate::resolve::Route;
@@ -234,6 +235,6 @@ fn record_of(manifest: &Manifest, route: &Route, rewritten: &Repository) -> TagR
         digest: manifest.digest.clone(),
         rewritten: rewritten.clone(),
         source: format!("{}/{}", route.endpoint, route.repository),
-        since: SystemTime::UNIX_EPOCH.elapsed().unwrap_or(Duration::ZERO).as_secs(),
+        since: seconds_now(),
     }
 }

@@ -11,7 +11,8 @@ use super::files::{self, Durability};
 use super::layout::{Layout, Tier, each_name, tag_from_file};
 use super::ledger::{Item, Moment};
 use super::pushed::read_tag;
-use super::{Pointer, Store, TagRecord, cache_cost, seconds_now};
+use super::{Pointer, Store, TagRecord, cache_cost};
+use crate::clock::seconds_now;
 use crate::oci::{Digest, Manifest, Reference, RemoteName, Repository, Tag};
 
 /// Something in the cache.

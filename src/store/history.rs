@@ -4,13 +4,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::time::SystemTime;
 
 use dashmap::DashMap;
 use serde::{Deserialize, Serialize};
 
 use super::Store;
 use super::files::{self, Durability};
+use crate::clock::seconds_now;
 use crate::oci::{Digest, ImageName};
 
 /// A runtime's pull of a multi-platform image takes three entries.
@@ -44,10 +44,6 @@ struct Saved {
     pulls: BTreeMap<String, Pull>,
     misses: BTreeMap<String, u64>,
     dropped: u64,
-}
-
-pub fn seconds_now() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
 }
 
 /// Drops the oldest eighth of a full map, and returns the latest time among those.
