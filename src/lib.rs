@@ -12,6 +12,7 @@ mod cli;
 mod clock;
 mod config;
 mod diagnosis;
+mod files;
 mod fill;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]

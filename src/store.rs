@@ -6,7 +6,6 @@
 mod arrivals;
 mod blobs;
 mod collect;
-mod files;
 mod handover;
 mod history;
 mod inspect;
@@ -27,14 +26,16 @@ mod uploads;
 
 use std::collections::HashSet;
 use std::fs::File;
+use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
 use dashmap::{DashMap, DashSet};
 use parking_lot::{Mutex, MutexGuard, RwLock};
+use tempfile::NamedTempFile;
 
 pub use self::arrivals::Arrivals;
 pub use self::blobs::{Provenance, StoredBlob};
-pub use self::files::write_private;
 pub use self::handover::Used;
 pub use self::inspect::{Holding, Inspection, Share};
 pub use self::intake::Intake;
@@ -49,6 +50,8 @@ pub use self::space::{Limits, disk_space};
 pub use self::survey::{Hold, cache_cost};
 pub use self::tags::{Pointer, TagRecord};
 pub use self::uploads::{Upload, UploadError};
+pub use crate::files::write_private;
+use crate::files::{self, Durability};
 use crate::oci::{Digest, Repository};
 
 pub struct Store {
@@ -84,8 +87,16 @@ impl Store {
         crate::task::blocking(move || work(&store))
     }
 
-    pub fn directory(&self) -> &std::path::Path {
+    pub fn directory(&self) -> &Path {
         self.layout.root()
+    }
+
+    fn stage(&self, bytes: &[u8]) -> io::Result<NamedTempFile> {
+        files::stage_in(&self.layout.staging(), bytes, 0o666)
+    }
+
+    fn write_file(&self, path: &Path, bytes: &[u8], durability: Durability) -> io::Result<()> {
+        files::install(self.stage(bytes)?, path, durability)
     }
 
     fn lock_blob(&self, digest: &Digest) -> MutexGuard<'_, ()> {

@@ -13,8 +13,8 @@ use rcgen::{
 use time::{Duration, OffsetDateTime};
 
 use crate::config::Identity;
+use crate::files::write_private;
 use crate::oci::{Algorithm, Digest};
-use crate::store::write_private;
 
 const AUTHORITY_LIFETIME: Duration = Duration::days(20 * 365);
 /// The most that Apple's and browsers' clients accept.

@@ -10,9 +10,9 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::Store;
-use super::files::{self, Durability, present};
 use super::layout::Tier;
 use super::ledger::{BLOCK, Item, Lease, Moment, on_disk};
+use crate::files::{self, Durability, present};
 use crate::metrics::METRICS;
 use crate::oci::{Digest, Hasher, MAX_MANIFEST_BYTES, Manifest, RemoteName};
 

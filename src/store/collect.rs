@@ -11,8 +11,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Store;
-use super::files::{self, present};
 use super::layout::Tier;
+use crate::files::{self, present};
 use crate::oci::{Digest, Reference, Repository};
 
 #[derive(Debug, Default, PartialEq, Eq)]

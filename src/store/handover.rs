@@ -7,12 +7,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use super::files::{self, Durability};
 use super::layout::{Layout, Tier, each_name, tag_from_file};
 use super::ledger::{Item, Moment};
 use super::pushed::read_tag;
 use super::{Pointer, Store, TagRecord, cache_cost};
 use crate::clock::seconds_now;
+use crate::files::{self, Durability};
 use crate::oci::{Digest, Manifest, Reference, RemoteName, Repository, Tag};
 
 /// Something in the cache.

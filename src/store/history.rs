@@ -9,8 +9,8 @@ use dashmap::DashMap;
 use serde::{Deserialize, Serialize};
 
 use super::Store;
-use super::files::{self, Durability};
 use crate::clock::seconds_now;
+use crate::files::{self, Durability};
 use crate::oci::{Digest, ImageName};
 
 /// A runtime's pull of a multi-platform image takes three entries.

@@ -8,10 +8,10 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::Serialize;
 
-use super::files::present;
 use super::kept::KeptIndex;
 use super::pushed::read_tag;
 use super::{Limits, Pointer, Store};
+use crate::files::present;
 use crate::oci::{Digest, ImageName, MAX_MANIFEST_BYTES, Manifest, Reference, RemoteName, Repository};
 
 /// Calls only what reads. Finding a blob in the usual way could repair or remove it.

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tempfile::TempPath;
 
-use super::{Provenance, Store, files};
+use super::{Provenance, Store};
+use crate::files;
 use crate::oci::{Algorithm, Digest, Hasher};
 use crate::task::Sink;
 

@@ -13,9 +13,9 @@ use std::time::Duration;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
-use super::files::{self, Durability::Promised};
 use super::layout::{Tier, each_name, reference_from_file};
 use super::{Arrivals, PutError, Store};
+use crate::files::{self, Durability::Promised};
 use crate::oci::{Descriptor, Digest, ImageName, Manifest, Reference, RemoteName, Tag};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

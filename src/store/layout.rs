@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::files::each_entry;
+use crate::files::each_entry;
 use crate::oci::{Algorithm, Digest, ImageName, Reference, RemoteName, Repository, Tag};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

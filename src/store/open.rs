@@ -6,11 +6,11 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::files::{self, Durability, STAGED_PREFIX, present};
 use super::layout::{Layout, Tier};
 use super::ledger::{Item, Moment, on_disk};
 use super::scan::{Listing, joined};
 use super::{Limits, Store};
+use crate::files::{self, Durability, STAGED_PREFIX, present};
 
 const FORMAT: &str = "pullgate store 1";
 

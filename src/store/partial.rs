@@ -10,9 +10,9 @@ use bytes::Bytes;
 
 use super::Store;
 use super::blobs::Provenance;
-use super::files::{self, Durability, present};
 use super::layout::fingerprint;
 use super::ledger::{BLOCK, Item, Lease, Moment, Reservation, on_disk};
+use crate::files::{self, Durability, present};
 use crate::oci::{Digest, Hasher, RemoteName};
 
 /// How much is reserved at a time for a blob of unknown size.

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Store;
 use super::blobs::StoredBlob;
-use super::files::{self, Durability::Promised, present};
 use super::layout::{RepositoryLayout, repository_from_file, tag_from_file};
+use crate::files::{self, Durability::Promised, present};
 use crate::oci::{Descriptor, Digest, Manifest, Part, Reference, Repository, Tag};
 
 #[derive(Debug, thiserror::Error)]

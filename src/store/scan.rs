@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use rustix::fs::{AtFlags, statat};
 
-use super::files::{self, present};
+use crate::files::{self, present};
 use crate::oci::{Algorithm, Digest};
 
 /// They mostly wait for the disk, so there may be more of them than cores.

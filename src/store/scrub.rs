@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::Store;
 use super::layout::Tier;
 use super::pushed::read_tag;
-use super::{Store, files};
+use crate::files;
 use crate::oci::{Digest, Hasher};
 
 /// Between two pauses.

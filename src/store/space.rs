@@ -6,8 +6,9 @@ use std::path::Path;
 
 use super::layout::Tier;
 use super::ledger::{Item, Moment, Reservation};
-use super::{Store, files, partial};
+use super::{Store, partial};
 use crate::config::{CacheFlags, Size};
+use crate::files;
 use crate::metrics::METRICS;
 
 const MAX_DEFAULT_FLOOR: u64 = 2 << 30;

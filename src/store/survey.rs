@@ -7,7 +7,8 @@ use bytes::Bytes;
 
 use super::layout::{Tier, each_name, tag_from_file};
 use super::ledger::{BLOCK, Item, Lease, on_disk};
-use super::{Store, StoredBlob, files};
+use super::{Store, StoredBlob};
+use crate::files;
 use crate::oci::{Digest, ImageName, MAX_MANIFEST_BYTES, RemoteName};
 
 /// Keeps a blob from eviction without keeping its file open.

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Store;
-use super::files::{self, Durability};
 use super::layout::{repository_from_file, tag_file, tag_from_file};
 use super::ledger::{BLOCK, Item, Moment};
+use crate::files::{self, Durability};
 use crate::oci::{Digest, Host, RemoteName, Repository, Tag};
 
 /// The file, and a directory that it may be alone in.

@@ -11,8 +11,8 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 use uuid::Uuid;
 
 use super::Store;
-use super::files::{self, Durability};
 use super::layout::fingerprint;
+use crate::files::{self, Durability};
 use crate::oci::{Algorithm, Digest, Hasher, Repository};
 use crate::task::Sink;
 

@@ -11,7 +11,6 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tempfile::NamedTempFile;
 
-use super::Store;
 use crate::oci::{Algorithm, Digest};
 
 pub const STAGED_PREFIX: &str = "pullgate-";
@@ -162,7 +161,8 @@ pub fn rename(from: &Path, to: &Path, durability: Durability) -> io::Result<()> 
     if durability == Durability::Promised { sync_parent(to) } else { Ok(()) }
 }
 
-fn stage_in(directory: &Path, bytes: &[u8], mode: u32) -> io::Result<NamedTempFile> {
+/// A synced file that is deleted unless it is installed.
+pub fn stage_in(directory: &Path, bytes: &[u8], mode: u32) -> io::Result<NamedTempFile> {
     let create = || {
         tempfile::Builder::new()
             .prefix(STAGED_PREFIX)
@@ -184,15 +184,4 @@ pub fn install(staged: NamedTempFile, path: &Path, durability: Durability) -> io
 /// Writes a file that only its owner can read.
 pub fn write_private(path: &Path, bytes: &[u8]) -> io::Result<()> {
     install(stage_in(path.parent().unwrap_or(path), bytes, 0o600)?, path, Durability::Promised)
-}
-
-impl Store {
-    /// A synced file that is deleted unless it is installed.
-    pub(super) fn stage(&self, bytes: &[u8]) -> io::Result<NamedTempFile> {
-        stage_in(&self.layout.staging(), bytes, 0o666)
-    }
-
-    pub(super) fn write_file(&self, path: &Path, bytes: &[u8], durability: Durability) -> io::Result<()> {
-        install(self.stage(bytes)?, path, durability)
-    }
 }
