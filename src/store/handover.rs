@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use super::layout::{Layout, Tier, each_name, tag_from_file};
+use super::layout::{Layout, Tier, each_name, pointer_from_file};
 use super::ledger::{Item, Moment};
 use super::pushed::read_tag;
 use super::{Pointer, Store, TagRecord, cache_cost};
@@ -53,12 +53,10 @@ impl Store {
             }
         }
         used.reverse();
-        each_name(&self.layout.held_tags(), |name, file, path| {
-            let referrers = || file.strip_prefix("@referrers-").and_then(Digest::from_dashed);
-            let pointer =
-                tag_from_file(file).map(Pointer::Tag).or_else(|| referrers().map(Pointer::Referrers));
-            if let Some(pointer) = pointer.filter(|_| tags.contains(path))
-                && let Some(record) = files::read_json(path)?
+        each_name(&self.layout.held_tags(), |name, file, entry| {
+            let path = entry.path();
+            if let Some(pointer) = pointer_from_file(file).filter(|_| tags.contains(&*path))
+                && let Some(record) = files::read_json(&path)?
             {
                 used.push(Used::Tag { name: name.clone(), pointer, record });
             }

@@ -204,13 +204,13 @@ impl Store {
     }
 
     pub(super) fn index_kept(&self) -> io::Result<()> {
-        each_name(&self.layout.kept_images(), |name, file, path| {
+        each_name(&self.layout.kept_images(), |name, file, entry| {
             let Some(reference) = reference_from_file(file) else { return Ok(()) };
-            match read_image(path)? {
+            match read_image(&entry.path())? {
                 Some(image) => {
                     self.kept.set(&ImageName { name: name.clone(), reference }, Some(image.into()))
                 }
-                None => self.kept.unreadable.lock().push(path.into()),
+                None => self.kept.unreadable.lock().push(entry.path()),
             }
             Ok(())
         })

@@ -1,10 +1,16 @@
 //! Where things are in the data directory. Only validated names become paths.
 
+use std::fs::DirEntry;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use super::Pointer;
 use crate::files::each_entry;
 use crate::oci::{Algorithm, Digest, ImageName, Reference, RemoteName, Repository, Tag};
+
+/// No tag starts with `@`.
+const REFERRERS_PREFIX: &str = "@referrers-";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tier {
@@ -51,6 +57,14 @@ impl Layout {
 
     pub fn held_tags_of(&self, name: &RemoteName) -> PathBuf {
         by_name(self.held_tags(), name)
+    }
+
+    pub fn held_tag(&self, name: &RemoteName, pointer: &Pointer) -> Arc<Path> {
+        let file = match pointer {
+            Pointer::Tag(tag) => tag_file(tag),
+            Pointer::Referrers(subject) => format!("{REFERRERS_PREFIX}{}", subject.dashed()),
+        };
+        self.held_tags_of(name).join(file).into()
     }
 
     pub fn repositories(&self) -> PathBuf {
@@ -133,7 +147,7 @@ fn by_name(directory: PathBuf, name: &RemoteName) -> PathBuf {
 /// Visits the files at `<directory>/<registry>/<repository>/<file>`.
 pub fn each_name(
     directory: &Path,
-    mut visit: impl FnMut(&RemoteName, &str, &Path) -> io::Result<()>,
+    mut visit: impl FnMut(&RemoteName, &str, &DirEntry) -> io::Result<()>,
 ) -> io::Result<()> {
     each_entry(directory, |registry, entry| {
         each_entry(&entry.path(), |repository, entry| {
@@ -142,9 +156,16 @@ pub fn each_name(
                 return Ok(());
             };
             let name = RemoteName { registry, repository };
-            each_entry(&entry.path(), |file, entry| visit(&name, file, &entry.path()))
+            each_entry(&entry.path(), |file, entry| visit(&name, file, entry))
         })
     })
+}
+
+pub fn pointer_from_file(name: &str) -> Option<Pointer> {
+    match name.strip_prefix(REFERRERS_PREFIX) {
+        Some(subject) => Digest::from_dashed(subject).map(Pointer::Referrers),
+        None => tag_from_file(name).map(Pointer::Tag),
+    }
 }
 
 pub fn reference_from_file(name: &str) -> Option<Reference> {
@@ -164,7 +185,7 @@ pub fn repository_from_file(name: &str) -> Option<Repository> {
 }
 
 /// macOS, and volumes shared from it, do not tell `v1` from `V1`.
-pub fn tag_file(tag: &Tag) -> String {
+fn tag_file(tag: &Tag) -> String {
     if tag.as_str().bytes().any(|b| b.is_ascii_uppercase()) {
         format!("{tag}~{}", fingerprint(tag.as_str()))
     } else {

@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 
 use bytes::Bytes;
 
-use super::layout::{Tier, each_name, tag_from_file};
+use super::layout::Tier;
 use super::ledger::{BLOCK, Item, Lease, on_disk};
 use super::{Store, StoredBlob};
 use crate::files;
@@ -80,10 +80,9 @@ impl Store {
     /// Every tag in the cache, and every cached manifest by its digest.
     pub fn cached_names(&self) -> io::Result<Vec<ImageName>> {
         let mut names = Vec::new();
-        each_name(&self.layout.held_tags(), |name, file, _| {
-            names.extend(tag_from_file(file).map(|tag| ImageName::tagged(name, tag)));
-            Ok(())
-        })?;
+        for (name, tags) in self.tag_names()? {
+            names.extend(tags.into_iter().map(|tag| ImageName::tagged(&name, tag)));
+        }
         for digest in self.digests()? {
             let links = self.manifest_links(&digest)?;
             names.extend(links.iter().map(|name| ImageName::by_digest(name, &digest)));

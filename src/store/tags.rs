@@ -1,16 +1,15 @@
 //! The upstream's tags, as last seen.
 
+use std::collections::HashMap;
 use std::io;
-use std::path::Path;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::Store;
-use super::layout::{repository_from_file, tag_file, tag_from_file};
+use super::layout::{each_name, tag_from_file};
 use super::ledger::{BLOCK, Item, Moment};
 use crate::files::{self, Durability};
-use crate::oci::{Digest, Host, RemoteName, Repository, Tag};
+use crate::oci::{Digest, RemoteName, Repository, Tag};
 
 /// The file, and a directory that it may be alone in.
 const TAG_COST: u64 = 2 * BLOCK;
@@ -36,16 +35,8 @@ pub struct TagRecord {
 }
 
 impl Store {
-    fn tag_path(&self, name: &RemoteName, pointer: &Pointer) -> Arc<Path> {
-        let file = match pointer {
-            Pointer::Tag(tag) => tag_file(tag),
-            Pointer::Referrers(subject) => format!("@referrers-{}", subject.dashed()),
-        };
-        self.layout.held_tags_of(name).join(file).into()
-    }
-
     pub fn held_tag(&self, name: &RemoteName, pointer: &Pointer) -> io::Result<Option<TagRecord>> {
-        let path = self.tag_path(name, pointer);
+        let path = self.layout.held_tag(name, pointer);
         let record = files::read_json(&path)?;
         if record.is_none() && self.ledger.bytes(&Item::Tag(path)).is_some() {
             self.drop_tag(name, pointer)?;
@@ -56,12 +47,12 @@ impl Store {
     /// Writes the tag, or only notes a use if it is there already.
     pub fn hold_tag(&self, name: &RemoteName, pointer: &Pointer, record: &TagRecord) -> io::Result<()> {
         let is_same = self.held_tag(name, pointer).is_ok_and(|held| held.as_ref() == Some(record));
-        if is_same && self.ledger.touch(&Item::Tag(self.tag_path(name, pointer))) {
+        if is_same && self.ledger.touch(&Item::Tag(self.layout.held_tag(name, pointer))) {
             return Ok(());
         }
         let write = || {
             let _space = self.reserve(TAG_COST)?;
-            let path = self.tag_path(name, pointer);
+            let path = self.layout.held_tag(name, pointer);
             let _lock = self.lock_path(&path);
             self.write_file(&path, &files::to_json(record)?, Durability::Cache)?;
             self.ledger.set(Item::Tag(path), TAG_COST, Moment::now());
@@ -72,7 +63,7 @@ impl Store {
     }
 
     pub fn drop_tag(&self, name: &RemoteName, pointer: &Pointer) -> io::Result<()> {
-        let path = self.tag_path(name, pointer);
+        let path = self.layout.held_tag(name, pointer);
         let _lock = self.lock_path(&path);
         let item = Item::Tag(path);
         let _space = self.ledger.take(&item);
@@ -98,34 +89,23 @@ impl Store {
         Ok(tags)
     }
 
-    /// Every upstream repository with its tags, sorted, from directory listings alone.
-    pub fn tag_names(&self) -> io::Result<Vec<(RemoteName, Vec<Tag>)>> {
-        let mut found = Vec::new();
-        for registry in files::list(&self.layout.held_tags(), |name| name.parse::<Host>().ok())? {
-            for repository in
-                files::list(&self.layout.held_tags().join(registry.as_str()), repository_from_file)?
-            {
-                let name = RemoteName { registry: registry.clone(), repository };
-                let mut tags = files::list(&self.layout.held_tags_of(&name), tag_from_file)?;
-                tags.sort();
-                found.push((name, tags));
+    /// Every upstream repository that has tags, with those sorted, from directory listings alone.
+    pub fn tag_names(&self) -> io::Result<HashMap<RemoteName, Vec<Tag>>> {
+        let mut found = HashMap::<_, Vec<_>>::new();
+        each_name(&self.layout.held_tags(), |name, file, _| {
+            if let Some(tag) = tag_from_file(file) {
+                found.entry(name.clone()).or_default().push(tag);
             }
-        }
+            Ok(())
+        })?;
+        found.values_mut().for_each(|tags| tags.sort());
         Ok(found)
     }
 
     pub(super) fn index_tags(&self) -> io::Result<()> {
-        files::each_entry(&self.layout.held_tags(), |_, registry| {
-            files::each_entry(&registry.path(), |_, repository| {
-                files::each_entry(&repository.path(), |_, tag| {
-                    self.ledger.set(
-                        Item::Tag(tag.path().into()),
-                        TAG_COST,
-                        tag.metadata()?.modified()?.into(),
-                    );
-                    Ok(())
-                })
-            })
+        each_name(&self.layout.held_tags(), |_, _, entry| {
+            self.ledger.set(Item::Tag(entry.path().into()), TAG_COST, entry.metadata()?.modified()?.into());
+            Ok(())
         })
     }
 }
