@@ -9,9 +9,9 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 
 use super::Store;
-use super::blobs::Provenance;
 use super::layout::fingerprint;
 use super::ledger::{BLOCK, Item, Lease, Moment, Reservation, on_disk};
+use super::records::Provenance;
 use crate::files::{self, Durability, present};
 use crate::oci::{Digest, Hasher, RemoteName};
 

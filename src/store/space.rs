@@ -132,7 +132,13 @@ impl Store {
         Ok(space.bytes())
     }
 
-    pub(super) fn remove_item(&self, item: &Item) -> io::Result<()> {
+    /// Removes an item, even one that is being read. The caller holds its lock.
+    pub(super) fn discard(&self, item: &Item) -> io::Result<()> {
+        let _space = self.ledger.take(item);
+        self.remove_item(item)
+    }
+
+    fn remove_item(&self, item: &Item) -> io::Result<()> {
         match item {
             Item::Blob(digest) => {
                 files::remove(&self.layout.blob(Tier::Cache, digest))?;

@@ -65,9 +65,7 @@ impl Store {
     pub fn drop_tag(&self, name: &RemoteName, pointer: &Pointer) -> io::Result<()> {
         let path = self.layout.held_tag(name, pointer);
         let _lock = self.lock_path(&path);
-        let item = Item::Tag(path);
-        let _space = self.ledger.take(&item);
-        self.remove_item(&item)
+        self.discard(&Item::Tag(path))
     }
 
     pub fn has_held_tags(&self, name: &RemoteName) -> bool {

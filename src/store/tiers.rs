@@ -1,0 +1,115 @@
+//! Puts verified content into the cache or the kept tier, and moves it between them.
+
+use std::fs::{self, Metadata};
+use std::io;
+use std::path::Path;
+
+use super::Store;
+use super::layout::Tier;
+use super::ledger::{BLOCK, Item, Lease, Moment, on_disk};
+use super::records::{MAX_RECORD_BYTES, Provenance, Record, Stamp};
+use crate::files::{self, Durability};
+use crate::oci::{Digest, Manifest};
+
+impl Store {
+    pub fn cache_manifest(&self, manifest: &Manifest, provenance: &Provenance) -> io::Result<()> {
+        self.cache_bytes(&manifest.bytes, &manifest.digest, provenance)
+    }
+
+    /// The caller has checked `bytes` against `digest`.
+    pub fn cache_bytes(&self, bytes: &[u8], digest: &Digest, provenance: &Provenance) -> io::Result<()> {
+        if let Some(blob) = self.find(digest)? {
+            let has_type = blob.record.media_type.is_some() || provenance.media_type.is_none();
+            let is_recorded = blob.is_linked_to(&provenance.name) && has_type;
+            return if is_recorded { Ok(()) } else { self.link(digest, provenance) };
+        }
+        let _space = self.reserve(on_disk(bytes.len() as u64) + BLOCK)?;
+        let staged = self.stage(bytes)?;
+        self.admit(staged.path(), &staged.as_file().metadata()?, digest, provenance).map(drop)
+    }
+
+    /// Moves a verified, synced file into the cache, unless its content is here already.
+    pub(super) fn cache_file(&self, path: &Path, digest: &Digest, provenance: &Provenance) -> io::Result<()> {
+        if self.find(digest)?.is_some() {
+            return self.link(digest, provenance);
+        }
+        let verified = fs::metadata(path)?;
+        let _space = self.reserve(on_disk(verified.len()) + BLOCK)?;
+        self.admit(path, &verified, digest, provenance).map(drop)
+    }
+
+    /// Moves a verified, synced file into the cache. The caller has reserved its size and a block.
+    pub(super) fn admit(
+        &self,
+        path: &Path,
+        verified: &Metadata,
+        digest: &Digest,
+        provenance: &Provenance,
+    ) -> io::Result<Option<Lease>> {
+        let _lock = self.lock_blob(digest);
+        let kept = self.layout.blob(Tier::Kept, digest);
+        let tier = if kept.try_exists()? { Tier::Kept } else { Tier::Cache };
+        let mut record = Record { verified: verified.into(), ..self.record(tier, digest)? };
+        record.add(provenance);
+        // The record goes first. Without its blob it links nothing, and a crash here leaves a whole
+        // download that is resumed with no upstream.
+        let taken = self.write_record(tier, digest, record, MAX_RECORD_BYTES)?;
+        if tier == Tier::Kept {
+            return files::rename(path, &kept, Durability::Promised).map(|()| None);
+        }
+        files::rename(path, &self.layout.blob(Tier::Cache, digest), Durability::Cache)?;
+        self.ledger.set(Item::Blob(digest.clone()), on_disk(verified.len()) + taken, Moment::now());
+        Ok(self.ledger.lease(Item::Blob(digest.clone())))
+    }
+
+    /// Moves a verified, synced file into the kept tier, in place of any other copy.
+    pub(super) fn admit_kept(&self, path: &Path, digest: &Digest) -> io::Result<()> {
+        let _lock = self.lock_blob(digest);
+        self.move_to_kept(path, fs::metadata(path).map(|metadata| Stamp::from(&metadata))?, digest)
+    }
+
+    /// The caller holds the blob's lock.
+    fn move_to_kept(&self, path: &Path, verified: Stamp, digest: &Digest) -> io::Result<()> {
+        let links = self.open_blob(digest)?.map(|(earlier, _)| Record::clone(&earlier.record));
+        self.write_record(
+            Tier::Kept,
+            digest,
+            Record { verified, ..links.unwrap_or_default() },
+            MAX_RECORD_BYTES,
+        )?;
+        files::rename(path, &self.layout.blob(Tier::Kept, digest), Durability::Promised)?;
+        self.discard(&Item::Blob(digest.clone()))?;
+        files::remove(&self.layout.damaged(digest)).map(drop)
+    }
+
+    /// Takes a held blob out of eviction's reach. False if it is not held.
+    pub(super) fn keep(&self, digest: &Digest) -> io::Result<bool> {
+        let Some(_verified) = self.find(digest)? else { return Ok(false) };
+        let _lock = self.lock_blob(digest);
+        match self.open_blob(digest)? {
+            Some((blob, _)) if blob.tier == Tier::Cache => {
+                self.move_to_kept(&self.layout.blob(Tier::Cache, digest), blob.record.verified, digest)?;
+                Ok(true)
+            }
+            found => Ok(found.is_some()),
+        }
+    }
+
+    /// Moves a kept blob that nothing needs to the cache, or removes it if no repository links to it there.
+    pub(super) fn stop_keeping(&self, digest: &Digest) -> io::Result<bool> {
+        let _lock = self.lock_blob(digest);
+        let Some((blob, _)) = self.open_blob(digest)?.filter(|(blob, _)| blob.tier == Tier::Kept) else {
+            return Ok(false);
+        };
+        let kept = self.layout.blob(Tier::Kept, digest);
+        if blob.record.repositories.is_empty() {
+            files::remove(&kept)?;
+        } else {
+            let taken =
+                self.write_record(Tier::Cache, digest, Record::clone(&blob.record), MAX_RECORD_BYTES)?;
+            files::rename(&kept, &self.layout.blob(Tier::Cache, digest), Durability::Cache)?;
+            self.ledger.set(Item::Blob(digest.clone()), on_disk(blob.size) + taken, Moment::now());
+        }
+        files::remove(&self.layout.record(Tier::Kept, digest))
+    }
+}
