@@ -18,6 +18,7 @@ mod remove;
 mod replica;
 mod report;
 mod source;
+mod tap;
 mod tree;
 
 use std::io;

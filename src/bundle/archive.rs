@@ -10,7 +10,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use tar::EntryType;
 
-use super::report::Watched;
+use super::tap::Tap;
 use crate::oci::{Algorithm, Digest, excerpt};
 
 /// The version of the bundle format.
@@ -138,7 +138,7 @@ pub fn read(mut input: impl Read, receive: &mut Receive<'_>) -> Contents {
         let left = left.filter(|_| !bytes.is_empty());
         left.map(|left| allowance.set(left)).ok_or_else(|| io::Error::other("an entry's header is too long"))
     };
-    let read = contents.read_entries(Watched(&mut input, watch), &allowance, receive);
+    let read = contents.read_entries(Tap(&mut input, watch), &allowance, receive);
     contents.error = match read {
         Err(_) if ended.get() => Some(anyhow!("the archive is cut short, or its last part is missing")),
         Err(error) => Some(error),
@@ -153,7 +153,7 @@ fn read_padding(input: impl Read) -> Result<()> {
         true => Ok(()),
         false => Err(io::Error::other("there is data after the end of the archive")),
     };
-    Ok(io::copy(&mut Watched(input, only_zeros), &mut io::sink()).map(drop)?)
+    Ok(io::copy(&mut Tap(input, only_zeros), &mut io::sink()).map(drop)?)
 }
 
 impl Contents {

@@ -8,7 +8,6 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::archive::Contents;
-use super::import::read_document;
 use super::names::Entry;
 use super::source::{Compression, decompress};
 use crate::oci::{Digest, Hasher, IMAGE, IMAGE_CONFIG, excerpt};
@@ -42,7 +41,7 @@ fn make_manifest(saved: &Saved, contents: &Contents, arrivals: &Arrivals) -> Res
         size.map(|size| (digest, size)).with_context(|| format!("{digest} is damaged"))
     };
     let (config, config_size) = find(&saved.config)?;
-    let document = read_document(arrivals, config).and_then(|it| serde_json::from_slice::<Value>(&it).ok());
+    let document = arrivals.document(config).and_then(|it| serde_json::from_slice::<Value>(&it).ok());
     let diff_ids =
         document.and_then(|mut it| serde_json::from_value(it.pointer_mut("/rootfs/diff_ids")?.take()).ok());
     let (diff_ids, paths): (Vec<Digest>, _) = (diff_ids.unwrap_or_default(), saved.layers.as_deref());

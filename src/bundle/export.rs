@@ -13,7 +13,8 @@ use super::archive::{FORMAT, SEAL_FILE, Seal, file_header};
 use super::catalog::drop_contained;
 use super::gather::{Family, Platforms, Wanted};
 use super::names::{ATTACHMENT_NAME, ATTACHMENT_SUBJECT, CONTAINERD_NAME, REF_NAME};
-use super::report::{Meter, Report, Watched, some_of};
+use super::report::{Meter, Report, some_of};
+use super::tap::Tap;
 use super::tree::Image;
 use super::{Inventory, Job};
 use crate::clock::seconds_now;
@@ -181,7 +182,7 @@ impl Job<'_> {
             count += bytes.len() as u64;
             meter.add(bytes.len() as u64)
         };
-        archive.append_data(&mut file_header(size), blob_path(digest), Watched(blob.take(size), watch))?;
+        archive.append_data(&mut file_header(size), blob_path(digest), Tap(blob.take(size), watch))?;
         if hasher.digest() != *digest {
             self.store.suspect(digest)?;
             anyhow::bail!("the stored copy was damaged and has been set aside; export again to fetch it");

@@ -9,7 +9,8 @@ use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
 
 use super::gather::{Family, Request, Wanted, in_parallel};
-use super::report::{Meter, Report, Watched, some_of};
+use super::report::{Meter, Report, some_of};
+use super::tap::Tap;
 use super::{Job, tree::Image};
 use crate::config::Size;
 use crate::oci::{Digest, ImageName, RemoteName};
@@ -170,7 +171,7 @@ impl Job<'_> {
         let (name, digest) = (&lack.image.name, lack.digest);
         let own = Meter::new(self, format_args!("{:.12} {}", digest.hex(), name.repository), lack.size);
         let count = |bytes: &[u8]| [all, &own].iter().try_for_each(|meter| meter.add(bytes.len() as u64));
-        let mut blob = Watched(self.open_blob(name, digest)?, count);
+        let mut blob = Tap(self.open_blob(name, digest)?, count);
         if let Some(arrivals) = arrivals {
             return Ok(arrivals.receive(blob, Some(digest)).map(|_| None)?);
         }

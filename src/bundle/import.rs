@@ -3,7 +3,6 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io::Read;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -15,7 +14,7 @@ use super::names::{self, Entry};
 use super::report::some_of;
 use super::tree::{Child, Image, Tree};
 use super::{Job, Report, docker_save};
-use crate::oci::{Digest, ImageName, MAX_MANIFEST_BYTES, Manifest, Part, excerpt};
+use crate::oci::{Digest, ImageName, Manifest, Part, excerpt};
 use crate::store::{Arrivals, Keeping};
 
 /// Room for tens of thousands of ordinary images. An import runs inside the server.
@@ -27,14 +26,6 @@ pub struct Import {
     pub source: String,
     /// For images that the archive does not name in full.
     pub name: Option<String>,
-}
-
-/// A manifest or config.
-pub fn read_document(arrivals: &Arrivals, digest: &Digest) -> Option<Vec<u8>> {
-    let size = arrivals.size_of(digest).filter(|&size| size <= MAX_MANIFEST_BYTES as u64)?;
-    let mut bytes = vec![0; size as usize];
-    arrivals.open(digest)?.read_exact_at(&mut bytes, 0).ok()?;
-    digest.matches(&bytes).then_some(bytes)
 }
 
 /// An image of the archive, and why it cannot be published.
@@ -203,11 +194,10 @@ impl Importer<'_> {
         let manifest = match manifests.get(digest) {
             Some(manifest) => manifest.clone(),
             None => {
-                let bytes =
-                    read_document(self.arrivals, digest).with_context(|| format!("it lacks {digest}"))?;
+                let bytes = self.arrivals.document(digest).with_context(|| format!("it lacks {digest}"))?;
                 self.memory.update(|memory| memory + bytes.len());
-                let manifest = Manifest::parse(bytes.into(), digest.clone(), media_type)
-                    .with_context(|| digest.clone())?;
+                let manifest =
+                    Manifest::parse(bytes, digest.clone(), media_type).with_context(|| digest.clone())?;
                 manifests.entry(digest.clone()).or_insert(Arc::new(manifest)).clone()
             }
         };

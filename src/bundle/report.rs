@@ -1,7 +1,7 @@
 //! What a command says while it runs, and when it is done.
 
 use std::fmt::Display;
-use std::io::{self, Read};
+use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
@@ -96,18 +96,5 @@ impl<'a> Meter<'a> {
 impl Drop for Meter<'_> {
     fn drop(&mut self) {
         let _ = self.tell(self.total);
-    }
-}
-
-/// A reader that shows a function what each read yields, which at the end is nothing.
-pub struct Watched<R, F>(pub R, pub F);
-
-impl<R: Read, F: FnMut(&[u8]) -> io::Result<()>> Read for Watched<R, F> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if buffer.is_empty() {
-            return Ok(0);
-        }
-        let count = self.0.read(buffer)?;
-        (self.1)(&buffer[..count]).map(|()| count)
     }
 }

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail};
 
 use super::archive::{file_header, role_of};
 use super::parts::Parts;
-use super::report::Watched;
+use super::tap::Tap;
 
 /// zstd's own default limit. k3s and RKE2 use 32 MiB.
 const MAX_WINDOW_LOG: u32 = 27;
@@ -52,14 +52,14 @@ pub fn decompress<'a>(mut input: impl Read + 'a) -> Result<(Compression, Box<dyn
             ))
         })
     };
-    let input = BufReader::with_capacity(BUFFER_BYTES, Watched(io::Cursor::new(start).chain(input), earn));
+    let input = BufReader::with_capacity(BUFFER_BYTES, Tap(io::Cursor::new(start).chain(input), earn));
     let output: Box<dyn Read> = match compression {
         Compression::None => Box::new(input),
-        Compression::Gzip => Box::new(Watched(flate2::bufread::MultiGzDecoder::new(input), spend)),
+        Compression::Gzip => Box::new(Tap(flate2::bufread::MultiGzDecoder::new(input), spend)),
         Compression::Zstd => {
             let mut decoder = zstd::Decoder::with_buffer(input)?;
             decoder.window_log_max(MAX_WINDOW_LOG)?;
-            Box::new(Watched(decoder, spend))
+            Box::new(Tap(decoder, spend))
         }
     };
     Ok((compression, output))
@@ -129,7 +129,7 @@ impl Source {
                 return Ok(archive.into_inner()?.flush()?);
             }
         };
-        let copied = io::copy(&mut decompress(Watched(input, count))?.1, &mut output);
+        let copied = io::copy(&mut decompress(Tap(input, count))?.1, &mut output);
         // What was read before an error lets the import name what is lost.
         output.flush()?;
         Ok(copied.map(drop)?)
@@ -152,7 +152,7 @@ fn pack(
         } else if role_of(&path.to_string_lossy()).is_some() && entry.path().is_file() {
             let file = File::open(entry.path()).with_context(|| cannot_read(&path))?;
             let size = file.metadata()?.len();
-            archive.append_data(&mut file_header(size), &path, Watched(file.take(size), count))?;
+            archive.append_data(&mut file_header(size), &path, Tap(file.take(size), count))?;
         }
     }
     Ok(())

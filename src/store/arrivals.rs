@@ -5,9 +5,11 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::sync::{Arc, mpsc};
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 use tempfile::TempPath;
 
+use super::blobs::read_document;
 use super::{Hold, Provenance, Store};
 use crate::oci::{Algorithm, Digest, Hasher};
 use crate::os::write_behind;
@@ -93,6 +95,11 @@ impl Arrivals {
             Some(path) => File::open(path).ok().map(Arc::new),
             None => Some(self.store.find(digest).ok()??.file),
         }
+    }
+
+    /// The verified bytes of a manifest or config that has arrived or was in the store.
+    pub fn document(&self, digest: &Digest) -> Option<Bytes> {
+        self.size_here(digest).and_then(|_| read_document(&*self.open(digest)?, digest))
     }
 
     /// Moves what has arrived, and a bucket now has, into the cache if it fits.

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Seek};
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -43,6 +44,14 @@ impl StoredBlob {
         let media_type = self.record.media_type.clone();
         super::Used::Content { digest, names, media_type, supplier: self.first_supplier() }
     }
+}
+
+/// A manifest or config, unless it is too large for one or is not what `digest` says.
+pub(super) fn read_document(file: &File, digest: &Digest) -> Option<Bytes> {
+    let size = Some(file.metadata().ok()?.len()).filter(|&size| size <= MAX_MANIFEST_BYTES as u64)?;
+    let mut bytes = vec![0; size as usize];
+    file.read_exact_at(&mut bytes, 0).ok()?;
+    digest.matches(&bytes).then(|| bytes.into())
 }
 
 fn has_digest(mut file: &File, digest: &Digest) -> io::Result<bool> {
@@ -147,7 +156,7 @@ impl Store {
         media_type: Option<&str>,
     ) -> io::Result<Option<Manifest>> {
         let mut bytes = vec![0; (blob.size as usize).min(MAX_MANIFEST_BYTES)];
-        std::os::unix::fs::FileExt::read_exact_at(&*blob.file, &mut bytes, 0)?;
+        blob.file.read_exact_at(&mut bytes, 0)?;
         if !digest.matches(&bytes) {
             return self.recheck(digest, true).map(|_| None);
         }

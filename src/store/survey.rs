@@ -1,15 +1,15 @@
 //! What commands ask about the store's content. Only [`Store::hold`] and [`Store::document`] count as a use.
 
 use std::io;
-use std::os::unix::fs::FileExt;
 
 use bytes::Bytes;
 
+use super::blobs::read_document;
 use super::layout::Tier;
 use super::ledger::{BLOCK, Item, Lease, on_disk};
 use super::{Store, StoredBlob};
 use crate::files;
-use crate::oci::{Digest, ImageName, MAX_MANIFEST_BYTES, RemoteName};
+use crate::oci::{Digest, ImageName, RemoteName};
 
 /// Keeps a blob from eviction without keeping its file open.
 pub struct Hold {
@@ -21,12 +21,6 @@ pub struct Hold {
 /// What a blob of `size` bytes counts for against the cap.
 pub fn cache_cost(size: u64) -> u64 {
     on_disk(size.min(1 << 50)) + BLOCK
-}
-
-fn whole_document(blob: &StoredBlob, digest: &Digest) -> Option<Bytes> {
-    let mut bytes = vec![0; Some(blob.size as usize).filter(|&size| size <= MAX_MANIFEST_BYTES)?];
-    blob.file.read_exact_at(&mut bytes, 0).ok()?;
-    digest.matches(&bytes).then(|| bytes.into())
 }
 
 impl Store {
@@ -52,12 +46,12 @@ impl Store {
 
     /// The verified bytes of a manifest or config that is held for this name.
     pub fn peek(&self, name: &RemoteName, digest: &Digest) -> Option<Bytes> {
-        whole_document(&self.served(name, digest)?, digest)
+        read_document(&self.served(name, digest)?.file, digest)
     }
 
     /// The same, whoever it belongs to.
     pub fn document(&self, digest: &Digest) -> Option<Bytes> {
-        whole_document(&self.find(digest).ok()??, digest)
+        read_document(&self.find(digest).ok()??.file, digest)
     }
 
     /// Sets aside a blob that was read and found wrong, if it is wrong still.
