@@ -2,11 +2,13 @@
 
 mod bandwidth;
 mod connection;
+mod doubts;
 mod download;
 mod job;
 mod parallel;
 mod progress;
 mod reader;
+mod request;
 mod writer;
 
 use std::sync::Arc;
@@ -61,7 +63,7 @@ pub struct Fills {
     /// it can show that its repository has the same bytes.
     running: DashMap<Digest, Vec<Arc<Fill>>>,
     slots: Arc<Semaphore>,
-    doubts: download::Doubts,
+    doubts: doubts::Doubts,
     bandwidth: Option<Bandwidth>,
     parallel_ranges: bool,
 }
@@ -93,7 +95,7 @@ impl Fills {
             nearby,
             running: DashMap::new(),
             slots: Arc::new(Semaphore::new(MAX_FILLS)),
-            doubts: download::Doubts::default(),
+            doubts: doubts::Doubts::default(),
             bandwidth: bytes_per_second.map(Bandwidth::new),
             parallel_ranges: parallel_ranges && bytes_per_second.is_none(),
         }

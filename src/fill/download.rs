@@ -6,37 +6,21 @@ use std::time::Duration;
 use bytes::{Buf, Bytes};
 use futures_util::future::Either;
 use futures_util::{Stream, stream};
-use quick_cache::sync::Cache;
 use tokio::time::{Instant, sleep};
 
 use super::connection::{Body, Connection};
+use super::doubts::Doubt;
+use super::request::Request;
 use super::{Fills, Order};
-use crate::config::Endpoint;
 use crate::nearby::{Place, Search, Source, Supply, When, upstream_or};
 use crate::oci::Digest;
 use crate::resolve::Route;
-use crate::upstream::{BlobBody, Cause, Failure, Failures, Need, Plan, Visit};
+use crate::upstream::{Cause, Failure, Failures, Need, Plan};
 
 /// Before each new connection, while none has brought a new byte. When they run out, so has hope.
 const PAUSES_IN_MILLIS: [u64; 6] = [0, 100, 400, 1000, 2000, 4000];
 /// However the pauses go, this many time-outs without a new byte are the end.
 const MAX_IDLE_TIMEOUTS: u32 = 6;
-
-/// What wrong bytes have taught about an endpoint's copy of a blob.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Doubt {
-    /// Its `Content-Encoding` was read the wrong way. Next time, decode or do not.
-    Decode(bool),
-    Corrupt,
-}
-
-pub struct Doubts(Cache<(Digest, Endpoint), Doubt>);
-
-impl Default for Doubts {
-    fn default() -> Self {
-        Self(Cache::new(1024))
-    }
-}
 
 pub struct Download {
     fills: Arc<Fills>,
@@ -66,9 +50,7 @@ pub struct Download {
 
 impl Download {
     pub fn new(fills: Arc<Fills>, order: Arc<Order>, mut plan: Plan, position: u64) -> Self {
-        let is_corrupt = |route: &Route| {
-            fills.doubts.0.get(&(order.digest.clone(), route.endpoint.clone())) == Some(Doubt::Corrupt)
-        };
+        let is_corrupt = |route: &Route| fills.doubts.about(&order.digest, route) == Some(Doubt::Corrupt);
         plan.routes.sort_by_key(is_corrupt);
         let nearby = fills.nearby.clone();
         Self {
@@ -281,13 +263,13 @@ impl Download {
     /// Notes that the bytes had the wrong digest. True if the same endpoint may yet give the right ones.
     pub fn blame_wrong_bytes(&self) -> bool {
         let Some(route) = self.route() else { return true };
-        let (doubts, key) = (&self.fills.doubts.0, (self.order.digest.clone(), route.endpoint.clone()));
-        let doubt = match (self.decoding, doubts.get(&key)) {
+        let (doubts, digest) = (&self.fills.doubts, &self.order.digest);
+        let doubt = match (self.decoding, doubts.about(digest, route)) {
             (Some(decoded), None | Some(Doubt::Corrupt)) => Doubt::Decode(!decoded),
             _ if self.is_spliced => return true,
             _ => Doubt::Corrupt,
         };
-        doubts.insert(key, doubt);
+        doubts.note(digest, route, doubt);
         doubt != Doubt::Corrupt
     }
 }
@@ -304,57 +286,6 @@ async fn open_nearby(
         let (supply, place) = search.open(offset, when).await?;
         if supply.size.zip(size).is_none_or(|(offered, known)| offered == known) {
             return Some((supply, place));
-        }
-    }
-}
-
-/// One try at connecting to an endpoint.
-#[derive(Clone)]
-struct Request {
-    fills: Arc<Fills>,
-    order: Arc<Order>,
-    position: u64,
-    range_end: Option<u64>,
-    size: Option<u64>,
-    decoding: Option<bool>,
-}
-
-impl Request {
-    /// The body, and whether it is being decoded if it is labelled gzip.
-    async fn send(self, visit: Visit) -> Result<(BlobBody, Option<bool>), Failure> {
-        let order = &self.order;
-        let mut decode = match self.fills.doubts.0.get(&(order.digest.clone(), visit.route.endpoint.clone()))
-        {
-            Some(Doubt::Decode(decode)) => Some(decode),
-            _ => self.decoding,
-        };
-        // Offsets into compressed bytes are no use.
-        let offset = if decode == Some(true) { 0 } else { self.position };
-        let mut body = match self.range_end {
-            None => visit.blob(&order.digest, offset, self.size.or(order.described_size)).await?,
-            Some(end) => {
-                let body = visit
-                    .blob_range(&order.digest, offset, Some(end))
-                    .await?
-                    .filter(|body| body.start == offset);
-                body.ok_or_else(|| {
-                    Failure::new(Cause::Rejected, &visit.route.endpoint, "it does not serve ranges")
-                })?
-            }
-        };
-        // A server that compresses on the fly cannot know the length, or gives another than the manifest's.
-        let seems_compressed =
-            body.size.is_none_or(|size| order.described_size.is_some_and(|described| described != size));
-        decode = body.claims_gzip.then(|| decode.unwrap_or(seems_compressed && body.start == 0));
-        if decode == Some(true) {
-            body = body.gunzipped();
-        }
-        match (self.size, body.size) {
-            (Some(before), Some(now)) if before != now => {
-                Err(body
-                    .failure(Cause::Nonsense, &format!("a blob of {now} bytes, where it had been {before}")))
-            }
-            _ => Ok((body, decode)),
         }
     }
 }

@@ -1,0 +1,56 @@
+//! One try at connecting to an endpoint for a blob.
+
+use std::sync::Arc;
+
+use super::doubts::Doubt;
+use super::{Fills, Order};
+use crate::upstream::{BlobBody, Cause, Failure, Visit};
+
+#[derive(Clone)]
+pub struct Request {
+    pub fills: Arc<Fills>,
+    pub order: Arc<Order>,
+    pub position: u64,
+    pub range_end: Option<u64>,
+    pub size: Option<u64>,
+    pub decoding: Option<bool>,
+}
+
+impl Request {
+    /// The body, and whether it is being decoded if it is labelled gzip.
+    pub async fn send(self, visit: Visit) -> Result<(BlobBody, Option<bool>), Failure> {
+        let order = &self.order;
+        let mut decode = match self.fills.doubts.about(&order.digest, &visit.route) {
+            Some(Doubt::Decode(decode)) => Some(decode),
+            _ => self.decoding,
+        };
+        // Offsets into compressed bytes are no use.
+        let offset = if decode == Some(true) { 0 } else { self.position };
+        let mut body = match self.range_end {
+            None => visit.blob(&order.digest, offset, self.size.or(order.described_size)).await?,
+            Some(end) => {
+                let body = visit
+                    .blob_range(&order.digest, offset, Some(end))
+                    .await?
+                    .filter(|body| body.start == offset);
+                body.ok_or_else(|| {
+                    Failure::new(Cause::Rejected, &visit.route.endpoint, "it does not serve ranges")
+                })?
+            }
+        };
+        // A server that compresses on the fly cannot know the length, or gives another than the manifest's.
+        let seems_compressed =
+            body.size.is_none_or(|size| order.described_size.is_some_and(|described| described != size));
+        decode = body.claims_gzip.then(|| decode.unwrap_or(seems_compressed && body.start == 0));
+        if decode == Some(true) {
+            body = body.gunzipped();
+        }
+        match (self.size, body.size) {
+            (Some(before), Some(now)) if before != now => {
+                Err(body
+                    .failure(Cause::Nonsense, &format!("a blob of {now} bytes, where it had been {before}")))
+            }
+            _ => Ok((body, decode)),
+        }
+    }
+}
