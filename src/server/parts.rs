@@ -1,0 +1,109 @@
+//! Makes each part of a server from its settings.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use arc_swap::ArcSwapOption;
+use bytes::Bytes;
+
+use crate::access::Access;
+use crate::api::{Api, Board};
+use crate::bucket::Bucket;
+use crate::config::{Reload, Settings, TlsMode, Users, Watched, hostname};
+use crate::fill::Fills;
+use crate::listen::{Authority, Tls};
+use crate::nearby::Nearby;
+use crate::oci::Host;
+use crate::peer::{Identity, Peers};
+use crate::pull::{Policy, Puller};
+use crate::push::{Pusher, Writes};
+use crate::resolve::Resolver;
+use crate::store::Store;
+use crate::upstream::Upstreams;
+
+pub fn api(
+    settings: &Settings,
+    store: &Arc<Store>,
+    routing: &Arc<Watched<Resolver>>,
+    nearby: Option<Arc<dyn Nearby>>,
+    bucket: Option<Arc<Bucket>>,
+) -> Result<Api> {
+    let (flags, security) = (&settings.flags, &settings.flags.security);
+    let users = security
+        .htpasswd
+        .clone()
+        .map(|path| Watched::new("htpasswd", move || Users::load(&path)))
+        .transpose()?;
+    let mut configuration: Vec<Arc<dyn Reload>> = vec![routing.clone()];
+    configuration.extend(users.clone().map(|users| users as Arc<dyn Reload>));
+    let upstreams = Arc::new(Upstreams::new(routing.clone(), flags.dial.upstream_timeout)?);
+    let fills = Fills::new(
+        store.clone(),
+        upstreams.clone(),
+        nearby,
+        flags.bandwidth_limit.map(|rate| rate.0),
+        !flags.no_parallel_ranges,
+    );
+    let policy = Policy {
+        tag_ttl: flags.tag_ttl,
+        strict_tags: flags.strict_tags,
+        offline: flags.dial.offline,
+        prefetch: !flags.no_prefetch,
+    };
+    let puller = Arc::new(
+        Puller::new(store.clone(), upstreams.clone(), Arc::new(fills), routing.clone(), policy)
+            .with_bucket(bucket),
+    );
+    let writes = if flags.read_only {
+        Writes::ReadOnly
+    } else if flags.dial.offline && !flags.allow_push && !security.requires_login() {
+        Writes::Offline
+    } else if settings.allow_delete {
+        Writes::Allowed
+    } else {
+        Writes::NoDeletes
+    };
+    Ok(Api {
+        pusher: Pusher::new(store.clone(), puller.clone(), writes),
+        puller,
+        store: store.clone(),
+        upstreams,
+        authority: Default::default(),
+        access: security.requires_login().then(|| Access::new(users, security.anonymous_pull)).transpose()?,
+        configuration,
+        board: Arc::<Board>::default(),
+        client_timeout: flags.client_timeout,
+    })
+}
+
+/// Where our own CA is, if there is one.
+pub fn authority_directory(settings: &Settings) -> Option<PathBuf> {
+    settings.flags.security.uses_own_authority().then(|| settings.data_dir.join("tls"))
+}
+
+/// How to speak TLS. Each load puts the certificate of our own CA in `published`.
+pub fn tls(settings: &Settings, published: Arc<ArcSwapOption<Bytes>>) -> Result<Option<Arc<Watched<Tls>>>> {
+    let (flags, directory) = (settings.flags.security.clone(), authority_directory(settings));
+    if flags.tls == TlsMode::Off {
+        return Ok(None);
+    }
+    let names: Vec<Host> = settings.flags.routing.alias.iter().cloned().chain(hostname().parse()).collect();
+    let load = move || {
+        let authority = directory.as_deref().map(Authority::open).transpose()?.map(Arc::new);
+        let tls = Tls::new(&flags, authority.as_ref(), &names)?;
+        published.store(authority.map(|authority| Arc::new(authority.pem.clone().into())));
+        Ok((tls, Vec::new()))
+    };
+    Watched::new("tls", load).map(Some)
+}
+
+pub async fn peers(settings: &Settings, listening: &[SocketAddr]) -> Result<Option<Arc<Peers>>> {
+    let flags = &settings.flags;
+    let (Some(secret_file), Some(&first)) = (flags.peers.peer_secret_file.clone(), listening.first()) else {
+        return Ok(None);
+    };
+    let identity = Watched::new("peer-secret", move || Ok((Identity::load(&secret_file)?, Vec::new())))?;
+    Peers::start(&flags.peers, identity, first, flags.dial.upstream_timeout).await.map(Some)
+}
