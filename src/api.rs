@@ -5,6 +5,7 @@ mod browser;
 mod error;
 mod exchange;
 mod gate;
+mod listings;
 mod observe;
 mod query;
 mod range;

@@ -6,18 +6,16 @@ use std::ops::Range;
 use futures_util::StreamExt;
 use http::header::{
     ACCEPT_RANGES, CACHE_STATUS, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, ETAG, IF_NONE_MATCH, IF_RANGE,
-    LINK, RANGE, X_CONTENT_TYPE_OPTIONS,
+    RANGE, X_CONTENT_TYPE_OPTIONS,
 };
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Version};
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::body::Body;
 use super::error::ApiError;
-use super::query::Query;
 use super::range::ByteRange;
 use super::route::{Resource, Route};
-use super::{Api, Context, JSON, Response, document, header_value};
-use crate::oci::{Code, Descriptor, Digest, INDEX, MANIFEST_TYPES, Manifest, Reference, Repository, Tag};
+use super::{Api, Context, Response, header_value};
+use crate::oci::{Code, Digest, MANIFEST_TYPES, Manifest, Reference};
 use crate::pull::{Blob, BlobSource, Intent, Outcome, PullError};
 use crate::resolve::{ChosenBy, Remote, Target};
 
@@ -107,56 +105,10 @@ impl Api {
         }
         Ok(response)
     }
-
-    async fn tags(&self, context: &mut Context<'_>) -> Result<Response, ApiError> {
-        let paging = context.query.paging()?;
-        let tags = self.puller.tags(&mut context.call, paging.last.is_some()).await;
-        let tags = tags.map_err(|error| context.refusal(error, Code::NameUnknown))?;
-        let (page, next) = paging.cut(&tags, Tag::as_str, Tag::order);
-        let list = serde_json::json!({"name": context.call.asked.name.to_string(), "tags": page});
-        Ok(paged(&list, next.map(|query| context.location(&Resource::Tags, &query))))
-    }
-
-    pub(super) async fn catalog(&self, query: &Query<'_>) -> Result<Response, ApiError> {
-        let paging = query.paging()?;
-        self.puller.catch_up().await;
-        let repositories = self.puller.catalog().await;
-        let repositories =
-            repositories.map_err(|error| ApiError::of_pull(error, Code::NameUnknown, false))?;
-        let (page, next) = paging.cut(&repositories, Repository::as_str, str::cmp);
-        Ok(paged(
-            &serde_json::json!({"repositories": page}),
-            next.map(|query| format!("/v2/_catalog?{query}")),
-        ))
-    }
-
-    async fn referrers(&self, context: &mut Context<'_>, subject: &Digest) -> Result<Response, ApiError> {
-        // A 404 sends the client to the tag that stands in for this API.
-        let index = self.puller.referrers(&mut context.call, subject).await;
-        let mut index = index.map_err(|error| context.refusal(error, Code::ManifestUnknown))?;
-        let filter = context.query.get("artifactType");
-        index
-            .manifests
-            .retain(|referrer| filter.is_none() || referrer.artifact_type.as_deref() == filter.as_deref());
-        let next = keep_one_page(&mut index.manifests, context.query.digest("last")?).map(|last| {
-            let filter = filter
-                .iter()
-                .map(|kind| format!("&artifactType={}", utf8_percent_encode(kind, NON_ALPHANUMERIC)));
-            context.location(
-                &Resource::Referrers(subject.clone()),
-                &format!("last={last}{}", filter.collect::<String>()),
-            )
-        });
-        let mut response = linked(document(INDEX, index.to_bytes()), next);
-        if filter.is_some() {
-            response.headers_mut().insert("oci-filters-applied", HeaderValue::from_static("artifactType"));
-        }
-        Ok(response)
-    }
 }
 
 impl Context<'_> {
-    fn refusal(&self, error: PullError, unknown: Code) -> ApiError {
+    pub(super) fn refusal(&self, error: PullError, unknown: Code) -> ApiError {
         let by_default = matches!(
             self.call.trace.target,
             Some(Target::Remote(Remote { chosen_by: ChosenBy::Default, .. }))
@@ -225,37 +177,6 @@ fn manifest_headers(manifest: &Manifest) -> HeaderMap {
     // Each reply replaces it. A copy has no spare room, so adding it would move the others.
     headers.insert(CACHE_STATUS, cache_status(Outcome::Hit));
     headers
-}
-
-fn paged(list: &serde_json::Value, next: Option<String>) -> Response {
-    linked(document(JSON, list.to_string()), next)
-}
-
-/// Keeps as many of the referrers after `last` as fit a manifest, and names the last if more follow.
-fn keep_one_page(referrers: &mut Vec<Descriptor>, last: Option<Digest>) -> Option<Digest> {
-    /// Under the 4 MiB that most clients read, with room for the index around them.
-    const PAGE_BYTES: usize = (4 << 20) - 1024;
-    referrers.retain(|referrer| last.as_ref().is_none_or(|last| referrer.digest > *last));
-    referrers.sort_by(|left, right| left.digest.cmp(&right.digest));
-    let mut bytes = 0;
-    let overflows = |referrer: &Descriptor| {
-        bytes += serde_json::to_vec(referrer).map_or(0, |json| json.len() + 1);
-        bytes > PAGE_BYTES
-    };
-    let count = referrers
-        .iter()
-        .position(overflows)
-        .map(|index| index.max(1))
-        .filter(|&count| count < referrers.len())?;
-    referrers.truncate(count);
-    referrers.last().map(|referrer| referrer.digest.clone())
-}
-
-fn linked(mut response: Response, next: Option<String>) -> Response {
-    response
-        .headers_mut()
-        .extend(next.map(|next| (LINK, header_value(format_args!("<{next}>; rel=\"next\"")))));
-    response
 }
 
 fn unsatisfiable(size: u64) -> ApiError {
