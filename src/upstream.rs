@@ -109,7 +109,7 @@ impl Upstreams {
     }
 
     pub fn visit(self: &Arc<Self>, route: &Route, via: &HeaderValue) -> Visit {
-        let health = self.health.get_or_make(&route.endpoint, Arc::default);
+        let health = self.health.get_or_make(&route.endpoint, || Arc::new(Health::new(&route.endpoint)));
         Visit {
             upstreams: self.clone(),
             route: route.clone(),

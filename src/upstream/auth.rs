@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use http::header::{AUTHORIZATION, WWW_AUTHENTICATE};
+use http::header::AUTHORIZATION;
 use http::{HeaderValue, StatusCode};
 use quick_cache::sync::Cache;
 use reqwest::Response;
@@ -106,9 +106,7 @@ pub async fn send(
             return Ok(response);
         }
 
-        let lines = response.headers().get_all(WWW_AUTHENTICATE).iter().filter_map(|line| line.to_str().ok());
-        let challenge = Challenge::choose(lines).filter(|_| status == StatusCode::UNAUTHORIZED);
-        match (challenge, &token) {
+        match (reply::challenge(&response), &token) {
             (Some(Challenge::Basic), _) if basic.is_some() && !use_basic => {
                 reply::drain(&mut response).await;
                 (use_basic, token) = (true, None);

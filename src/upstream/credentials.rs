@@ -97,7 +97,7 @@ impl Helpers {
             (false, Some(_)) => HELPER_FAILURE_LIFETIME,
             (false, None) => HELPER_ANSWER_LIFETIME,
         };
-        if answer.asked.is_some_and(|asked| asked.elapsed() >= lifetime) || answer.asked.is_none() {
+        if answer.asked.is_none_or(|asked| asked.elapsed() >= lifetime) {
             let program = format!("docker-credential-{}", key.0);
             let run = async {
                 let _turn = self.running.acquire().await;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures_util::future::select_ok;
-use http::header::{AUTHORIZATION, DATE, WWW_AUTHENTICATE};
-use http::{HeaderMap, Method, StatusCode};
+use http::header::{AUTHORIZATION, DATE};
+use http::{HeaderMap, StatusCode};
 use reqwest::Response;
 use rustls::pki_types::ServerName;
 use rustls::{CertificateError, Error as TlsError, InvalidMessage};
@@ -129,7 +129,7 @@ impl Examination<'_> {
     }
 
     async fn ping(&mut self) -> Step<Response> {
-        let response = self.visit.follow_redirects(get(&self.url)).await.map_err(|failure| {
+        let response = self.visit.follow_redirects(Request::get(self.url.clone())).await.map_err(|failure| {
             let advice = "check the endpoint's scheme and the proxy variables, and whether the server wants \
                           a client certificate (tls.cert_file and tls.key_file)";
             Check::failed("api", failure, advice)
@@ -165,10 +165,8 @@ impl Examination<'_> {
         }
         let credentials = answer.credentials.as_ref().filter(|_| self.visit.is_home(ping.url()));
         let source = upstreams.credential_source(route).unwrap_or_default();
-        let lines = ping.headers().get_all(WWW_AUTHENTICATE).iter().filter_map(|line| line.to_str().ok());
-        let challenge = Challenge::choose(lines).filter(|_| ping.status() == StatusCode::UNAUTHORIZED);
         let add_one = format!("add a login under {key}; `pullgate check` finds one under the wrong key");
-        let outcome = match (challenge, credentials) {
+        let outcome = match (reply::challenge(ping), credentials) {
             (None, _) if ping.status() == StatusCode::UNAUTHORIZED => {
                 let advice = "let any proxy in front of the registry pass WWW-Authenticate on";
                 return Check::failed("login", "the 401 asks for neither Basic nor Bearer", advice);
@@ -209,7 +207,7 @@ impl Examination<'_> {
     async fn try_basic(&self, credentials: &Credentials) -> Result<(), Failure> {
         let unfit = || Failure::at(&self.url, Cause::Denied, "it takes a password, not an identity token");
         let authorization = token::basic(credentials).ok_or_else(unfit)?;
-        let mut request = get(&self.url);
+        let mut request = Request::get(self.url.clone());
         request.headers.insert(AUTHORIZATION, authorization.clone());
         match self.visit.follow_redirects(request).await? {
             response if response.status().is_success() => Ok(()),
@@ -231,13 +229,10 @@ impl Examination<'_> {
 pub async fn is_pullgate(base: &Url, patience: Duration) -> Result<bool, Failure> {
     let tls = Some(Arc::new(TlsSettings { skip_verify: true, ..TlsSettings::default() }));
     let path = Path { tls, guarded: false, patience };
-    let mut response = Transport::new(Proxies::default(), patience).send(get(base), &path).await?;
+    let mut response =
+        Transport::new(Proxies::default(), patience).send(Request::get(base.clone()), &path).await?;
     let page = String::from_utf8_lossy(&reply::drain(&mut response).await).into_owned();
     Ok(response.status().is_success() && page.contains("pullgate"))
-}
-
-fn get(url: &Url) -> Request {
-    Request { method: Method::GET, url: url.clone(), headers: HeaderMap::new(), body: None }
 }
 
 fn bare_host(url: &Url) -> &str {

@@ -4,16 +4,18 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use http::{HeaderMap, Method, StatusCode};
+use http::StatusCode;
 use parking_lot::Mutex;
 use quick_cache::sync::Cache;
 use tokio::sync::{MutexGuard, Semaphore};
 use tokio::time::{Instant, sleep};
+use url::{Origin, Url};
 
 use super::failure::{Cause, Failure};
 use super::transport::Request;
 use super::visit::Visit;
 use super::{CHECK_DEADLINE, Need, reply};
+use crate::config::Endpoint;
 use crate::oci::Host;
 
 /// Blob downloads at once from one endpoint.
@@ -33,6 +35,8 @@ pub enum Condition {
 }
 
 pub struct Health {
+    /// Its scheme, host and port. A client can name a host that no URL can have.
+    pub home: Option<Origin>,
     state: Mutex<State>,
     turn: tokio::sync::Mutex<()>,
     pub downloads: Arc<Semaphore>,
@@ -54,9 +58,10 @@ struct State {
     last_wanted: Option<Instant>,
 }
 
-impl Default for Health {
-    fn default() -> Self {
+impl Health {
+    pub fn new(endpoint: &Endpoint) -> Self {
         Self {
+            home: endpoint.as_str().parse().ok().map(|url: Url| url.origin()),
             state: Mutex::default(),
             turn: Default::default(),
             downloads: Arc::new(Semaphore::new(MAX_DOWNLOADS)),
@@ -65,9 +70,7 @@ impl Default for Health {
             refuses_blob_head: AtomicBool::new(false),
         }
     }
-}
 
-impl Health {
     pub fn condition(&self) -> Condition {
         self.state.lock().last_wanted = Some(Instant::now());
         self.peek()
@@ -201,8 +204,7 @@ impl Visit {
     /// Whether something like a registry answers. Also finds out if the endpoint is this process.
     pub async fn ping(&self) -> bool {
         let Ok(url) = self.route.endpoint.ping_url().parse() else { return false };
-        let request = Request { method: Method::GET, url, headers: HeaderMap::new(), body: None };
-        let Ok(mut response) = self.send_once(request).await else { return false };
+        let Ok(mut response) = self.send_once(Request::get(url)).await else { return false };
         reply::drain(&mut response).await;
         let status = response.status();
         let login_page = status.is_success() && reply::is_html(response.headers());

@@ -67,8 +67,7 @@ impl Visit {
         loop {
             reply::read_document(&mut response, &mut pages, self.patience).await?;
             let nonsense = |why: &str| Failure::at(response.url(), Cause::Nonsense, why);
-            let lines = response.headers().get_all(LINK).iter().filter_map(|line| line.to_str().ok());
-            let Some(link) = lines.into_iter().find_map(next_link) else {
+            let Some(link) = reply::lines(response.headers(), LINK).find_map(next_link) else {
                 return parse_pages(pages.as_slice()).map_err(nonsense);
             };
             let mut url = response.url().join(link).map_err(|_| nonsense("its Link is not a URL"))?;

@@ -6,6 +6,7 @@ use dashmap::DashMap;
 use http::header::VIA;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
+use super::reply;
 use crate::config::Endpoint;
 
 /// Set, on a 508, to the name of the process that was asked by itself.
@@ -48,7 +49,7 @@ impl Loops {
     }
 
     pub fn passage(&self, headers: &HeaderMap) -> Passage {
-        let lines = headers.get_all(VIA).iter().filter_map(|line| line.to_str().ok());
+        let lines = reply::lines(headers, VIA);
         // Only pullgates are passed on: other proxies' names are the site's own business.
         let is_pullgate = |word: &&str| word.starts_with(NAME_PREFIX) && word.len() == self.name.len();
         let hops: Vec<&str> = lines.flat_map(|line| line.split([',', ' '])).filter(is_pullgate).collect();

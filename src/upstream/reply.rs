@@ -8,14 +8,17 @@ use std::time::{Duration, SystemTime};
 use async_compression::tokio::bufread::GzipDecoder;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
-use http::header::{AsHeaderName, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, SERVER};
-use http::{HeaderMap, StatusCode};
+use http::header::{
+    AsHeaderName, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, SERVER, WWW_AUTHENTICATE,
+};
+use http::{HeaderMap, HeaderName, StatusCode};
 use reqwest::Response;
 use serde_json::Value;
 use tokio::time::error::Elapsed;
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::io::{ReaderStream, StreamReader};
 
+use super::challenge::Challenge;
 use super::failure::{Cause, Failure, chain};
 use crate::buffer::{Buffer, Full};
 use crate::oci::excerpt;
@@ -32,6 +35,17 @@ const MAX_TIMEOUTS_PER_DOCUMENT: u32 = 30;
 
 pub fn header(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
     headers.get(name)?.to_str().ok().map(str::trim)
+}
+
+/// Each line of a header that may have several.
+pub fn lines(headers: &HeaderMap, name: HeaderName) -> impl Iterator<Item = &str> {
+    headers.get_all(name).into_iter().filter_map(|line| line.to_str().ok())
+}
+
+/// The login that a 401 asks for.
+pub fn challenge(response: &Response) -> Option<Challenge> {
+    Challenge::choose(lines(response.headers(), WWW_AUTHENTICATE))
+        .filter(|_| response.status() == StatusCode::UNAUTHORIZED)
 }
 
 /// From the header, since a reply to HEAD has no body to measure.

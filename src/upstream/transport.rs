@@ -31,6 +31,12 @@ pub struct Request {
     pub body: Option<String>,
 }
 
+impl Request {
+    pub fn get(url: Url) -> Self {
+        Self { method: Method::GET, url, headers: HeaderMap::new(), body: None }
+    }
+}
+
 /// How a request may travel.
 pub struct Path {
     pub tls: Option<Arc<TlsSettings>>,

@@ -153,7 +153,7 @@ impl Visit {
     }
 
     pub(super) fn is_home(&self, url: &Url) -> bool {
-        self.route.endpoint.as_str().parse::<Url>().is_ok_and(|home| home.origin() == url.origin())
+        self.health.home == Some(url.origin())
     }
 
     pub(super) fn is_loop(&self, response: &Response) -> bool {
