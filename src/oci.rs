@@ -14,8 +14,8 @@ pub use error::{Code, Invalid, excerpt};
 pub use host::Host;
 pub use image::ImageName;
 pub use manifest::{
-    Descriptor, IMAGE, IMAGE_CONFIG, INDEX, Index, MANIFEST_TYPES, MAX_MANIFEST_BYTES, Manifest,
-    ManifestError, Part,
+    Descriptor, IMAGE, IMAGE_CONFIG, INDEX, Index, MANIFEST_TYPES, MAX_BLOB_BYTES, MAX_MANIFEST_BYTES,
+    Manifest, ManifestError, Part,
 };
 pub use name::{Name, Reference, RemoteName, Repository, Tag};
 pub use platform::Platform;

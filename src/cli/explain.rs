@@ -11,7 +11,7 @@ use futures_util::future::join_all;
 use self::explanation::{AppliedRule, Attempt, Explanation, Held, Live};
 use crate::bucket::LastKnown;
 use crate::config::{DialFlags, Endpoint, RoutingFlags, StoreFlags};
-use crate::oci::{Digest, Host, Name, Reference, Repository};
+use crate::oci::{Digest, Host, ImageName, Name, Reference, Repository};
 use crate::resolve::{Asked, ChosenBy, Facts, Remote, Resolver, Route, Target};
 use crate::store::{Holding, Inspection};
 use crate::upstream::{Failure, Upstreams, Visit};
@@ -97,7 +97,12 @@ impl Explainer<'_> {
 
     /// What a client would send. If the name starts with pullgate's own, that is the `Host` header.
     fn request(&self) -> Result<(Asked, Reference)> {
-        let (name, reference) = split_reference(self.args.image.trim())?;
+        let (name, tag, digest) = ImageName::split_reference(self.args.image.trim());
+        // As in a runtime, a digest overrules a tag.
+        let reference = match digest {
+            Some(digest) => Reference::Digest(digest.parse()?),
+            None => Reference::Tag(tag.unwrap_or("latest").parse()?),
+        };
         let mut asked = Asked { name: name.parse()?, namespace: self.args.ns.clone(), host: None };
         if let Some((first, rest)) =
             name.split_once('/').filter(|_| matches!(asked.name, Name::Hosted { .. }))
@@ -183,17 +188,6 @@ impl Explainer<'_> {
     fn look(&self, find: impl FnOnce(&Inspection) -> io::Result<Option<Holding>>) -> Result<Option<Holding>> {
         self.store.as_ref().map_or(Ok(None), find).context("cannot read the data directory")
     }
-}
-
-/// As in a runtime, a digest overrules a tag, and the default tag is `latest`.
-fn split_reference(text: &str) -> Result<(&str, Reference)> {
-    let (tagged, digest) = text.split_once('@').map_or((text, None), |(rest, digest)| (rest, Some(digest)));
-    let (name, tag) =
-        tagged.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((tagged, "latest"));
-    Ok((
-        name,
-        digest.map_or_else(|| tag.parse().map(Reference::Tag), |it| it.parse().map(Reference::Digest))?,
-    ))
 }
 
 /// By HEAD where that will do, since a GET costs quota.

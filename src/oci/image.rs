@@ -26,9 +26,7 @@ impl ImageName {
 
     /// Reads `[registry/]repository[:tag][@digest]`, with Docker's defaults for the name.
     pub fn split(text: &str) -> Result<(RemoteName, Option<Tag>, Option<Digest>), Invalid> {
-        let (rest, digest) = text.split_once('@').map_or((text, None), |(rest, digest)| (rest, Some(digest)));
-        let tagged = rest.rsplit_once(':').filter(|(_, tag)| !tag.contains('/'));
-        let (rest, tag) = tagged.map_or((rest, None), |(rest, tag)| (rest, Some(tag)));
+        let (rest, tag, digest) = Self::split_reference(text);
         let (registry, repository) = match Self::split_registry(rest) {
             Some((registry, repository)) => (registry.parse::<Host>()?.canonical(), repository),
             None => (Host::docker_hub(), rest),
@@ -38,6 +36,13 @@ impl ImageName {
             name.repository = format!("library/{repository}").parse()?;
         }
         Ok((name, tag.map(str::parse).transpose()?, digest.map(str::parse).transpose()?))
+    }
+
+    /// Splits `name[:tag][@digest]`, and checks none of them.
+    pub fn split_reference(text: &str) -> (&str, Option<&str>, Option<&str>) {
+        let (rest, digest) = text.split_once('@').map_or((text, None), |(rest, digest)| (rest, Some(digest)));
+        let tagged = rest.rsplit_once(':').filter(|(_, tag)| !tag.contains('/'));
+        tagged.map_or((rest, None, digest), |(name, tag)| (name, Some(tag), digest))
     }
 
     /// Splits off a first segment that looks like a host.

@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Digest, excerpt};
 
+/// No real blob is larger, and sizes up to this can be added together.
+pub const MAX_BLOB_BYTES: u64 = 1 << 60;
 /// containerd's limit, the highest among common clients.
 pub const MAX_MANIFEST_BYTES: usize = 4_393_216;
 

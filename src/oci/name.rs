@@ -5,7 +5,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use super::{Digest, Host, Invalid};
+use super::{Digest, Host, ImageName, Invalid};
 
 /// What Docker and the reference registry allow, and what fits one file name.
 const MAX_NAME_LENGTH: usize = 255;
@@ -72,9 +72,7 @@ impl FromStr for Name {
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let whole = text.parse::<Repository>();
-        let hosted = text
-            .split_once('/')
-            .filter(|(first, _)| first.contains(['.', ':']) || *first == "localhost")
+        let hosted = ImageName::split_registry(text)
             .filter(|_| text.len() <= MAX_NAME_LENGTH)
             .and_then(|(host, rest)| Some((host.parse().ok()?, rest.parse().ok()?)));
         match hosted {

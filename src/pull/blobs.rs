@@ -12,7 +12,7 @@ use futures_util::stream::{self, BoxStream};
 use super::{Call, Outcome, PullError, Puller};
 use crate::fill::{Order, Origin, Reader};
 use crate::nearby::{Source, unless_out};
-use crate::oci::{Digest, RemoteName, Repository};
+use crate::oci::{Digest, MAX_BLOB_BYTES, RemoteName, Repository};
 use crate::resolve::{ChosenBy, Remote, Target};
 use crate::store::{Store, StoredBlob, read_chunk};
 use crate::upstream::{Need, Plan, Visit};
@@ -235,7 +235,7 @@ impl Puller {
             .iter()
             .flat_map(|manifest| manifest.blobs())
             .find(|part| part.digest == *digest && !part.foreign)?;
-        Some(part.size).filter(|&size| size <= 1 << 60 && (size > 0 || digest.matches(b"")))
+        Some(part.size).filter(|&size| size <= MAX_BLOB_BYTES && (size > 0 || digest.matches(b"")))
     }
 
     /// Whether a HEAD for a blob that is not held could have said 200.

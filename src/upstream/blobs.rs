@@ -17,7 +17,7 @@ use super::failure::{Cause, Failure};
 use super::health::MAX_DOWNLOADS;
 use super::reply;
 use super::visit::Visit;
-use crate::oci::Digest;
+use crate::oci::{Digest, MAX_BLOB_BYTES};
 
 /// One reply's worth of a blob.
 pub struct BlobBody {
@@ -185,7 +185,7 @@ pub fn parse_content_range(text: &str) -> Option<(u64, Option<u64>)> {
     let (first, last) = range.split_once('-')?;
     let (first, last): (u64, u64) = (first.parse().ok()?, last.parse().ok()?);
     let size = if size == "*" { None } else { Some(size.parse().ok()?) };
-    (first <= last && size.is_none_or(|size| last < size && size <= 1 << 60)).then_some((first, size))
+    (first <= last && size.is_none_or(|size| last < size && size <= MAX_BLOB_BYTES)).then_some((first, size))
 }
 
 #[cfg(test)]

@@ -21,7 +21,7 @@ use tokio_util::io::{ReaderStream, StreamReader};
 use super::challenge::Challenge;
 use super::failure::{Cause, Failure, chain};
 use crate::buffer::{Buffer, Full};
-use crate::oci::excerpt;
+use crate::oci::{MAX_BLOB_BYTES, excerpt};
 
 const MAX_ERROR_BODY_BYTES: usize = 16 << 10;
 /// The status is what matters; the body only adds colour.
@@ -50,7 +50,7 @@ pub fn challenge(response: &Response) -> Option<Challenge> {
 
 /// From the header, since a reply to HEAD has no body to measure.
 pub fn content_length(headers: &HeaderMap) -> Option<u64> {
-    header(headers, CONTENT_LENGTH)?.parse().ok().filter(|&length| length <= 1 << 60)
+    header(headers, CONTENT_LENGTH)?.parse().ok().filter(|&length| length <= MAX_BLOB_BYTES)
 }
 
 pub fn is_html(headers: &HeaderMap) -> bool {
