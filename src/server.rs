@@ -20,7 +20,6 @@ use crate::replica::Replica;
 use crate::resolve::Resolver;
 use crate::store::{Limits, Store};
 use crate::task::blocking;
-use crate::{admin, maintenance};
 
 /// Enough to keep a disk busy. More only queue inside the kernel, with a stack each.
 const MAX_BLOCKING_THREADS: usize = 64;
@@ -84,10 +83,10 @@ async fn serve(settings: &Settings, store: &Arc<Store>, routing: &Arc<Watched<Re
     };
     let puller = api.puller.clone();
     let server = Server::start(api, listeners, options).context("cannot start listening")?;
-    let _admin = admin::listen(store.clone(), puller)
+    let _admin = crate::admin::listen(store.clone(), puller)
         .inspect_err(|error| tracing::warn!(%error, "commands cannot reach this server"));
     let stopping = CancellationToken::new();
-    maintenance::start(store, flags.gc_grace, flags.scrub_interval, &stopping);
+    crate::maintenance::start(store, flags.gc_grace, flags.scrub_interval, &stopping);
     greeting::announce(settings, store, &routing.get(), &addresses);
     crate::systemd::report_ready();
 

@@ -1,6 +1,7 @@
 //! The pullgate binary, driven from outside against fake registries on loopback. Needs no root, network
 //! or other registry software.
 
+mod architecture;
 mod command;
 mod manual;
 mod site;

@@ -10,7 +10,7 @@ use testkit::{TestCa, assert_mentions};
 use crate::command::run;
 use crate::site::pullgate;
 
-const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
+pub const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
 
 fn pages() -> Vec<(PathBuf, String)> {
     let docs = testkit::disk::files_under(&Path::new(PROJECT).join("docs"));
@@ -20,7 +20,7 @@ fn pages() -> Vec<(PathBuf, String)> {
 }
 
 /// The first group of each match.
-fn find_all<'a>(pattern: &str, text: &'a str) -> Vec<&'a str> {
+pub fn find_all<'a>(pattern: &str, text: &'a str) -> Vec<&'a str> {
     Regex::new(pattern).unwrap().captures_iter(text).map(|found| found.get(1).unwrap().as_str()).collect()
 }
 
