@@ -153,3 +153,16 @@ tests:
           - exp_labels: {instance: a, severity: warning}
             exp_annotations:
               summary: 'a cannot reach most of its peers, and downloads for itself. Its log says why.'
+
+  - name: PullgateBucketDown
+    interval: 1m
+    input_series:
+      - {series: 'pullgate_bucket_up{instance="a"}', values: 0x10}
+      - {series: 'pullgate_bucket_up{instance="b"}', values: 1x7 0x2}
+    alert_rule_test:
+      - alertname: PullgateBucketDown
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations:
+              summary: 'a cannot use its bucket, so pushes fail and tags may be old. Run pullgate doctor.'

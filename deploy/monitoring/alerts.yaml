@@ -85,3 +85,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: '{{ $labels.instance }} cannot reach most of its peers, and downloads for itself. Its log says why.'
+
+      - alert: PullgateBucketDown
+        expr: pullgate_bucket_up == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: '{{ $labels.instance }} cannot use its bucket, so pushes fail and tags may be old. Run pullgate doctor.'

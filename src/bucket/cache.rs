@@ -56,11 +56,11 @@ impl Bucket {
     }
 
     /// The size of a blob that the bucket has for this name, kept or cached.
-    pub async fn size_of(&self, name: &RemoteName, digest: &Digest) -> Option<u64> {
-        match self.store.kept().holder(name, digest) {
+    pub async fn size_of(&self, name: &RemoteName, digest: &Digest) -> Result<Option<u64>> {
+        Ok(match self.store.kept().holder(name, digest) {
             Some(_) => self.kept_size(digest),
-            None => Some(self.if_prompt(self.link(name, digest)).await??.size),
-        }
+            None => self.link(name, digest).await?.map(|link| link.size),
+        })
     }
 
     /// A cached manifest or config, verified.

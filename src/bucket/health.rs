@@ -26,6 +26,8 @@ const MARGIN: Duration = Duration::from_millis(5);
 pub struct Health {
     /// It is failing, or too slow for pulls to wait for.
     is_passed_over: AtomicBool,
+    /// So is the journal itself. Only that excuses answering from an old state.
+    is_journal_passed_over: AtomicBool,
     /// Why, and whether it answers at all.
     trouble: Mutex<Option<(String, bool)>>,
     /// Asks for the journal to be read before the lease runs out.
@@ -35,6 +37,10 @@ pub struct Health {
 impl Health {
     pub fn is_good(&self) -> bool {
         !self.is_passed_over.load(SeqCst)
+    }
+
+    pub fn needs_probe(&self) -> bool {
+        !self.is_good() || self.is_journal_passed_over.load(SeqCst)
     }
 
     pub fn answers(&self) -> bool {
@@ -69,13 +75,13 @@ impl Bucket {
         if (RENEWAL_AGE..LEASE).contains(&age) {
             self.health.renewal.notify_one();
         }
-        age < LEASE || !self.health.is_good()
+        age < LEASE || self.health.is_journal_passed_over.load(SeqCst)
     }
 
     /// Brings in every write that has been acknowledged, unless the bucket is being passed over.
     pub async fn catch_up(&self) {
         let now = Instant::now();
-        self.if_prompt(self.journal.refresh(now.checked_sub(LEASE).unwrap_or(now))).await;
+        self.read_journal_if_prompt(now.checked_sub(LEASE).unwrap_or(now)).await;
     }
 
     /// Brings in every commit, for an answer that must not be "not found" by mistake.
@@ -87,7 +93,14 @@ impl Bucket {
 
     /// Like [`Self::refresh`], where there is an upstream to turn to.
     pub async fn refresh_if_prompt(&self) {
-        self.if_prompt(self.journal.refresh(Instant::now())).await;
+        self.read_journal_if_prompt(Instant::now()).await;
+    }
+
+    async fn read_journal_if_prompt(&self, since: Instant) {
+        let is_passed_over = &self.health.is_journal_passed_over;
+        if !is_passed_over.load(SeqCst) && self.judged(self.journal.refresh(since)).await.is_none() {
+            is_passed_over.store(true, SeqCst);
+        }
     }
 
     /// Waits until every replica that can reach the bucket answers with what has been committed.
@@ -96,10 +109,11 @@ impl Bucket {
     }
 
     /// Runs `read` for a pull that has other places to go. One that fails spares the next its wait.
-    pub(super) async fn if_prompt<T>(&self, read: impl Future<Output = Result<T>>) -> Option<T> {
-        if !self.health.is_good() {
-            return None;
-        }
+    pub async fn if_prompt<T>(&self, read: impl Future<Output = Result<T>>) -> Option<T> {
+        if self.health.is_good() { self.judged(read).await } else { None }
+    }
+
+    async fn judged<T>(&self, read: impl Future<Output = Result<T>>) -> Option<T> {
         let (error, answers) = match timeout(CHECK_DEADLINE, read).await {
             Ok(Ok(value)) => return Some(value),
             Ok(Err(error)) => (error, false),
@@ -113,11 +127,13 @@ impl Bucket {
     pub(super) async fn probe(self: &Arc<Self>) -> Result<()> {
         let began = Instant::now();
         let result = self.journal.refresh(began).await;
-        self.health.set(match &result {
+        let trouble = match &result {
             Err(error) => Some((error.cause(), matches!(error, BucketError::Damaged(_)))),
             Ok(()) if began.elapsed() > CHECK_DEADLINE => Some((too_slow().cause(), true)),
             Ok(()) => None,
-        });
+        };
+        self.health.is_journal_passed_over.store(trouble.is_some(), SeqCst);
+        self.health.set(trouble);
         result
     }
 }

@@ -33,6 +33,14 @@ struct Head {
 
 impl Head {
     fn parse(bytes: &[u8]) -> Result<Self> {
+        /// A later release that changes the format says so here, where running replicas will see it.
+        #[derive(Deserialize)]
+        struct Later {
+            format: String,
+        }
+        if let Some(Later { format }) = unseal(bytes) {
+            layout::check_format(&format)?;
+        }
         unseal(bytes)
             .filter(|head: &Self| head.covered < head.entries.len())
             .ok_or(BucketError::Damaged(JOURNAL.into()))
@@ -106,7 +114,8 @@ impl Journal {
     }
 
     pub fn view(&self) -> RwLockReadGuard<'_, View> {
-        self.view.read()
+        // A writer that waits for the state to be saved must not hold up every request behind it.
+        self.view.read_recursive()
     }
 
     pub fn state(&self) -> MappedRwLockReadGuard<'_, State> {
@@ -212,9 +221,17 @@ impl Journal {
 
                 if let Some(snapshot) = snapshot {
                     let id = self.new_object();
-                    self.client.write(&id.key(), snapshot).await?;
-                    head.entries.drain(..head.covered);
-                    (head.snapshot, head.covered) = (Some(id), head.entries.len());
+                    // The journal can grow a little longer, which is better than taking no writes.
+                    if let Ok(Ok(())) =
+                        timeout(self.client.patience, self.client.write(&id.key(), snapshot)).await
+                    {
+                        head.entries.drain(..head.covered);
+                        (head.snapshot, head.covered) = (Some(id), head.entries.len());
+                    } else {
+                        tracing::warn!(
+                            "cannot write a snapshot of the bucket's state in time; the next write tries again"
+                        );
+                    }
                 }
                 tried.push(entry.id.clone());
                 head.entries.push(entry.clone());

@@ -107,8 +107,12 @@ pub async fn has_format(client: &Client) -> Result<bool> {
 
 async fn read_format(client: &Client) -> Result<bool> {
     let Some((bytes, _)) = client.read(FORMAT, 1 << 20).await? else { return Ok(false) };
-    match String::from_utf8_lossy(&bytes).trim() {
-        VERSION => Ok(true),
+    check_format(String::from_utf8_lossy(&bytes).trim()).map(|()| true)
+}
+
+pub fn check_format(format: &str) -> Result<()> {
+    match format {
+        VERSION => Ok(()),
         found => Err(BucketError::Unusable(format!(
             "it has the format {:?}, and this pullgate reads {VERSION:?}; use a newer pullgate, or another prefix",
             excerpt(found)

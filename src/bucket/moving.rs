@@ -23,12 +23,17 @@ impl Bucket {
             images = images.len(),
             "moving {directory} into {address}"
         );
+        let unreadable = self.store.run(|store| store.unreadable_images()).await;
+        unreadable
+            .iter()
+            .for_each(|record| tracing::error!(record, "an image whose record is damaged is left out"));
+        let mut left_out = unreadable.len();
         let moved = async {
             for repository in &repositories {
-                self.move_repository(repository).await?;
+                left_out += self.move_repository(repository).await?;
             }
             for (name, image) in images {
-                self.move_image(name, image).await?;
+                left_out += usize::from(!self.move_image(name, image).await?);
             }
             Ok::<_, BucketError>(self.store.run(|store| store.set_kept_aside()).await?)
         };
@@ -36,11 +41,19 @@ impl Bucket {
             .await
             .with_context(|| format!("cannot move {directory} into {address}; it is unchanged"))?;
         self.settle().await;
-        tracing::info!("the bucket has it all; {} is no longer used, and may be deleted", aside.display());
+        let aside = aside.display();
+        match left_out {
+            0 => tracing::info!("the bucket has it all; {aside} is no longer used, and may be deleted"),
+            _ => tracing::warn!(
+                left_out,
+                "the bucket lacks what was damaged; keep {aside}, which has what remains of it"
+            ),
+        }
         Ok(())
     }
 
-    async fn move_repository(&self, repository: &Repository) -> Result<()> {
+    /// Returns how many things were too damaged to move.
+    async fn move_repository(&self, repository: &Repository) -> Result<usize> {
         let key = repository.clone();
         let own = self.store.run(move |store| store.pushed_content(&key)).await?;
         own.lost.iter().for_each(
@@ -72,10 +85,11 @@ impl Bucket {
                 tracing::warn!("the bucket has another {repository}:{tag}; this directory's is at @{digest}");
             }
         }
-        Ok(())
+        Ok(own.lost.len())
     }
 
-    async fn move_image(&self, name: ImageName, image: Arc<KeptImage>) -> Result<()> {
+    /// False if it is too damaged to move.
+    async fn move_image(&self, name: ImageName, image: Arc<KeptImage>) -> Result<bool> {
         let place = |state: &State| match state.images.get(&name) {
             Some(theirs) if theirs.digest != image.digest => ImageName::by_digest(&name.name, &image.digest),
             _ => name.clone(),
@@ -86,7 +100,13 @@ impl Bucket {
         };
         match self.publish(&image.content().cloned().collect(), |it| self.file_on_disk(it), add).await {
             Err(BucketError::Missing(digest)) => {
+                // A file that only could not be opened just now is no reason to go on without it.
+                let key = digest.clone();
+                if self.store.run(move |store| store.find(&key)).await?.is_some() {
+                    return Err(BucketError::Missing(digest));
+                }
                 tracing::error!(image = %name, %digest, "a damaged image is left out; import or pin it again");
+                return Ok(false);
             }
             result => result?,
         }
@@ -94,6 +114,6 @@ impl Bucket {
         if placed != name {
             tracing::warn!("the bucket has another {name}; this directory's is at {placed}");
         }
-        Ok(())
+        Ok(true)
     }
 }

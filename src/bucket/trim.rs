@@ -16,6 +16,7 @@ use crate::metrics::{METRICS, level};
 const LINK_TIME_MILLISECONDS: u64 = 10 * 60 * 1000;
 /// After writes, the cache is listed again this many times as long after as listing it took.
 const LISTING_RARITY: u32 = 100;
+const SENDING_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct Space {
     pub bound: u64,
@@ -103,6 +104,10 @@ impl Bucket {
             return Ok(None);
         }
         let mut count = space.count.lock().await;
+        // What is on its way cannot be evicted, so it alone must fit.
+        while (space.bound - space.slack()).saturating_sub(bytes) < space.sending.load(SeqCst) {
+            tokio::time::sleep(SENDING_POLL_INTERVAL).await;
+        }
         let after = count.written_since + bytes;
         if count.listed.is_none_or(|listed| listed + after > space.bound)
             || count.written_since > space.slack()

@@ -41,7 +41,7 @@ impl Bucket {
         loop {
             let _ = timeout(PROBE_INTERVAL, self.health.renewal.notified()).await;
             if self.journal.read_at().is_none_or(|at| at.elapsed() > super::health::RENEWAL_AGE)
-                || !self.health.is_good()
+                || self.health.needs_probe()
             {
                 let _ = self.probe().await;
             }

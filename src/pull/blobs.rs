@@ -139,7 +139,7 @@ impl Puller {
         }
         call.trace.outcome = Some(Outcome::Miss);
         if let Some(bucket) = self.bucket().filter(|_| intent.is_head)
-            && let size @ Some(_) = bucket.size_of(name, digest).await
+            && let size @ Some(_) = self.ask_bucket(bucket, name, bucket.size_of(name, digest)).await?
         {
             return Ok(Blob { size, source: BlobSource::Elsewhere });
         }
@@ -187,7 +187,7 @@ impl Puller {
             return self.follow_fill(call, name, digest, self.plan(name, &call.via)?, intent).await;
         }
         if let Some(bucket) = self.bucket()
-            && bucket.size_of(name, digest).await.is_some()
+            && self.ask_bucket(bucket, name, bucket.size_of(name, digest)).await?.is_some()
         {
             return self.blob_in_bucket(bucket, call, name, digest, intent).await;
         }

@@ -120,7 +120,7 @@ impl Puller {
             return Some(kept);
         }
         match self.held.manifest(name, digest).await {
-            None => self.cached_in_bucket(name, digest).await,
+            None => self.cached_in_bucket(name, digest).await.ok()?,
             held => held,
         }
     }
@@ -137,7 +137,7 @@ impl Puller {
             return Ok(manifest);
         }
         if self.policy.offline
-            && let Some(manifest) = self.cached_in_bucket(name, digest).await
+            && let Some(manifest) = self.cached_in_bucket(name, digest).await?
         {
             call.trace.outcome = Some(Outcome::Miss);
             return Ok(manifest);

@@ -47,7 +47,7 @@ impl Puller {
             return Ok(manifest.clone());
         }
         if self.policy.offline
-            && let Some(manifest) = Box::pin(self.tag_in_bucket(call, name, &pointer)).await
+            && let Some(manifest) = Box::pin(self.tag_in_bucket(call, name, &pointer)).await?
         {
             return Ok(manifest);
         }

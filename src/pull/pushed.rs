@@ -116,6 +116,11 @@ impl Puller {
 
     /// The error for what an offline miss did not find among them either.
     pub(super) async fn offline_miss(&self, name: RemoteName) -> PullError {
-        self.confirm_absence().await.err().unwrap_or(PullError::Offline(name))
+        // For their sake its cache was not waited for.
+        let passed_over = self.bucket().and_then(|bucket| bucket.trouble());
+        match passed_over.filter(|_| !self.pushed_stand_ins(&name).is_empty()) {
+            Some(cause) => crate::bucket::BucketError::Unavailable(cause).into(),
+            None => self.confirm_absence().await.err().unwrap_or(PullError::Offline(name)),
+        }
     }
 }

@@ -156,12 +156,31 @@ impl Puller {
         }
     }
 
+    /// Reads the bucket's cache: patiently where nothing else could answer, and else only if it is prompt.
+    pub(super) async fn ask_bucket<T>(
+        &self,
+        bucket: &Bucket,
+        name: &RemoteName,
+        read: impl Future<Output = Result<Option<T>, BucketError>>,
+    ) -> Result<Option<T>, BucketError> {
+        match self.policy.offline && self.pushed_stand_ins(name).is_empty() {
+            true => read.await,
+            false => Ok(bucket.if_prompt(read).await.flatten()),
+        }
+    }
+
     /// A manifest from the bucket's cache, for when no upstream is to be asked.
-    pub(super) async fn cached_in_bucket(&self, name: &RemoteName, digest: &Digest) -> Option<Arc<Manifest>> {
-        let (manifest, place) = self.bucket()?.cached_manifest(name, digest).await.ok()??;
+    pub(super) async fn cached_in_bucket(
+        &self,
+        name: &RemoteName,
+        digest: &Digest,
+    ) -> Result<Option<Arc<Manifest>>, BucketError> {
+        let Some(bucket) = self.bucket() else { return Ok(None) };
+        let found = self.ask_bucket(bucket, name, bucket.cached_manifest(name, digest)).await?;
+        let Some((manifest, place)) = found else { return Ok(None) };
         let manifest = Arc::new(manifest);
         self.held.hold_manifest(name, &manifest, Source::Nearby(place).supplier()).await;
-        Some(manifest)
+        Ok(Some(manifest))
     }
 
     /// The same for a tag.
@@ -170,11 +189,14 @@ impl Puller {
         call: &mut Call,
         name: &RemoteName,
         pointer: &Pointer,
-    ) -> Option<Arc<Manifest>> {
-        let record = self.bucket()?.cached_tag(name, pointer).await.ok()??;
-        let manifest = self.cached_in_bucket(name, &record.digest).await?;
+    ) -> Result<Option<Arc<Manifest>>, BucketError> {
+        let Some(bucket) = self.bucket() else { return Ok(None) };
+        let Some(record) = self.ask_bucket(bucket, name, bucket.cached_tag(name, pointer)).await? else {
+            return Ok(None);
+        };
+        let Some(manifest) = self.cached_in_bucket(name, &record.digest).await? else { return Ok(None) };
         self.held.hold_tag(name, pointer, record, None).await;
         call.trace.outcome = Some(Outcome::Miss);
-        Some(manifest)
+        Ok(Some(manifest))
     }
 }

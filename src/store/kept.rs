@@ -275,7 +275,7 @@ impl Store {
         Ok(self.kept.repositories.read().values().flat_map(|it| it.content.keys().cloned()).collect())
     }
 
-    fn unreadable_images(&self) -> Vec<String> {
+    pub fn unreadable_images(&self) -> Vec<String> {
         let mut paths = self.kept.unreadable.lock();
         paths.retain(|path| path.exists() && !matches!(read_image(path), Ok(Some(_))));
         paths.iter().map(|path| path.display().to_string()).collect()

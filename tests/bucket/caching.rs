@@ -4,7 +4,7 @@ use serde_json::json;
 use testkit::{Blob, Image, KIB, MIB, wait_until};
 
 use crate::site::{APP, MINE, hub};
-use crate::support::{Fault, Fleet, cached_key, metric, wait_until_bucket_is};
+use crate::support::{Fault, Fleet, cached_key, wait_until_bucket_is};
 
 #[test]
 fn a_miss_looks_in_the_bucket_before_the_upstream() {
@@ -19,7 +19,7 @@ fn a_miss_looks_in_the_bucket_before_the_upstream() {
     hub(&other, APP).blob_call("GET", layer).header("range", "bytes=5-9").send().delivers_range(layer, 5..10);
     hub(&other, APP).pull(&fleet.image.manifest.digest, &fleet.image);
     assert_eq!(fleet.upstream.count(""), 0);
-    assert!(metric(&other, r#"bucket_bytes_total{direction="in"}"#) >= layer.size() as f64);
+    assert!(other.metric(r#"bucket_bytes_total direction="in""#) >= layer.size() as f64);
     // Bytes are shared, and access is not.
     hub(&fleet.replica(), "team/other").blob(layer).has_status(404);
 }
@@ -51,7 +51,7 @@ fn a_pull_does_not_wait_for_the_write_behind_it() {
     let held = relay.hold("PUT ");
     hub(&gate, APP).pull("v1", &fleet.image);
     relay.wait_for_strike();
-    assert!(metric(&gate, "bucket_backlog") > 0.0 && fleet.bucket.list("cache/").is_empty());
+    assert!(gate.metric("bucket_backlog") > 0.0 && fleet.bucket.list("cache/").is_empty());
     held.open();
     fleet.wait_until_shared();
 }
@@ -63,7 +63,7 @@ fn what_was_fetched_while_the_bucket_was_down_reaches_it_afterwards() {
     relay.set(Fault::Down);
     wait_until_bucket_is(false, &gate);
     hub(&gate, APP).pull("v1", &fleet.image);
-    wait_until("the queue to give up", || metric(&gate, "bucket_backlog") == 0.0);
+    wait_until("the queue to give up", || gate.metric("bucket_backlog") == 0.0);
     relay.set(Fault::None);
     fleet.wait_until_shared();
     fleet.upstream.stop();
@@ -87,7 +87,7 @@ fn the_bound_evicts_the_oldest_cached_content_and_nothing_that_is_kept() {
     let cached = || fleet.bucket.list("cache/").iter().map(|(_, size)| size).sum::<usize>();
     wait_until("the cache to be under its bound", || cached() <= MIB);
     assert!(fleet.bucket.read(&cached_key(&blobs[11])).is_some());
-    assert!(replicas.iter().map(|gate| metric(gate, "bucket_evicted_bytes")).sum::<f64>() >= MIB as f64);
+    assert!(replicas.iter().map(|gate| gate.metric("bucket_evicted_bytes_total")).sum::<f64>() >= MIB as f64);
 
     let too_large = Blob::seeded("too large", 2 * MIB);
     fleet.upstream.add_blob(APP, &too_large);

@@ -138,3 +138,15 @@ fn a_data_directory_moves_into_the_bucket_with_its_cache_and_its_ca() {
     hub(&old, APP).pull("pinned", &pinned);
     old.launch().run("verify");
 }
+
+#[test]
+fn a_move_that_leaves_something_out_says_to_keep_the_directory() {
+    let fleet = Fleet::new();
+    let mut old = alone().registries(yaml::hub_at(&[&fleet.upstream])).start();
+    old.launch().run(&format!("pin {V1}"));
+    old.stop();
+    std::fs::remove_file(old.kept_file(&fleet.image.layers[0])).unwrap();
+    let moved = fleet.bucket.attach(old.launch()).start();
+    moved.wait_for_log(&["lacks what was damaged; keep", "/moved-"]);
+    assert!(!moved.log().contains("may be deleted"));
+}

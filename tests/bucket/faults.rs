@@ -3,7 +3,7 @@
 use testkit::{Image, MIB, assert_mentions, wait_until};
 
 use crate::site::{APP, MINE, hub};
-use crate::support::{Fault, Fleet, Relay, alone, cached_key, metric, wait_until_bucket_is};
+use crate::support::{Fault, Fleet, Relay, alone, cached_key, wait_until_bucket_is};
 
 #[test]
 fn with_the_bucket_down_pulls_go_on_even_after_a_restart_and_writes_fail_clearly() {
@@ -34,7 +34,7 @@ fn with_the_bucket_down_pulls_go_on_even_after_a_restart_and_writes_fail_clearly
     ];
     failures.into_iter().for_each(|reply| _ = reply.is_error(503).mentions(&["the bucket is unavailable"]));
     assert_mentions(&gate.launch().fails("pin docker.io/team/app:v1"), &["the bucket is unavailable"]);
-    assert_eq!(metric(&gate, "bucket_up"), 0.0);
+    assert_eq!(gate.metric("bucket_up"), 0.0);
     assert_mentions(&String::from_utf8_lossy(&gate.get("/").body), &["without the bucket"]);
 
     relay.set(Fault::None);
@@ -50,7 +50,7 @@ fn a_bucket_that_says_nothing_is_passed_over_by_pulls() {
     let (gate, relay) = fleet.relayed(&["--upstream-timeout", "10m"]);
     let held = relay.hold("HTTP/1.1");
     hub(&gate, APP).pull("v1", &fleet.image);
-    assert_eq!(metric(&gate, "bucket_up"), 0.0);
+    assert_eq!(gate.metric("bucket_up"), 0.0);
     held.open();
     fleet.wait_until_shared();
 }
@@ -119,7 +119,7 @@ fn wrong_cached_bytes_are_never_served_and_are_replaced() {
     for part in parts.into_iter().chain([&fleet.image.config]) {
         wait_until("the copy to be replaced", || fleet.bucket.read(&cached_key(part)).unwrap() == part.bytes);
     }
-    assert_eq!(metric(&gate, r#"damaged_blobs_total{tier="bucket"}"#), 2.0);
+    assert_eq!(gate.metric(r#"damaged_blobs_total tier="bucket""#), 2.0);
 }
 
 #[test]
@@ -222,4 +222,31 @@ fn mistakes_in_the_settings_are_named_and_no_key_is_shown() {
         gate.repo(MINE).call("POST", "blobs/uploads/").send().is_error(503).mentions(&[code]);
         hub(&gate, APP).pull("v1", &fleet.image);
     }
+}
+
+#[test]
+fn offline_a_slow_bucket_is_waited_for_and_never_taken_to_lack_something() {
+    let fleet = Fleet::new();
+    fleet.launch().run("warm docker.io/team/app:v1");
+    let (gate, relay) = fleet.relayed(&["--offline", "--upstream-timeout", "10m"]);
+    let held = relay.hold("/cache/links/");
+    std::thread::scope(|scope| {
+        scope.spawn(|| hub(&gate, APP).pull_blob(&fleet.image.layers[0]));
+        relay.wait_for_strike();
+        // Longer than a pull with an upstream would wait.
+        std::thread::sleep(std::time::Duration::from_millis(2500));
+        held.open();
+    });
+}
+
+#[test]
+fn offline_a_hung_cache_holds_up_no_pushed_image_and_hides_no_push() {
+    let fleet = Fleet::new();
+    let (gate, relay) = fleet.relayed(&["--offline", "--allow-push", "--upstream-timeout", "10m"]);
+    gate.repo(APP).push("v1", &fleet.image);
+    let _held = relay.hold("/cache/");
+    hub(&gate, APP).pull("v1", &fleet.image);
+    let moved = Image::small("moved");
+    fleet.replica().repo(APP).push("v1", &moved);
+    hub(&gate, APP).pull_manifest("v1", &moved.manifest);
 }

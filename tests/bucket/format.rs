@@ -64,3 +64,18 @@ fn a_prefix_with_somebody_elses_objects_where_collection_looks_is_refused() {
     fleet.bucket.delete("uploads/dog");
     fleet.replica().repo(MINE).push("v1", &fleet.image);
 }
+
+#[test]
+fn a_running_replica_stops_writing_to_a_journal_of_a_newer_format() {
+    let fleet = Fleet::new();
+    let gate = fleet.replica();
+    gate.repo(MINE).push("v1", &fleet.image);
+    let sealed = fleet.bucket.read("journal").unwrap();
+    let json = str::from_utf8(&sealed).unwrap().split_once('\n').unwrap().1;
+    let json = json.replacen('{', r#"{"format":"pullgate bucket 2","#, 1);
+    let newer = format!("{}\n{json}", testkit::sha256(json.as_bytes()));
+    fleet.bucket.write("journal", newer.clone());
+    gate.repo(MINE).put_manifest("v2", &fleet.image.manifest).mentions(&["use a newer pullgate"]);
+    assert_eq!(fleet.bucket.read("journal").unwrap(), newer);
+    gate.repo(MINE).pull("v1", &fleet.image);
+}

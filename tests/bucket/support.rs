@@ -97,17 +97,9 @@ pub fn cached_key(blob: &Blob) -> String {
     format!("cache/blobs/{}", blob.digest.replace(':', "-"))
 }
 
-/// The sum of the series whose lines start with `pullgate_` and `series`.
-pub fn metric(gate: &Pullgate, series: &str) -> f64 {
-    let text = String::from_utf8(gate.get("/metrics").body.to_vec()).unwrap();
-    let lines = text.lines().filter(|line| line.starts_with(&format!("pullgate_{series}")));
-    let values: Vec<f64> = lines.map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect();
-    values.iter().sum()
-}
-
 #[track_caller]
 pub fn wait_until_bucket_is(is_up: bool, gate: &Pullgate) {
-    wait_until("the replica to judge the bucket", || (metric(gate, "bucket_up") == 1.0) == is_up);
+    wait_until("the replica to judge the bucket", || (gate.metric("bucket_up") == 1.0) == is_up);
 }
 
 #[derive(Clone, Default)]

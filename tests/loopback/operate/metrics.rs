@@ -105,7 +105,15 @@ fn quota_disk_evictions_and_damage_are_reported() {
 fn every_metric_and_label_in_the_dashboard_and_the_alerts_exists() {
     let cluster = Cluster::start(2);
     cluster.cache_layer(1);
-    let samples = [eventful().gate.samples(), cluster.nodes[1].samples()].concat();
+    let nowhere = testkit::ReservedPort::on_loopback();
+    let replica = crate::site::pullgate()
+        .args(["--bucket", "s3://images"])
+        .env("AWS_ENDPOINT_URL", format!("http://{}", nowhere.addr))
+        .env("AWS_ALLOW_HTTP", "true")
+        .env("AWS_ACCESS_KEY_ID", "key")
+        .env("AWS_SECRET_ACCESS_KEY", "secret")
+        .start();
+    let samples = [eventful().gate.samples(), cluster.nodes[1].samples(), replica.samples()].concat();
     let selector = Regex::new(r"pullgate_(\w+)(?:\{([^}]*)\})?").unwrap();
     let label = Regex::new(r"(\w+)(?:=|!=)").unwrap();
     for file in [
