@@ -112,11 +112,6 @@ impl Fills {
         self.running_for(name, digest).map(|fill| Reader::new(self.clone(), fill, true))
     }
 
-    /// The fill, and whether it was under way already.
-    pub fn prefetch(self: &Arc<Self>, order: Order) -> Result<(Arc<Fill>, bool), Busy> {
-        self.join(order)
-    }
-
     pub fn report(&self) -> Vec<DownloadReport> {
         let fills: Vec<Arc<Fill>> = self.running.iter().flat_map(|fills| fills.clone()).collect();
         let report = |fill: &Arc<Fill>| {
@@ -152,7 +147,8 @@ impl Fills {
         progress.attempt.as_ref().filter(|_| progress.is_ready())?.size
     }
 
-    fn join(self: &Arc<Self>, order: Order) -> Result<(Arc<Fill>, bool), Busy> {
+    /// The blob's fill, and whether it was under way already.
+    pub fn join(self: &Arc<Self>, order: Order) -> Result<(Arc<Fill>, bool), Busy> {
         let entry = self.running.entry(order.digest.clone());
         if let dashmap::Entry::Occupied(fills) = &entry
             && let Some(fill) = fills.get().iter().find(|fill| fill.order.name == order.name)

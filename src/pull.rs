@@ -4,6 +4,7 @@ mod blobs;
 mod flights;
 mod for_peer;
 mod held;
+mod history;
 mod kept;
 mod listings;
 mod manifests;

@@ -97,8 +97,8 @@ impl Puller {
         if let (Target::Remote(remote), false) = (&target, intent.is_head) {
             call.trace.was_prefetched = self.claim_prefetch(&remote.name, digest);
         }
-        let is_kept = |name| self.store.kept().holder(name, digest).is_some() && self.permits(name);
-        let use_cache = admitted.is_ok() || matches!(&target, Target::Remote(it) if is_kept(&it.name));
+        let use_cache =
+            admitted.is_ok() || matches!(&target, Target::Remote(it) if self.is_kept(&it.name, digest));
         let look = move |store: &Arc<Store>| {
             look_up(store, &target, &key, use_cache, intent.is_head).map(|found| (found, target))
         };

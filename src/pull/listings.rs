@@ -13,7 +13,7 @@ use crate::nearby::Source;
 use crate::oci::{Digest, Index, RemoteName, Tag};
 use crate::resolve::{Route, Target};
 use crate::store::Pointer;
-use crate::upstream::{CHECK_DEADLINE, Cause, Failures, Need, Plan, Visit};
+use crate::upstream::{CHECK_DEADLINE, Failures, Need, Plan, Visit};
 
 /// The upstream's pages are gathered once for a client that pages through them within this time.
 const PAGING_TIME: Duration = Duration::from_secs(60);
@@ -91,7 +91,7 @@ impl Puller {
 
         let (outcome, error) = match self.upstream_tags(call, &name, !held.is_empty()).await {
             Ok(tags) => return Ok(tags),
-            Err(PullError::Upstream(failures)) if self.is_final(&failures) || failures.any(Cause::Loop) => {
+            Err(PullError::Upstream(failures)) if self.rules_out_copies(&failures) => {
                 return Err(failures.into());
             }
             Err(error @ PullError::Offline(_)) => {

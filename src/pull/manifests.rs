@@ -80,9 +80,7 @@ impl Puller {
             }
         };
         // The bucket has not supplied a kept manifest. The upstream may, but it has no say in the tag.
-        if let Some(digest) = self.bucket().and(self.store.kept().resolve(&remote.name, &reference))
-            && self.permits(&remote.name)
-        {
+        if let Some(digest) = self.bucket().and_then(|_| self.kept_digest(&remote.name, &reference)) {
             return match self.by_digest(call, &remote.name, &digest, false).await {
                 Err(_) => self.kept_in_bucket(&remote.name, &digest).await,
                 found => found,

@@ -57,9 +57,7 @@ impl Puller {
         if let Some(manifest) = self.kept_manifest(name, reference).await {
             return Ok((manifest, None));
         }
-        if let Some(digest) = self.bucket().and(self.store.kept().resolve(name, reference))
-            && self.permits(name)
-        {
+        if let Some(digest) = self.bucket().and_then(|_| self.kept_digest(name, reference)) {
             return Ok((self.kept_in_bucket(name, &digest).await?, None));
         }
         let mut call = self.own_call(name);

@@ -75,7 +75,7 @@ impl Puller {
                     call.trace.source = Some(fetched.source);
                     return Ok(fetched.manifest);
                 }
-                Ok(Err(failures)) if self.is_final(&failures) || failures.any(Cause::Loop) => {
+                Ok(Err(failures)) if self.rules_out_copies(&failures) => {
                     return Err(failures.into());
                 }
                 Ok(Err(failures)) => failures.into(),
@@ -91,8 +91,13 @@ impl Puller {
         self.policy.offline || record.rewritten == *rewritten
     }
 
-    /// Whether a held copy is to be withheld after these answers.
-    pub(super) fn is_final(&self, failures: &Failures) -> bool {
+    /// Whether no copy may stand in after these answers. After a loop the name is resolved again instead.
+    pub(super) fn rules_out_copies(&self, failures: &Failures) -> bool {
+        self.is_final(failures) || failures.any(Cause::Loop)
+    }
+
+    /// Whether these answers withdraw the tag.
+    fn is_final(&self, failures: &Failures) -> bool {
         self.policy.strict_tags && !failures.is_outage()
     }
 
@@ -160,9 +165,7 @@ impl Puller {
                 // A refused login is a verdict, which `--strict-tags` lets no copy overrule.
                 let upstream = async {
                     match self.ask_upstream(check).await {
-                        Err(failures) if self.is_final(&failures) || failures.any(Cause::Loop) => {
-                            Ok(Err(failures))
-                        }
+                        Err(failures) if self.rules_out_copies(&failures) => Ok(Err(failures)),
                         answer => answer.map(Ok),
                     }
                 };

@@ -115,7 +115,7 @@ impl Puller {
                 asked_for: false.into(),
             };
             let key = (name.clone(), order.digest.clone());
-            let Ok((fill, joined)) = self.fills.prefetch(order) else { return };
+            let Ok((fill, joined)) = self.fills.join(order) else { return };
             if !joined {
                 self.prefetcher.unclaimed.insert(key, ());
             }

@@ -95,8 +95,7 @@ impl Puller {
                 return Ok(Some(blob));
             }
         }
-        let is_kept = self.store.kept().holder(name, digest).is_some() && self.permits(name);
-        match bucket.kept_size(digest).filter(|_| is_kept) {
+        match bucket.kept_size(digest).filter(|_| self.is_kept(name, digest)) {
             None => Ok(None),
             size if intent.is_head => Ok(Some(Blob { size, source: BlobSource::Elsewhere })),
             _ => self.blob_in_bucket(bucket, call, name, digest, intent).await.map(Some),

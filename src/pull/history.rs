@@ -1,0 +1,39 @@
+//! Which of the clients' requests go into the store's record of pulls and misses.
+
+use std::time::Duration;
+
+use super::{Call, Outcome, Puller};
+use crate::oci::{Digest, ImageName, Reference, Tag};
+use crate::resolve::{ChosenBy, Target};
+
+impl Puller {
+    /// Records how a client's request for a manifest ended. Never waits.
+    pub fn note_manifest(&self, call: &Call, reference: &Reference, is_head: bool, given: Option<&Digest>) {
+        let Some(Target::Remote(remote)) = &call.trace.target else { return };
+        let history = self.store.history();
+        let image = ImageName { name: remote.name.clone(), reference: reference.clone() };
+        let is_referrers_tag = |subject| *reference == Reference::Tag(Tag::for_referrers_of(&subject));
+        match given {
+            Some(_) if call.trace.outcome == Some(Outcome::Local) => drop(history.forget_miss(&image)),
+            Some(digest) => history.note_pull(image, digest),
+            // Clients ask these before a push, and to learn that there are no referrers.
+            None if is_head && remote.chosen_by == ChosenBy::Default => {}
+            None if image.attached_to().is_some_and(is_referrers_tag) => {}
+            None if !self.permits(&remote.name) => {}
+            None => history.note_miss(image),
+        }
+    }
+
+    /// Records a refused blob as a miss of the image that needs it. Never waits.
+    pub fn note_missing_blob(&self, call: &Call, digest: &Digest) {
+        let Some(Target::Remote(remote)) = &call.trace.target else { return };
+        let served = self.held.recently_served(&remote.name, Duration::MAX);
+        let cached = served.iter().find(|it| it.blobs().any(|part| part.digest == *digest && !part.foreign));
+        let kept = self.store.kept().holder(&remote.name, digest);
+        if let Some(manifest) = cached.map(|it| &it.digest).or(kept.as_ref().map(|it| &it.digest))
+            && self.permits(&remote.name)
+        {
+            self.store.history().note_miss(ImageName::by_digest(&remote.name, manifest));
+        }
+    }
+}
