@@ -1,6 +1,7 @@
 //! `/` and `/metrics`: what the server is doing.
 
 mod board;
+mod images;
 mod page;
 
 use askama::Template;
@@ -63,7 +64,8 @@ impl Api {
             .chars()
             .take(MAX_SEARCH_CHARS)
             .collect();
-        let (images, more_images) = self.board.images(&self.store, self.puller.bucket(), &search).await;
+        let (images, more_images) =
+            self.board.images.search(&self.store, self.puller.bucket(), &search).await;
         Details {
             traffic: self.board.traffic(),
             cached: self.store.cached_bytes(),

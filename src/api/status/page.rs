@@ -8,7 +8,8 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http::HeaderValue;
 
-use super::board::{Image, Pull, Tally, Traffic};
+use super::board::{Pull, Tally, Traffic};
+use super::images::Image;
 use crate::config::Size;
 use crate::fill::DownloadReport;
 use crate::oci::{Algorithm, Digest};

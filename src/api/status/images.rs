@@ -1,0 +1,86 @@
+//! The status page's list of the images that are held.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::bucket::Bucket;
+use crate::oci::{Reference, Repository, Tag};
+use crate::store::Store;
+
+const MAX_IMAGES_SHOWN: usize = 100;
+/// Anyone may load the page, so a list of the tags is reused for this many times as long as it took.
+const IMAGE_LIST_REUSE: u32 = 20;
+
+#[derive(Clone)]
+pub struct Image {
+    pub name: String,
+    /// Why it is here, unless it is only cached.
+    pub badge: Option<&'static str>,
+    pub tags: Vec<String>,
+}
+
+/// The last list, with the time until which it may be reused.
+#[derive(Default)]
+pub struct Images(tokio::sync::Mutex<Option<(Instant, Arc<[Image]>)>>);
+
+impl Images {
+    /// The images whose name or tag holds every word of `search`, and how many more there are.
+    pub async fn search(
+        &self,
+        store: &Arc<Store>,
+        bucket: Option<&Arc<Bucket>>,
+        search: &str,
+    ) -> (Vec<Image>, usize) {
+        let mut cached = self.0.lock().await;
+        let all = match cached.clone().filter(|(until, _)| Instant::now() < *until) {
+            Some((_, all)) => all,
+            None => {
+                let (began, bucket) = (Instant::now(), bucket.cloned());
+                let all: Arc<[Image]> = store
+                    .run(move |store| list_images(store, bucket.as_deref()))
+                    .await
+                    .unwrap_or_default()
+                    .into();
+                cached.insert((Instant::now() + began.elapsed() * IMAGE_LIST_REUSE, all)).1.clone()
+            }
+        };
+        drop(cached);
+        let words: Vec<String> = search.split_whitespace().map(str::to_lowercase).collect();
+        let mut found = all.iter().filter_map(|image| {
+            let is_wanted = |tag: &&String| {
+                words.iter().all(|word| format!("{}:{tag}", image.name).to_lowercase().contains(word))
+            };
+            let tags: Vec<String> = image.tags.iter().filter(is_wanted).cloned().collect();
+            (!tags.is_empty()).then(|| Image { name: image.name.clone(), badge: image.badge, tags })
+        });
+        (found.by_ref().take(MAX_IMAGES_SHOWN).collect(), found.count())
+    }
+}
+
+fn list_images(store: &Store, bucket: Option<&Bucket>) -> std::io::Result<Vec<Image>> {
+    let image = |name: String, badge, tags: Vec<Tag>| Image {
+        name,
+        badge,
+        tags: tags.iter().map(ToString::to_string).collect(),
+    };
+    let mut images = Vec::new();
+    for repository in store.catalog()? {
+        images.push(image(repository.to_string(), Some("pushed"), store.pushed_tags(&repository)?));
+    }
+    if let Some(bucket) = bucket {
+        let pushed = |it: Repository| image(it.to_string(), Some("pushed"), bucket.pushed_tags(&it));
+        images.extend(bucket.catalog().into_iter().map(pushed));
+    }
+    images.extend(store.tag_names()?.into_iter().map(|(name, tags)| image(name.to_string(), None, tags)));
+    let mut kept = BTreeMap::<_, Vec<_>>::new();
+    for (name, kept_image) in store.kept().images() {
+        if let Reference::Tag(tag) = name.reference {
+            kept.entry((name.name.to_string(), kept_image.reason.as_str())).or_default().push(tag);
+        }
+    }
+    kept.values_mut().for_each(|tags| tags.sort());
+    images.extend(kept.into_iter().map(|((name, reason), tags)| image(name, Some(reason), tags)));
+    images.sort_by(|left, right| left.name.cmp(&right.name));
+    Ok(images)
+}
