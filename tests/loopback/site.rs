@@ -1,5 +1,6 @@
 //! The arrangement that most tests start from.
 
+use std::io::Write;
 use std::time::{Duration, Instant};
 
 use testkit::{Blob, FakeRegistry, Image, Launch, Pullgate, Reply, Repo};
@@ -170,4 +171,9 @@ pub fn timed(work: impl FnOnce()) -> Duration {
 /// fault, but never report one.
 pub fn let_background_work_run() {
     std::thread::sleep(Duration::from_millis(300));
+}
+
+pub fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(bytes).and_then(|()| encoder.finish()).unwrap()
 }

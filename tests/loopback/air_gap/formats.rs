@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use testkit::{Blob, Image, Index, Launch, assert_mentions, sha256};
 
 use super::support::{Files, blob_path, far, pack};
-use crate::site::hub;
+use crate::site::{gzip, hub};
 
 const CONTAINERD: &str = "io.containerd.image.name";
 const REF: &str = "org.opencontainers.image.ref.name";
@@ -28,11 +28,6 @@ fn layout(prefix: &str, entries: &[(&Image, Value)]) -> Files {
     let index = Index::listing(entries.iter().map(describe).collect());
     files.push((format!("{prefix}index.json"), index.bytes.to_vec()));
     files
-}
-
-fn gzip(bytes: &[u8]) -> Vec<u8> {
-    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
-    encoder.write_all(bytes).and_then(|()| encoder.finish()).unwrap()
 }
 
 fn zstd(bytes: &[u8]) -> Vec<u8> {

@@ -1,20 +1,10 @@
 //! Wrong bytes never reach a client as a success, and never replace good content.
 
-use std::io::Write;
-
-use flate2::Compression;
-use flate2::write::GzEncoder;
 use testkit::media_type::OCI_LAYER;
 use testkit::{Blob, Image, KIB, MIB, Reply};
 
 use super::endpoints::behind;
-use crate::site::{APP, Site, login_page, registry_with};
-
-fn gzip(bytes: &[u8]) -> Vec<u8> {
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
-    encoder.write_all(bytes).unwrap();
-    encoder.finish().unwrap()
-}
+use crate::site::{APP, Site, gzip, login_page, registry_with};
 
 fn gzipped(reply: Reply) -> Reply {
     let body = gzip(&reply.body);
