@@ -95,8 +95,10 @@ async fn serve(settings: &Settings, store: &Arc<Store>, routing: &Arc<Watched<Re
     stopping.cancel();
     let drained = async {
         server.drain().await;
-        // The disk may go with this process.
         if let Some(bucket) = &bucket {
+            // The next start may find the bucket down, and must know of the last pushes.
+            bucket.save_state().await;
+            // The disk may go with this process.
             bucket.flush().await;
         }
     };
