@@ -59,8 +59,8 @@ node:
   port: 5050
   # Opens the port on the node's own address, and so to other machines, instead of on 127.0.0.1.
   expose: false
-  # A directory of the node's, for the cache alone.
-  cacheDir: /var/lib/pullgate
+  # A directory of the node's, for this release's cache alone. At the first install it must be empty or missing.
+  cacheDir: /var/lib/pullgate-node
   maxUnavailable: 1
   priorityClassName: system-node-critical
   tolerations:

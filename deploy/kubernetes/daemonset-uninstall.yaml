@@ -107,10 +107,10 @@ spec:
               drop: [ALL]
               add: [DAC_OVERRIDE]
           imagePullPolicy: IfNotPresent
-          args: [chart, remove-cache, "/above-cache/pullgate"]
+          args: [chart, remove-cache, /var/lib/registry, "pullgate/pullgate"]
           volumeMounts:
-            - name: above-cache
-              mountPath: /above-cache
+            - name: data
+              mountPath: /var/lib/registry
       containers:
         - name: done
           image: "pullgate:0.1.0"
@@ -132,10 +132,10 @@ spec:
           hostPath:
             path: "/etc/containerd"
             type: Directory
-        - name: above-cache
+        - name: data
           hostPath:
-            path: "/var/lib"
-            type: Directory
+            path: "/var/lib/pullgate-node"
+            type: DirectoryOrCreate
 ---
 apiVersion: batch/v1
 kind: Job

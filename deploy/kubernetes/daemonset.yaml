@@ -104,7 +104,7 @@ spec:
               drop: [ALL]
               add: [CHOWN, DAC_OVERRIDE, FOWNER]
           imagePullPolicy: IfNotPresent
-          args: [chart, own-cache, /var/lib/registry, "65532"]
+          args: [chart, own-cache, /var/lib/registry, "65532", "pullgate/pullgate"]
           volumeMounts:
             - name: data
               mountPath: /var/lib/registry
@@ -204,7 +204,7 @@ spec:
       volumes:
         - name: data
           hostPath:
-            path: "/var/lib/pullgate"
+            path: "/var/lib/pullgate-node"
             type: DirectoryOrCreate
         - name: containerd
           hostPath:

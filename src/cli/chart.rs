@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File, Permissions};
-use std::io::{self, ErrorKind};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, lchown};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -13,17 +13,23 @@ use tokio::time::{Instant, sleep};
 
 use super::node::list;
 use crate::config::duration;
-use crate::store::Store;
 use crate::upstream::Dns;
 
 const LOOKUP_INTERVAL: Duration = Duration::from_secs(1);
 
+/// Holds the release's `namespace/name`. These steps run as root on a path from the chart's values, where a slip
+/// must not cost the node its files, so they touch only a directory that was empty when it got this file.
+const OWNER_FILE: &str = ".chart-owner";
+/// What a server makes in its data directory.
+const STORE_NAMES: [&str; 10] =
+    ["admin.sock", "bucket", "cache", "format", "history.json", "kept", "scrubbed", "staging", "tls", "lock"];
+
 #[derive(clap::Subcommand)]
 pub enum Step {
-    /// Hand a data directory to the server's user, which Kubernetes does not do for a hostPath volume
-    OwnCache { directory: PathBuf, user: u32 },
-    /// Delete a data directory, once its server has stopped
-    RemoveCache { directory: PathBuf },
+    /// Mark an empty directory as a release's cache, and hand it to the server's user, which Kubernetes does not do
+    OwnCache { directory: PathBuf, user: u32, owner: String },
+    /// Empty a release's cache, once its server has stopped
+    RemoveCache { directory: PathBuf, owner: String },
     /// Wait for a time, which starts again whenever the name gains an address
     Wait {
         #[arg(value_parser = duration)]
@@ -34,33 +40,57 @@ pub enum Step {
 
 pub fn run(step: &Step) -> Result<()> {
     match step {
-        Step::OwnCache { directory, user } => {
-            ensure_dedicated(directory)?;
-            // Private images end up here.
-            let closed = || fs::set_permissions(directory, Permissions::from_mode(0o750));
-            closed()
-                .and_then(|()| hand_over(directory, *user))
+        Step::OwnCache { directory, user, owner } => {
+            claim(directory, owner)
+                .with_context(|| format!("cannot use {} as the cache", directory.display()))?;
+            hand_over_store(directory, *user)
                 .with_context(|| format!("cannot give {} to {user}", directory.display()))
         }
-        Step::RemoveCache { directory } => {
-            remove_cache(directory).with_context(|| format!("cannot remove {}", directory.display()))
+        Step::RemoveCache { directory, owner } => {
+            remove_cache(directory, owner).with_context(|| format!("cannot empty {}", directory.display()))
         }
         Step::Wait { time, name } => wait(*time, name.as_deref()),
     }
 }
 
-/// These steps run as root on a path from the chart's values, where a slip must not cost the node its files.
-fn ensure_dedicated(directory: &Path) -> Result<()> {
-    // A server that was stopped in its first moments leaves only the last two.
-    let is_harmless =
-        |entry: &PathBuf| ["lost+found", "lock", "staging"].iter().any(|name| entry.ends_with(name));
-    let has_store = fs::read(directory.join("format")).is_ok_and(|format| format.starts_with(b"pullgate "));
+fn owner_of(directory: &Path) -> io::Result<Option<String>> {
+    match fs::read_to_string(directory.join(OWNER_FILE)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        // A claim that was cut short leaves the file empty.
+        text => Ok(text?.lines().next().map(String::from)),
+    }
+}
+
+fn claim(directory: &Path, owner: &str) -> Result<()> {
+    if let Some(found) = owner_of(directory)? {
+        ensure!(
+            found == owner,
+            "it is the cache of the release {found:?}: give {owner} another node.cacheDir"
+        );
+        return Ok(());
+    }
+    let is_harmless = |entry: &PathBuf| entry.ends_with("lost+found") || entry.ends_with(OWNER_FILE);
     ensure!(
-        has_store || (!Store::exists(directory) && list(directory)?.iter().all(is_harmless)),
-        "{} holds files that are not pullgate's: give the cache a directory of its own",
-        directory.display()
+        list(directory)?.iter().all(is_harmless),
+        "it holds files that are not this release's: set node.cacheDir to an empty or new directory"
     );
-    Ok(())
+    let path = directory.join(OWNER_FILE);
+    remove(&path)?;
+    let mut file = File::create_new(path)?;
+    file.write_all(format!("{owner}\n").as_bytes())?;
+    Ok(file.sync_all()?)
+}
+
+fn hand_over_store(directory: &Path, user: u32) -> io::Result<()> {
+    // Private images end up here.
+    fs::set_permissions(directory, Permissions::from_mode(0o750))?;
+    for name in STORE_NAMES {
+        match hand_over(&directory.join(name), user) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {}
+            handed_over => handed_over?,
+        }
+    }
+    chown(directory, Some(user), None)
 }
 
 /// A directory changes hands after its contents, so one that is the user's already needs no visit.
@@ -75,38 +105,32 @@ fn hand_over(path: &Path, user: u32) -> io::Result<()> {
     lchown(path, Some(user), None)
 }
 
-fn remove_cache(directory: &Path) -> Result<()> {
-    if !directory.exists() {
+/// The directory itself stays: in the pod it is a mount point.
+fn remove_cache(directory: &Path, owner: &str) -> Result<()> {
+    if owner_of(directory)?.as_deref() != Some(owner) {
+        println!("{} is not the cache of {owner}, and is left alone", directory.display());
         return Ok(());
     }
-    ensure_dedicated(directory)?;
     let lock = File::options().create(true).append(true).open(directory.join("lock"))?;
     if lock.try_lock().is_err() {
         println!("waiting for the server to stop");
         lock.lock()?;
     }
-    let mut entries = list(directory)?;
-    entries.retain(|entry| !entry.ends_with("lost+found"));
-    // If this is cut short, the next run must still know the directory.
-    entries.sort_by_key(|entry| entry.ends_with("format"));
-    for entry in entries {
-        if fs::symlink_metadata(&entry)?.is_dir() {
-            fs::remove_dir_all(entry)?
-        } else {
-            fs::remove_file(entry)?
-        }
+    // The mark goes last: if this is cut short, the next run must still know the directory.
+    for name in STORE_NAMES.into_iter().chain([OWNER_FILE]) {
+        remove(&directory.join(name))?;
     }
-    match fs::remove_dir(directory) {
-        // It is a disk of its own, or a link to one.
-        Err(error)
-            if matches!(
-                error.kind(),
-                ErrorKind::ResourceBusy | ErrorKind::DirectoryNotEmpty | ErrorKind::NotADirectory
-            ) =>
-        {
-            Ok(())
-        }
-        removed => Ok(removed?),
+    for entry in list(directory)? {
+        println!("{} is not pullgate's, and is left alone", entry.display());
+    }
+    Ok(())
+}
+
+fn remove(path: &Path) -> io::Result<()> {
+    match fs::symlink_metadata(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        Ok(metadata) if metadata.is_dir() => fs::remove_dir_all(path),
+        _ => fs::remove_file(path),
     }
 }
 

@@ -9,8 +9,8 @@ use testkit::real::{Cluster, Node, Run, Sandbox};
 use testkit::{Client, Image, assert_mentions, wait_until};
 
 use crate::support::{
-    DirectRegistry, GREETING, PEER_SECRET, RANCHER_IMAGE, Upstream, assert_servers_are_confined, install,
-    rollout_status, run_pod, servers, start_cluster,
+    CACHE_DIR, DirectRegistry, GREETING, PEER_SECRET, RANCHER_IMAGE, Upstream, assert_servers_are_confined,
+    install, rollout_status, run_pod, servers, start_cluster,
 };
 
 const LOCAL_PORT: &str = "http://127.0.0.1:5050/healthz";
@@ -66,7 +66,7 @@ fn nodes_pull_through_it_from_install_to_uninstall() {
     wait_until("the layer to leave the node", || !first.ctr("content list").succeeds().contains(&layer));
     assert_eq!(run_pod(&cluster, first), GREETING);
 
-    assert!(first.path("/var/lib/pullgate/format").exists());
+    assert!(first.path(CACHE_DIR).join("format").exists());
     sandbox.run("helm uninstall pullgate");
     assert_eq!(settings(), before);
     cluster.wait_for("pods --all", "delete");
@@ -74,7 +74,7 @@ fn nodes_pull_through_it_from_install_to_uninstall() {
         cluster
             .nodes
             .iter()
-            .all(|node| !node.path("/var/lib/pullgate").exists() && !node.reaches(LOCAL_PORT))
+            .all(|node| snapshot(&node.path(CACHE_DIR)).is_empty() && !node.reaches(LOCAL_PORT))
     );
     assert_eq!(cluster.kubectl("get daemonsets,jobs,services,secrets --output name"), "");
 }

@@ -7,8 +7,8 @@ use testkit::real::{Run, Sandbox};
 use testkit::wait_until;
 
 use crate::support::{
-    DirectRegistry, GREETING, PEER_SECRET, PROJECT, Upstream, rollout_status, run_pod, start_cluster,
-    template,
+    CACHE_DIR, DirectRegistry, GREETING, PEER_SECRET, PROJECT, Upstream, rollout_status, run_pod,
+    start_cluster, template,
 };
 
 const UPDATE: &str = "UPDATE_DOCS=1 scripts/test kubernetes manifests_are_current";
@@ -65,7 +65,7 @@ fn kubectl_alone_installs_and_removes_the_daemonset_and_the_registry_stays_as_fa
     });
     with_file("delete", "daemonset-uninstall");
     assert_eq!(snapshot(&node.path("/etc/containerd")), before);
-    assert!(!node.path("/var/lib/pullgate").exists());
+    assert!(snapshot(&node.path(CACHE_DIR)).is_empty());
 
     with_file("apply --dry-run=server", "site");
 }

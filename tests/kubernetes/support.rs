@@ -15,6 +15,7 @@ pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/chart");
 /// As a pod names it. Only the rewrite in [`Upstream::registries`] leads from this name to an image.
 pub const RANCHER_IMAGE: &str = "rancher/greeter:1";
 pub const GREETING: &str = "hello";
+pub const CACHE_DIR: &str = "/var/lib/pullgate-node";
 pub const PEER_SECRET: &str = "a-secret-for-this-test";
 
 /// Every cluster gets its image and its chart from the starter kit, as a site without a network would.

@@ -47,3 +47,16 @@ args:
     path: {{ include "pullgate.containerdDir" . | quote }}
     type: Directory
 {{- end }}
+
+{{/* The node resolves this path, so it may be a link. */}}
+{{- define "pullgate.cacheVolume" -}}
+- name: data
+  hostPath:
+    path: {{ clean .Values.node.cacheDir | quote }}
+    type: DirectoryOrCreate
+{{- end }}
+
+{{/* Marks the release's files on a node, so that another release leaves them alone. */}}
+{{- define "pullgate.owner" -}}
+{{ .Release.Namespace }}/{{ .Release.Name }}
+{{- end }}

@@ -20,7 +20,7 @@ spec:
       initContainers:
         - {{ include "pullgate.rootStep" (list . "own-cache" (list "CHOWN" "DAC_OVERRIDE" "FOWNER")) | indent 10 | trim }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
-          args: [chart, own-cache, /var/lib/registry, {{ int64 (.Values.podSecurityContext).runAsUser | quote }}]
+          args: [chart, own-cache, /var/lib/registry, {{ int64 (.Values.podSecurityContext).runAsUser | quote }}, {{ include "pullgate.owner" . | quote }}]
           volumeMounts:
             - name: data
               mountPath: /var/lib/registry
@@ -55,10 +55,7 @@ spec:
               hostIP: 127.0.0.1
               {{- end }}
       volumes:
-        - name: data
-          hostPath:
-            path: {{ clean $node.cacheDir | quote }}
-            type: DirectoryOrCreate
+        {{- include "pullgate.cacheVolume" . | nindent 8 }}
         {{- if $setsUp }}
         {{- include "pullgate.containerdVolume" . | nindent 8 }}
         {{- end }}

@@ -44,10 +44,10 @@ spec:
         {{- if not $node.uninstall.keepCache }}
         - {{ include "pullgate.rootStep" (list . "remove-cache" (list "DAC_OVERRIDE")) | indent 10 | trim }}
           imagePullPolicy: IfNotPresent
-          args: [chart, remove-cache, {{ clean $node.cacheDir | base | printf "/above-cache/%s" | quote }}]
+          args: [chart, remove-cache, /var/lib/registry, {{ include "pullgate.owner" . | quote }}]
           volumeMounts:
-            - name: above-cache
-              mountPath: /above-cache
+            - name: data
+              mountPath: /var/lib/registry
         {{- end }}
       containers:
         - {{ include "pullgate.container" (list . "done") | indent 10 | trim }}
@@ -59,10 +59,7 @@ spec:
         {{- include "pullgate.containerdVolume" . | nindent 8 }}
         {{- end }}
         {{- if not $node.uninstall.keepCache }}
-        - name: above-cache
-          hostPath:
-            path: {{ clean $node.cacheDir | dir | quote }}
-            type: Directory
+        {{- include "pullgate.cacheVolume" . | nindent 8 }}
         {{- end }}
 ---
 apiVersion: batch/v1
