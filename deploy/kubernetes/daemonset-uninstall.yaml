@@ -89,6 +89,7 @@ spec:
             - containerd
             - --undo
             - --node-root=/host
+            - --owner=pullgate/pullgate
           imagePullPolicy: IfNotPresent
         - name: remove-cache
           image: "pullgate:0.1.0"

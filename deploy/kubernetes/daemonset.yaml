@@ -131,6 +131,7 @@ spec:
             - containerd
             - --apply
             - --node-root=/host
+            - --owner=pullgate/pullgate
             - --address=127.0.0.1:5050
             - --standby=[$(PULLGATE_SERVICE_HOST)]:5000
           imagePullPolicy: IfNotPresent

@@ -66,6 +66,10 @@ pub struct Args {
     #[arg(long, value_name = "DIR")]
     hosts_dir: Option<String>,
 
+    /// A name to mark the files of --apply with; --apply and --undo leave those of other owners alone
+    #[arg(long, value_name = "NAME")]
+    owner: Option<String>,
+
     /// Print the steps as JSON
     #[arg(long)]
     json: bool,

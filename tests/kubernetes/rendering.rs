@@ -174,7 +174,8 @@ fn each_preset_mounts_the_directory_that_set_up_writes_to() {
             fs::create_dir_all(launch.path(&mounted)).unwrap();
             let words: Vec<String> = serde_json::from_value(container["args"].clone()).unwrap();
             launch.run(&words.join(" ").replace("--node-root=/host", "--node-root=host"));
-            assert_eq!(written.exists(), leaves_file, "{values}");
+            let is_the_releases = fs::read_to_string(&written).map(|text| text.contains("pullgate/pullgate"));
+            assert_eq!(is_the_releases.ok(), leaves_file.then_some(true), "{values}");
         }
     }
     assert!(!template("--set node.runtime=none").succeeds().contains("/host/"));

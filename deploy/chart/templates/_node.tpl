@@ -36,6 +36,7 @@ args:
   - {{ $root.Values.node.runtime }}
   - --{{ last . }}
   - --node-root=/host
+  - --owner={{ include "pullgate.owner" $root }}
   {{- with $root.Values.node.hostsDir }}
   - {{ clean . | printf "--hosts-dir=%s" | quote }}
   {{- end }}

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::containerd::{CA_NAME, hosts_files};
-use super::marked::{HostsDir, is_marked};
+use super::marked::HostsDir;
 use super::plan::Plan;
 use super::request::Request;
 use super::{Args, k3s};
@@ -16,11 +16,11 @@ use crate::oci::Host;
 
 pub fn apply(args: &Args, request: &Request) -> Result<Plan> {
     let (mut node, hosts_dir) = locate(args, request)?;
-    let directory = HostsDir(node.path(&hosts_dir));
+    let directory = HostsDir::new(node.path(&hosts_dir), args.owner.as_deref());
     ensure!(
-        directory.0.parent().is_some_and(Path::is_dir),
+        directory.path.parent().is_some_and(Path::is_dir),
         "there is no directory above {}: is this the right target for the node? If so, pass --hosts-dir",
-        directory.0.display()
+        directory.path.display()
     );
     directory.prepare()?;
 
@@ -38,7 +38,7 @@ pub fn apply(args: &Args, request: &Request) -> Result<Plan> {
     note_files(&mut plan, "Removed", &directory.remove_except(&written)?);
 
     plan.warnings.extend(config_path_trouble(&node, &hosts_dir));
-    let bypasses = bypasses(&mut node, request, &directory.0)?;
+    let bypasses = bypasses(&mut node, request, &directory)?;
     for Check { name, detail, .. } in &bypasses {
         plan.warnings
             .push(format!("{name} has a directory of another owner's, which is left alone: {detail}"));
@@ -60,11 +60,14 @@ pub fn apply(args: &Args, request: &Request) -> Result<Plan> {
 
 pub fn undo(args: &Args, request: &Request) -> Result<Plan> {
     let (node, hosts_dir) = locate(args, request)?;
-    let directory = HostsDir(node.path(hosts_dir));
+    let directory = HostsDir::new(node.path(hosts_dir), args.owner.as_deref());
     let (mut plan, removed) = (Plan::default(), directory.clear()?);
     note_files(&mut plan, "Removed", &removed);
     if removed.is_empty() {
-        plan.note(format!("Nothing in {} was written by --apply.", directory.0.display()));
+        plan.note(format!(
+            "Nothing in {} was written by --apply with the same --owner, which a file's first line shows.",
+            directory.path.display()
+        ));
     }
     Ok(plan)
 }
@@ -78,6 +81,8 @@ fn locate(args: &Args, request: &Request) -> Result<(Node, String)> {
         hosts_dir.starts_with('/') && !hosts_dir.contains(['"', '\\', ':']),
         "--hosts-dir must be one absolute path"
     );
+    let is_plain = |owner: &str| owner.chars().all(|it| it.is_ascii_alphanumeric() || "/._-".contains(it));
+    ensure!(args.owner.as_deref().is_none_or(is_plain), "--owner may have only letters, digits and / . _ -");
     ensure!(args.node_root.is_dir(), "--node-root {} is not a directory", args.node_root.display());
     Ok((Node::new(args.node_root.clone(), vec![request.address.host.clone()]), hosts_dir))
 }
@@ -110,12 +115,12 @@ fn config_path_trouble(node: &Node, hosts_dir: &str) -> Option<String> {
 }
 
 /// The registries asked for that another owner's directory keeps from reaching pullgate first and unchanged.
-fn bypasses(node: &mut Node, request: &Request, hosts_dir: &Path) -> Result<Vec<Check>> {
+fn bypasses(node: &mut Node, request: &Request, hosts_dir: &HostsDir) -> Result<Vec<Check>> {
     // pullgate takes names such as `localhost:5000` for its own.
     let is_upstream =
         |host: Host| host != request.address.host && !host.is_loopback() && !host.is_localhost_name();
     let mut found: Vec<Check> = Vec::new();
-    for directory in containerd::registry_directories(hosts_dir)? {
+    for directory in containerd::registry_directories(&hosts_dir.path)? {
         let file = directory.join(HOSTS_FILE);
         let mut check = containerd::examine_directory(node, "containerd", &directory);
         let is_asked_for = if request.mirrors.is_empty() {
@@ -123,7 +128,10 @@ fn bypasses(node: &mut Node, request: &Request, hosts_dir: &Path) -> Result<Vec<
         } else {
             request.mirrors.contains(&check.name)
         };
-        if is_marked(&file) || !is_asked_for || found.iter().any(|earlier| earlier.name == check.name) {
+        if hosts_dir.is_marked(&file)
+            || !is_asked_for
+            || found.iter().any(|earlier| earlier.name == check.name)
+        {
             continue;
         }
         if !check.is_ok() {

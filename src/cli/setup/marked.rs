@@ -1,5 +1,5 @@
-//! The files that `setup --apply` owns in containerd's `config_path`. Each starts with a mark, and no file
-//! without it is ever changed. containerd reads them at every pull, so each change is one rename.
+//! The files that `setup --apply` owns in containerd's `config_path`. Each starts with its owner's mark, and no
+//! file without that is ever changed. containerd reads them at every pull, so each change is one rename.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Write};
@@ -11,25 +11,35 @@ use anyhow::{Context, Result};
 use crate::cli::node::containerd::HOSTS_FILE;
 use crate::cli::node::list;
 
-/// Later versions must know the files of earlier ones by this line.
-const MARK: &str = "# Written by pullgate setup --apply. Delete this line to keep your own changes.\n";
 /// Says that the directory itself was made here.
 const MADE_HERE: &str = ".made-by-pullgate";
 const STAGED_PREFIX: &str = ".pullgate-staged-";
 
-pub struct HostsDir(pub PathBuf);
-
-pub fn is_marked(file: &Path) -> bool {
-    let is_plain = fs::symlink_metadata(file).is_ok_and(|metadata| metadata.is_file());
-    is_plain && fs::read(file).is_ok_and(|bytes| bytes.starts_with(MARK.as_bytes()))
+pub struct HostsDir {
+    pub path: PathBuf,
+    mark: String,
 }
 
 impl HostsDir {
+    pub fn new(path: PathBuf, owner: Option<&str>) -> Self {
+        let owner = owner.map(|owner| format!(" --owner {owner}")).unwrap_or_default();
+        // Later versions must know the files of earlier ones by this line.
+        let mark = format!(
+            "# Written by pullgate setup --apply{owner}. Delete this line to keep your own changes.\n"
+        );
+        Self { path, mark }
+    }
+
+    pub fn is_marked(&self, file: &Path) -> bool {
+        let is_plain = fs::symlink_metadata(file).is_ok_and(|metadata| metadata.is_file());
+        is_plain && fs::read(file).is_ok_and(|bytes| bytes.starts_with(self.mark.as_bytes()))
+    }
+
     /// Makes the directory if it is missing, and clears away what an interrupted run left.
     pub fn prepare(&self) -> Result<()> {
-        if !exists(&self.0) {
-            let created = create_with(&self.0, MADE_HERE, "");
-            created.with_context(|| format!("cannot create {}", self.0.display()))?;
+        if !exists(&self.path) {
+            let created = create_with(&self.path, MADE_HERE, &self.mark);
+            created.with_context(|| format!("cannot create {}", self.path.display()))?;
         }
         self.remove_staged()
     }
@@ -37,11 +47,11 @@ impl HostsDir {
     /// Writes `name`, which is a file here or a registry's `hosts.toml`. Returns its path, unless it or the
     /// registry's directory has another owner.
     pub fn write(&self, name: &Path, content: &str) -> Result<Option<PathBuf>> {
-        let path = self.0.join(name);
-        let directory = path.parent().unwrap_or(&self.0);
+        let (path, content) = (self.path.join(name), &format!("{}{content}", self.mark));
+        let directory = path.parent().unwrap_or(&self.path);
         let written = if !exists(directory) {
             create_with(directory, HOSTS_FILE, content)
-        } else if is_marked(&path) || (directory == self.0 && !exists(&path)) {
+        } else if self.is_marked(&path) || (directory == self.path && !exists(&path)) {
             self.replace(&path, content)
         } else {
             return Ok(None);
@@ -52,11 +62,12 @@ impl HostsDir {
 
     /// Removes the marked files that are not in `wanted`, and returns their paths.
     pub fn remove_except(&self, wanted: &[PathBuf]) -> Result<Vec<PathBuf>> {
-        let candidates = list(&self.0)?.into_iter().flat_map(|entry| [entry.join(HOSTS_FILE), entry]);
-        let unwanted: Vec<_> = candidates.filter(|file| is_marked(file) && !wanted.contains(file)).collect();
+        let candidates = list(&self.path)?.into_iter().flat_map(|entry| [entry.join(HOSTS_FILE), entry]);
+        let unwanted: Vec<_> =
+            candidates.filter(|file| self.is_marked(file) && !wanted.contains(file)).collect();
         for file in &unwanted {
             fs::remove_file(file).with_context(|| format!("cannot remove {}", file.display()))?;
-            if let Some(directory) = file.parent().filter(|directory| *directory != self.0) {
+            if let Some(directory) = file.parent().filter(|directory| *directory != self.path) {
                 remove_if_empty(directory)?;
             }
         }
@@ -66,21 +77,21 @@ impl HostsDir {
     /// Removes all that was ever written, and returns the paths of the files.
     pub fn clear(&self) -> Result<Vec<PathBuf>> {
         self.remove_staged()?;
-        let was_made_here = is_marked(&self.0.join(MADE_HERE));
+        let was_made_here = self.is_marked(&self.path.join(MADE_HERE));
         let removed = self.remove_except(&[])?;
         if was_made_here {
-            remove_if_empty(&self.0)?;
+            remove_if_empty(&self.path)?;
         }
         Ok(removed)
     }
 
     /// For [`Self::remove_except`] to keep.
     pub fn own_mark(&self) -> PathBuf {
-        self.0.join(MADE_HERE)
+        self.path.join(MADE_HERE)
     }
 
     fn replace(&self, path: &Path, content: &str) -> io::Result<()> {
-        let staged = staging().tempfile_in(&self.0)?;
+        let staged = staging().tempfile_in(&self.path)?;
         fill(staged.as_file(), content)?;
         Ok(staged.persist(path).map(drop)?)
     }
@@ -89,7 +100,7 @@ impl HostsDir {
         let is_staged = |path: &PathBuf| {
             path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(STAGED_PREFIX))
         };
-        for path in list(&self.0)?.into_iter().filter(is_staged) {
+        for path in list(&self.path)?.into_iter().filter(is_staged) {
             let removed = if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) };
             removed.with_context(|| format!("cannot remove {}", path.display()))?;
         }
@@ -118,7 +129,7 @@ fn create_with(directory: &Path, name: &str, content: &str) -> io::Result<()> {
 }
 
 fn fill(mut file: &File, content: &str) -> io::Result<()> {
-    file.write_all(format!("{MARK}{content}").as_bytes())?;
+    file.write_all(content.as_bytes())?;
     file.set_permissions(Permissions::from_mode(0o644))?;
     file.sync_all()
 }

@@ -241,3 +241,20 @@ fn on_rke2_it_names_what_goes_past_and_prints_the_registries_file_that_fixes_it(
     node.setup("--undo").succeeded();
     assert!(node.hosts("_default").unwrap()["host"].get("https://artifactory.test/v2").is_some());
 }
+
+#[test]
+fn one_owner_neither_changes_nor_removes_the_files_of_another() {
+    let node = Node::containerd();
+    let empty = snapshot(node.root.path());
+    node.apply("--owner live/gate");
+    let live = snapshot(node.root.path());
+    for owner in ["--owner live/gate.2", "--owner trial/gate", ""] {
+        let plan = node.setup(&format!("--apply --address 127.0.0.1:5051 {owner}")).succeeded().json();
+        assert_eq!(named(&plan), ["*"]);
+        node.setup(&format!("--undo {owner}")).succeeded();
+        assert_eq!(snapshot(node.root.path()), live);
+    }
+    node.setup("--apply --owner a#b").failed().mentions(&["--owner", "letters"]);
+    node.setup("--undo --owner live/gate").succeeded();
+    assert_eq!(snapshot(node.root.path()), empty);
+}
