@@ -14,6 +14,9 @@ use crate::cli::node::containerd::{self, HOSTS_FILE};
 use crate::diagnosis::Check;
 use crate::oci::Host;
 
+/// What containerd 2.2 takes if `config_path` is not set.
+const DEFAULT_CONFIG_PATH: &str = "/etc/containerd/certs.d:/etc/docker/certs.d";
+
 pub fn apply(args: &Args, request: &Request) -> Result<Plan> {
     let (mut node, hosts_dir) = locate(args, request)?;
     let directory = HostsDir::new(node.path(&hosts_dir), args.owner.as_deref());
@@ -37,7 +40,8 @@ pub fn apply(args: &Args, request: &Request) -> Result<Plan> {
     written.push(directory.own_mark());
     note_files(&mut plan, "Removed", &directory.remove_except(&written)?);
 
-    plan.warnings.extend(config_path_trouble(&node, &hosts_dir));
+    plan.warnings.extend(config_path_troubles(&node, request, &hosts_dir));
+    plan.warnings.extend(hidden_default(request, &directory));
     let bypasses = bypasses(&mut node, request, &directory)?;
     for Check { name, detail, .. } in &bypasses {
         plan.warnings
@@ -91,27 +95,63 @@ fn note_files(plan: &mut Plan, verb: &str, files: &[PathBuf]) {
     files.iter().for_each(|file| plan.note(format!("{verb} {}", file.display())));
 }
 
-/// Why containerd may not read `hosts_dir`, going by the `config.toml` beside it.
-fn config_path_trouble(node: &Node, hosts_dir: &str) -> Option<String> {
-    let config = Path::new(hosts_dir).with_file_name("config.toml");
-    let advice = format!(
-        "set config_path = \"{hosts_dir}\" as `pullgate setup containerd` shows, and restart containerd"
-    );
+/// Why containerd may not read `hosts_dir`, or the directories after it, going by the `config.toml` beside it.
+fn config_path_troubles(node: &Node, request: &Request, hosts_dir: &str) -> Vec<String> {
+    let file = Path::new(hosts_dir).with_file_name("config.toml");
+    let config = file.display();
+    let advice = format!("set config_path = \"{hosts_dir}\", a single path, and restart containerd");
     let is_ours = |path: &str| Path::new(path) == Path::new(hosts_dir);
-    match containerd::read_config_path(node, &config) {
-        Ok(Some(paths)) if paths.split(':').any(is_ours) => None,
-        Ok(Some(paths)) => Some(format!(
-            "every pull goes past pullgate, because {} has config_path = {paths:?}: pass that as --hosts-dir",
-            config.display()
-        )),
-        Ok(None) => Some(format!(
-            "{} sets no config_path, so before containerd 2.2 every pull goes past pullgate: {advice}",
-            config.display()
-        )),
-        Err(error) => Some(format!(
-            "containerd may have no config_path ({error:#}). If pulls go past pullgate, {advice}"
-        )),
-    }
+    let (trouble, paths) = match containerd::read_config_path(node, &file) {
+        Ok(Some(path)) if is_ours(&path) => return Vec::new(),
+        Ok(Some(paths)) if paths.contains(':') => (
+            format!(
+                "{config} has a list as config_path, with which containerd 2.2 may read no {HOSTS_FILE}, so that \
+                 every pull goes past pullgate: {advice}"
+            ),
+            paths,
+        ),
+        Ok(Some(path)) => (
+            format!(
+                "every pull goes past pullgate, because {config} has config_path = {path:?}: pass that as --hosts-dir"
+            ),
+            path,
+        ),
+        Ok(None) => (
+            format!(
+                "{config} sets no config_path, so every pull may go past pullgate, with containerd 2.2 too: {advice}"
+            ),
+            DEFAULT_CONFIG_PATH.into(),
+        ),
+        Err(error) => (
+            format!("containerd may have no config_path ({error:#}). If pulls go past pullgate, {advice}"),
+            DEFAULT_CONFIG_PATH.into(),
+        ),
+    };
+    // A pod does not see these directories, so they cannot be listed.
+    let later = paths.split(':').skip_while(|path| !is_ours(path)).skip(1).filter(|path| !path.is_empty());
+    let registries = request.mirrors_or(&["any registry"]).join(", ");
+    let hidden = later.map(|path| {
+        format!(
+            "{path} is no longer read for {registries}, as containerd stops at the first directory that applies: \
+             copy any certificates or {HOSTS_FILE} files that pulls need from there to {hosts_dir}"
+        )
+    });
+    [trouble].into_iter().chain(hidden).collect()
+}
+
+/// A warning for each registry whose directory, made here, keeps another owner's `_default` from applying to it.
+fn hidden_default(request: &Request, directory: &HostsDir) -> Vec<String> {
+    let is_ours = |registry: &str| directory.is_marked(&directory.path.join(registry).join(HOSTS_FILE));
+    let is_hiding = |registry: &&String| {
+        is_ours(registry) && directory.path.join("_default").is_dir() && !is_ours("_default")
+    };
+    let warning = |registry| {
+        format!(
+            "{registry} no longer gets the mirrors and certificates in another owner's _default: if its pulls \
+             need them, give them to pullgate in its registries.yaml"
+        )
+    };
+    request.mirrors.iter().filter(is_hiding).map(warning).collect()
 }
 
 /// The registries asked for that another owner's directory keeps from reaching pullgate first and unchanged.

@@ -164,7 +164,9 @@ fn the_files_of_others_are_named_and_never_touched() {
     let plan = node.apply("");
     assert_eq!(named(&plan), ["*", "broken.test", "certificates.test:8443"]);
     assert_mentions(&plan.to_string(), &["https://elsewhere.test", "remove it"]);
-    assert_eq!(named(&node.apply("--mirror broken.test,edited.test,linked.test,quay.io")), ["broken.test"]);
+    let plan = node.apply("--mirror broken.test,edited.test,linked.test,quay.io");
+    assert_eq!(named(&plan), ["quay.io", "broken.test"]);
+    assert_mentions(plan["warnings"][0].as_str().unwrap(), &["another owner's _default"]);
     assert!(node.hosts("quay.io").is_some());
     node.setup("--undo").succeeded();
     assert_eq!(snapshot(node.root.path()), before);
@@ -175,7 +177,10 @@ fn it_says_when_containerd_would_not_read_the_files() {
     let node = Node::containerd();
     let table = "[plugins.'io.containerd.grpc.v1.cri'.registry]";
     for (config, words) in [
-        ("version = 2\n".into(), &["no config_path", "restart containerd"][..]),
+        (
+            "version = 2\n".into(),
+            &["no config_path", "a single path", "restart containerd", "/etc/docker/certs.d"][..],
+        ),
         (format!("{table}\nconfig_path = ''\n"), &["no config_path"]),
         (format!("{table}\nconfig_path = '/etc/containerd/hosts.d'\n"), &["hosts.d", "--hosts-dir"]),
         ("[".into(), &["config.toml:1"]),
@@ -184,10 +189,7 @@ fn it_says_when_containerd_would_not_read_the_files() {
         assert_mentions(&node.apply("")["warnings"].to_string(), words);
     }
     node.write("config.toml", "imports = ['conf.d/*.toml']\n");
-    node.write(
-        "conf.d/more.toml",
-        &format!("{table}\nconfig_path = '/elsewhere:/etc/containerd/hosts.d/'\n"),
-    );
+    node.write("conf.d/more.toml", &format!("{table}\nconfig_path = '/etc/containerd/hosts.d/'\n"));
     assert_eq!(node.apply("--hosts-dir /etc/containerd/hosts.d")["warnings"], json!([]));
     assert!(node.path("hosts.d/_default/hosts.toml").exists());
 }
@@ -257,4 +259,20 @@ fn one_owner_neither_changes_nor_removes_the_files_of_another() {
     node.setup("--apply --owner a#b").failed().mentions(&["--owner", "letters"]);
     node.setup("--undo --owner live/gate").succeeded();
     assert_eq!(snapshot(node.root.path()), empty);
+}
+
+#[test]
+fn a_list_as_config_path_gets_a_warning_and_so_does_each_directory_that_is_hidden() {
+    let node = Node::containerd();
+    let paths = "/earlier:/etc/containerd/certs.d:/etc/docker/certs.d";
+    node.write(
+        "config.toml",
+        &format!("[plugins.'io.containerd.cri.v1.images'.registry]\nconfig_path = '{paths}'"),
+    );
+    for (options, hidden) in [("", "any registry"), ("--mirror quay.io", "quay.io")] {
+        let plan = node.apply(options);
+        assert_eq!(named(&plan), ["/etc/containerd/config.toml", "/etc/docker/certs.d"]);
+        assert_mentions(plan["warnings"][0].as_str().unwrap(), &["a list", "2.2", "a single path"]);
+        assert_mentions(plan["warnings"][1].as_str().unwrap(), &[hidden, "certificates"]);
+    }
 }
