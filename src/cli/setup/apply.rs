@@ -88,7 +88,18 @@ fn locate(args: &Args, request: &Request) -> Result<(Node, String)> {
     let is_plain = |owner: &str| owner.chars().all(|it| it.is_ascii_alphanumeric() || "/._-".contains(it));
     ensure!(args.owner.as_deref().is_none_or(is_plain), "--owner may have only letters, digits and / . _ -");
     ensure!(args.node_root.is_dir(), "--node-root {} is not a directory", args.node_root.display());
-    Ok((Node::new(args.node_root.clone(), vec![request.address.host.clone()]), hosts_dir))
+    let node = Node::new(args.node_root.clone(), vec![request.address.host.clone()]);
+    let path = node.path(&hosts_dir);
+    if let Ok(target) = path.read_link() {
+        // Below another root, an absolute link leads out of the node's files.
+        ensure!(
+            path.is_dir() && (target.is_relative() || args.node_root == Path::new("/")),
+            "{hosts_dir} is a link to {}, which cannot be followed from here: pass the directory itself as \
+             --hosts-dir (node.hostsDir in the chart)",
+            target.display()
+        );
+    }
+    Ok((node, hosts_dir))
 }
 
 fn note_files(plan: &mut Plan, verb: &str, files: &[PathBuf]) {

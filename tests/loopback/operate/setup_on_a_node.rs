@@ -276,3 +276,21 @@ fn a_list_as_config_path_gets_a_warning_and_so_does_each_directory_that_is_hidde
         assert_mentions(plan["warnings"][1].as_str().unwrap(), &[hidden, "certificates"]);
     }
 }
+
+#[test]
+fn a_linked_directory_is_followed_within_the_node_and_otherwise_named() {
+    let (node, outside) = (Node::containerd(), TempDir::new().unwrap());
+    for target in [outside.path().to_str().unwrap(), "../missing"] {
+        symlink(target, node.path("certs.d")).unwrap();
+        for action in ["--apply", "--undo"] {
+            node.setup(action).failed().mentions(&["certs.d is a link", target, "node.hostsDir"]);
+        }
+        fs::remove_file(node.path("certs.d")).unwrap();
+    }
+    assert!(snapshot(outside.path()).is_empty());
+
+    fs::create_dir(node.path("beside")).unwrap();
+    symlink("beside", node.path("certs.d")).unwrap();
+    node.apply("");
+    assert!(node.path("beside/_default/hosts.toml").exists());
+}
