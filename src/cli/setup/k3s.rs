@@ -51,6 +51,20 @@ pub fn add_remedy(plan: &mut Plan, request: &Request, distribution: &str) {
         "These entries are {distribution}'s, so --undo leaves them. A registry that is dropped from both mirrors \
          and configs needs none, once --apply has run again."
     ));
+    let host = &request.address.host;
+    if host.ip().is_some() && !host.is_loopback() {
+        plan.warnings.push(format!(
+            "if {host} is this node's own address, as with node.expose, the printed entries are for this node \
+             alone: give each node its own. Rancher's spec is one for all, so it needs an address that all share."
+        ));
+    }
+    if !request.fallback {
+        plan.warnings.push(format!(
+            "with {NO_FALLBACK_OPTION} and only pullgates inside the cluster, a node cannot pull from these \
+             registries while none runs: not to start the cluster, and not after an uninstall. Keep the system's \
+             images and pullgate's loaded on every node, and revert these steps before you uninstall."
+        ));
+    }
 }
 
 /// Returns the text of the node's `registries.yaml`.

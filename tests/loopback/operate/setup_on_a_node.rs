@@ -294,3 +294,17 @@ fn a_linked_directory_is_followed_within_the_node_and_otherwise_named() {
     node.apply("");
     assert!(node.path("beside/_default/hosts.toml").exists());
 }
+
+#[test]
+fn the_remedy_warns_of_a_nodes_own_address_and_of_having_no_fallback() {
+    let node = Node::new("rke2", RKE2);
+    node.start_rke2(&json!({ "mirrors": { "docker.io": { "endpoint": ["https://artifactory.test"] } } }));
+    for (options, words) in [
+        ("--address [203.0.113.7]:5050", ["203.0.113.7:5050", "this node alone"]),
+        ("--address 127.0.0.1:5050 --no-fallback", ["start the cluster", "before you uninstall"]),
+    ] {
+        let plan = node.setup(&format!("--apply {options}")).succeeded().json();
+        assert_eq!(named(&plan).len(), 2);
+        assert_mentions(plan["warnings"][1].as_str().unwrap(), &words);
+    }
+}
