@@ -171,7 +171,15 @@ spec:
         runAsUser: 65532
         seccompProfile:
           type: RuntimeDefault
-      tolerations: []
+      tolerations:
+      - effect: NoSchedule
+        operator: Exists
+      - effect: NoExecute
+        key: node.kubernetes.io/not-ready
+        value: never
+      - effect: NoExecute
+        key: node.kubernetes.io/unreachable
+        value: never
       enableServiceLinks: false
       restartPolicy: OnFailure
       containers:

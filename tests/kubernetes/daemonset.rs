@@ -67,6 +67,7 @@ fn nodes_pull_through_it_from_install_to_uninstall() {
     assert_eq!(run_pod(&cluster, first), GREETING);
 
     assert!(first.path(CACHE_DIR).join("format").exists());
+    cluster.kubectl("taint nodes --all dedicated=test:NoSchedule");
     sandbox.run("helm uninstall pullgate");
     assert_eq!(settings(), before);
     cluster.wait_for("pods --all", "delete");
