@@ -98,18 +98,26 @@ fn nothing_reaches_beyond_the_namespace_or_gets_a_token() {
     }
 }
 
-/// A variable that no flag has would be ignored in silence.
+/// A variable that no flag has would be ignored in silence, and a flag that the schema lacks is refused.
 #[test]
-fn every_variable_and_every_flag_in_the_schema_is_one_of_serve() {
+fn the_chart_and_serve_know_the_same_flags() {
+    // The image sets the first two, and the chart mounts no file for the third.
+    let left_out = ["data-dir", "container", "client-ca"];
     let help = Launch::new(env!("CARGO_BIN_EXE_pullgate")).run("serve --help");
     let flags: Vec<_> =
         help.lines().filter_map(|line| line.trim().strip_prefix("--")?.split(' ').next()).collect();
     let names = |object: &Value| object.as_object().unwrap().keys().cloned().collect::<Vec<_>>();
-    let variables = VARIANTS.into_iter().flat_map(|variant| names(&render(variant).variables()));
+    let variants = VARIANTS.into_iter().chain(["--set mode=site,site.offline=true,site.push=true"]);
+    let variables = variants.flat_map(|variant| names(&render(variant).variables()));
     let set =
         variables.filter_map(|name| Some(name.strip_prefix("PULLGATE_")?.to_lowercase().replace('_', "-")));
-    for flag in set.chain(names(&read_json("values.schema.json")["properties"]["flags"]["properties"])) {
+    let known: Vec<_> =
+        set.chain(names(&read_json("values.schema.json")["properties"]["flags"]["properties"])).collect();
+    for flag in &known {
         assert!(flags.contains(&flag.as_str()), "serve has no --{flag}");
+    }
+    for flag in flags.into_iter().filter(|flag| !left_out.contains(flag)) {
+        assert!(known.iter().any(|it| it == flag), "add {flag} under flags in values.schema.json");
     }
 }
 
