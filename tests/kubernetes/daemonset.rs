@@ -1,6 +1,8 @@
 //! The chart's DaemonSet mode, from `helm install` to `helm uninstall`.
 
+use std::fs;
 use std::net::TcpStream;
+use std::os::unix::fs::symlink;
 use std::process::Stdio;
 
 use serde_json::json;
@@ -22,6 +24,9 @@ fn nodes_pull_through_it_from_install_to_uninstall() {
     let (first, second) = (&cluster.nodes[0], &cluster.nodes[1]);
     // The second node has no certs.d at all.
     first.write("/etc/containerd/certs.d/theirs.test/hosts.toml", "[host.\"https://elsewhere.test\"]\n");
+    let linked_cache = second.path("/var/lib/other-disk");
+    fs::create_dir(&linked_cache).unwrap();
+    symlink("/var/lib/other-disk", second.path(CACHE_DIR)).unwrap();
     let settings = || [first, second].map(|node| snapshot(&node.path("/etc/containerd")));
     let before = settings();
     let upstream = Upstream::start();
@@ -66,17 +71,14 @@ fn nodes_pull_through_it_from_install_to_uninstall() {
     wait_until("the layer to leave the node", || !first.ctr("content list").succeeds().contains(&layer));
     assert_eq!(run_pod(&cluster, first), GREETING);
 
-    assert!(first.path(CACHE_DIR).join("format").exists());
+    let caches = [first.path(CACHE_DIR), linked_cache];
+    assert!(caches.iter().all(|cache| cache.join("format").exists()));
     cluster.kubectl("taint nodes --all dedicated=test:NoSchedule");
     sandbox.run("helm uninstall pullgate");
     assert_eq!(settings(), before);
     cluster.wait_for("pods --all", "delete");
-    assert!(
-        cluster
-            .nodes
-            .iter()
-            .all(|node| snapshot(&node.path(CACHE_DIR)).is_empty() && !node.reaches(LOCAL_PORT))
-    );
+    assert!(caches.iter().all(|cache| snapshot(cache).is_empty()));
+    assert!(cluster.nodes.iter().all(|node| !node.reaches(LOCAL_PORT)));
     assert_eq!(cluster.kubectl("get daemonsets,jobs,services,secrets --output name"), "");
 }
 
