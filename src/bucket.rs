@@ -81,6 +81,7 @@ pub struct Bucket {
     health: health::Health,
     space: trim::Space,
     backlog: write_behind::Backlog,
+    saving: tokio::sync::Mutex<()>,
     /// How long what nothing refers to is left.
     grace: Duration,
 }
@@ -132,6 +133,7 @@ impl Bucket {
             space: trim::Space::new(bound),
             backlog: Default::default(),
             store: store.clone(),
+            saving: Default::default(),
             client,
             grace,
         });
@@ -156,5 +158,5 @@ impl Bucket {
 
 /// Milliseconds since 1970.
 fn now() -> u64 {
-    std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64)
+    crate::clock::since_1970().as_millis() as u64
 }

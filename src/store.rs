@@ -53,7 +53,6 @@ pub use self::space::{Limits, disk_space};
 pub use self::survey::{Hold, cache_cost};
 pub use self::tags::{Pointer, TagRecord};
 pub use self::uploads::{Upload, UploadError};
-pub use crate::files::write_private;
 use crate::files::{self, Durability};
 use crate::oci::{Digest, Repository};
 

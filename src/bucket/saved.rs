@@ -13,8 +13,9 @@ use super::Bucket;
 use super::client::{seal, unseal};
 use super::journal::View;
 use super::state::State;
+use crate::files::write_private;
 use crate::oci::{Digest, ImageName, Reference, Repository};
-use crate::store::{KeptImage, write_private};
+use crate::store::KeptImage;
 use crate::task::blocking;
 
 const DIRECTORY: &str = "bucket";
@@ -83,6 +84,8 @@ impl Bucket {
     }
 
     pub async fn save_state(self: &Arc<Self>) {
+        // Or an older state could be written last.
+        let _alone = self.saving.lock().await;
         let bucket = self.clone();
         blocking(move || bucket.save(STATE, &*bucket.journal.view())).await.await;
     }
