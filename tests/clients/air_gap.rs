@@ -175,8 +175,9 @@ fn what_ctr_exports_imports() {
     for release in [Release::System, Release::Two] {
         let containerd = Containerd::start(release);
         pull(&sandbox, &containerd, &reference).succeeds();
+        // Through its transfer service, containerd 2's ctr now and then exits before it has written the end.
         containerd
-            .ctr("images export")
+            .ctr(if matches!(release, Release::Two) { "images export --local" } else { "images export" })
             .arg(sandbox.path(format!("{release:?}.tar")))
             .arg(&reference)
             .succeeds();
