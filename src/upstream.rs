@@ -54,6 +54,11 @@ const RETRY_PAUSE: Duration = Duration::from_millis(150);
 /// Clients can name any number of registries.
 const MAX_REMEMBERED_ENDPOINTS: usize = 1024;
 
+/// The longest that a client waits for headers. By default just under containerd's 30 s.
+pub fn client_patience(upstream_timeout: Duration) -> Duration {
+    upstream_timeout * 5 / 2
+}
+
 /// Where to ask for one repository, on behalf of which chain of proxies.
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -103,9 +108,8 @@ impl Upstreams {
         })
     }
 
-    /// The longest that a client waits for headers. By default just under containerd's 30 s.
     pub fn client_patience(&self) -> Duration {
-        self.timeout * 5 / 2
+        client_patience(self.timeout)
     }
 
     pub fn visit(self: &Arc<Self>, route: &Route, via: &HeaderValue) -> Visit {

@@ -14,10 +14,7 @@ const REMOVED: &str = "removed";
 impl Bucket {
     /// Publishes an image whose content is in `arrivals`, on this disk or in the bucket.
     pub async fn keep_image(&self, name: &ImageName, image: &KeptImage, arrivals: &Arrivals) -> Result<()> {
-        let keep = |state: &State| {
-            let entries = image.entries(name, |name| state.images.get(name).cloned());
-            Ok(entries.into_iter().map(|(name, image)| Change::Image(name, Some(Arc::new(image)))).collect())
-        };
+        let keep = |state: &State| Ok(keeping(state, name, image));
         let open = |digest| std::future::ready(arrivals.open(&digest));
         self.publish(&image.content().cloned().collect(), open, keep).await?;
         image.content().for_each(|digest| arrivals.cache(digest, &own_provenance(None)));
@@ -85,6 +82,11 @@ impl Bucket {
 fn dropping(state: &State, names: &[ImageName]) -> Vec<Change> {
     let kept = names.iter().filter(|name| state.images.contains_key(name));
     kept.map(|name| Change::Image(name.clone(), None)).collect()
+}
+
+pub(super) fn keeping(state: &State, name: &ImageName, image: &KeptImage) -> Vec<Change> {
+    let entries = image.entries(name, |name| state.images.get(name).cloned());
+    entries.into_iter().map(|(name, image)| Change::Image(name, Some(Arc::new(image)))).collect()
 }
 
 impl Removal {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 
+use super::images::keeping;
 use super::state::{Change, State};
 use super::{Bucket, BucketError, Result, now};
 use crate::oci::{Digest, ImageName, Repository};
@@ -94,10 +95,7 @@ impl Bucket {
             Some(theirs) if theirs.digest != image.digest => ImageName::by_digest(&name.name, &image.digest),
             _ => name.clone(),
         };
-        let add = |state: &State| {
-            let entries = image.entries(&place(state), |name| state.images.get(name).cloned());
-            Ok(entries.into_iter().map(|(name, image)| Change::Image(name, Some(Arc::new(image)))).collect())
-        };
+        let add = |state: &State| Ok(keeping(state, &place(state), &image));
         match self.publish(&image.content().cloned().collect(), |it| self.file_on_disk(it), add).await {
             Err(BucketError::Missing(digest)) => {
                 // A file that only could not be opened just now is no reason to go on without it.

@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use super::link::{Link, Trouble};
 use super::wire::{Answer, BlobQuestion, Frame, Question};
 use super::{BlobKey, Idle, Peers};
+use crate::upstream::client_patience;
 
 /// A node waits this much longer for each node between it and the upstream. So when the first of
 /// them stalls, only its own followers leave, and the rest of the tree stays as it is.
@@ -39,7 +40,7 @@ impl Feed {
             let link = peers.ask(peer, &Question::Blob(question)).await?;
             let mut feed = Box::new(Self { peers: peers.clone(), key, link, is_owner });
             // As long as the owner's own upstream may take to answer.
-            match feed.next_frame(peers.upstream_timeout * 5 / 2).await? {
+            match feed.next_frame(client_patience(peers.upstream_timeout)).await? {
                 Frame::Message(Answer::Blob { size, supplier }) => Ok(Opened::Feed { feed, size, supplier }),
                 Frame::Message(Answer::Follow(other)) => Ok(Opened::Follow(other)),
                 _ => Err(Trouble::out_of_turn()),
