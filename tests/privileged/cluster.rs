@@ -45,7 +45,9 @@ impl Network {
         let records: String = nodes.map(|node| format!("{} peers.test\n", address(node).ip())).collect();
         let records = self.sandbox.write("records", records);
         let mut dnsmasq = std::process::Command::new("dnsmasq");
-        dnsmasq.args(["--no-daemon", "--conf-file=/dev/null", "--no-resolv", "--no-hosts", "--local=/test/"]);
+        // With `--no-daemon` it would serve one TCP connection at a time, and a node keeps its own open.
+        dnsmasq.args(["--keep-in-foreground", "--user=root", "--pid-file=", "--log-facility=-"]);
+        dnsmasq.args(["--conf-file=/dev/null", "--no-resolv", "--no-hosts", "--local=/test/"]);
         dnsmasq.args(["--bind-interfaces", "--listen-address", Sandbox::ADDRESS]);
         self.dns = None;
         self.dns = Some(Daemon::spawn("dnsmasq", dnsmasq.arg(format!("--addn-hosts={}", records.display()))));
@@ -166,5 +168,5 @@ fn membership_follows_dns_and_outlasts_its_outage() {
 
     // Too many for an answer by UDP.
     network.list_in_dns(0..1000);
-    network.nodes[0].wait_for_metric("peers", 999);
+    network.nodes.iter().for_each(|node| node.wait_for_metric("peers", 999));
 }
