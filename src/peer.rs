@@ -5,6 +5,7 @@
 
 mod answers;
 mod documents;
+mod examine;
 mod feed;
 mod identity;
 mod link;
@@ -25,6 +26,7 @@ use quick_cache::sync::Cache;
 use tokio::time::Instant;
 
 pub use self::answers::Answers;
+pub use self::examine::examine;
 pub use self::identity::Identity;
 use self::members::{Members, Subject};
 use self::wire::Answer;

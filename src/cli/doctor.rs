@@ -14,7 +14,7 @@ use serde::Serialize;
 
 use super::node::{self, Node, containerd};
 use super::setup::Address;
-use crate::config::{CacheFlags, DialFlags, Endpoint, ListenFlags, RoutingFlags};
+use crate::config::{CacheFlags, DialFlags, Endpoint, ListenFlags, PeerFlags, RoutingFlags};
 use crate::diagnosis::{Check, Verdict};
 use crate::oci::Host;
 use crate::resolve::{Resolver, Route};
@@ -45,6 +45,8 @@ pub struct Args {
     listen: ListenFlags,
     #[command(flatten)]
     cache: CacheFlags,
+    #[command(flatten)]
+    peers: PeerFlags,
 }
 
 #[derive(Serialize)]
@@ -89,6 +91,10 @@ async fn examine(args: &Args) -> Result<Vec<Section>> {
         sections.push(Section { subject: format!("bucket {address}"), checks });
     }
 
+    if !args.peers.peer.is_empty() {
+        sections.push(Section { subject: "peers".into(), checks: examine_peers(args).await? });
+    }
+
     let mut node = Node::new(args.node_root.clone(), own_addresses(args, &resolver)?);
     sections.extend(examine_runtimes(&mut node));
     for base in node.in_use {
@@ -115,6 +121,17 @@ async fn examine_endpoint(upstreams: &Arc<Upstreams>, endpoint: Endpoint) -> Sec
     let repository = "unused".parse().expect("the name is valid");
     let route = Route { endpoint, repository, namespace: None, guarded: false };
     Section { subject, checks: upstreams.visit(&route, &upstreams.loops.own_via()).examine().await }
+}
+
+async fn examine_peers(args: &Args) -> Result<Vec<Check>> {
+    let (flags, listen) = (&args.peers, args.listen.addresses()?);
+    if let Err(error) = flags.validate(&listen, args.dial.offline) {
+        return Ok(vec![Check::failed("flags", error, "correct them: `serve` would not start")]);
+    }
+    let (Some(secret_file), Some(first)) = (&flags.peer_secret_file, listen.first()) else {
+        return Ok(Vec::new());
+    };
+    Ok(crate::peer::examine(flags, secret_file, first.reachable()).await)
 }
 
 fn own_addresses(args: &Args, resolver: &Resolver) -> Result<Vec<Host>> {

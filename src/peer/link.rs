@@ -12,7 +12,7 @@ use tokio_rustls::client::TlsStream;
 
 use super::members::Subject;
 use super::wire::{self, Answer, Frame, Question, Refusal, Request};
-use super::{Peers, SILENCE, WAVE};
+use super::{Identity, Peers, SILENCE, WAVE};
 use crate::metrics::METRICS;
 
 /// A ping cannot show that a peer has stopped sending nonsense.
@@ -65,6 +65,24 @@ pub struct Link {
 }
 
 impl Link {
+    pub async fn open(
+        identity: &Identity,
+        from: SocketAddr,
+        peer: SocketAddr,
+        question: &Question,
+    ) -> Result<Self, Trouble> {
+        let connector = TlsConnector::from(identity.asking.clone());
+        let request = Request { from, question: question.clone() };
+        let connect = async {
+            let socket = TcpStream::connect(peer).await?;
+            socket.set_nodelay(true)?;
+            let mut stream = Box::pin(connector.connect(peer.ip().into(), socket)).await?;
+            wire::send(&mut stream, Frame::Message(request)).await?;
+            Ok(Self { peer, stream })
+        };
+        timeout(SILENCE, connect).await.map_err(|_| Trouble::Silent)?
+    }
+
     /// A refusal is trouble.
     pub async fn next(&mut self) -> Result<Frame<Answer>, Trouble> {
         match timeout(SILENCE, wire::receive(&mut self.stream)).await.map_err(|_| Trouble::Silent)?? {
@@ -95,16 +113,7 @@ impl Link {
 
 impl Peers {
     pub(super) async fn ask(&self, peer: SocketAddr, question: &Question) -> Result<Link, Trouble> {
-        let connector = TlsConnector::from(self.identity.get().asking.clone());
-        let request = Request { from: self.members.me, question: question.clone() };
-        let connect = async {
-            let socket = TcpStream::connect(peer).await?;
-            socket.set_nodelay(true)?;
-            let mut stream = Box::pin(connector.connect(peer.ip().into(), socket)).await?;
-            wire::send(&mut stream, Frame::Message(request)).await?;
-            Ok(Link { peer, stream })
-        };
-        timeout(SILENCE, connect).await.map_err(|_| Trouble::Silent)?
+        Link::open(&self.identity.snapshot(), self.members.me, peer, question).await
     }
 
     /// Whether the peer answers yes.

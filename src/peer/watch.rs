@@ -1,5 +1,6 @@
 //! Keeps the list of members true: follows DNS, and finds out who is answering.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -59,19 +60,21 @@ impl Roster {
 
     pub async fn begin(&mut self, members: &Members) {
         let _ = timeout(FIRST_LOOKUP_WAIT, self.look_up(members.me)).await;
-        self.publish(members);
+        members.replace(self.addresses());
     }
 
     pub async fn follow(mut self, peers: Arc<Peers>) {
         loop {
             sleep(LOOKUP_INTERVAL).await;
             self.look_up(peers.members.me).await;
-            self.publish(&peers.members);
+            peers.members.replace(self.addresses());
         }
     }
 
     /// A name that fails keeps its last addresses: an outage of DNS does not dissolve the cluster.
-    async fn look_up(&mut self, me: SocketAddr) {
+    /// Returns why each did.
+    pub async fn look_up(&mut self, me: SocketAddr) -> Vec<String> {
+        let mut failures = Vec::new();
         for entry in self.entries.iter_mut().filter(|entry| entry.listed.host.parse::<IpAddr>().is_err()) {
             match self.dns.lookup(&entry.listed.host).await {
                 Ok(mut found) => {
@@ -79,19 +82,22 @@ impl Roster {
                     found.retain(|ip| ip.is_ipv4() == me.is_ipv4());
                     (entry.addresses, entry.is_failing) = (found, false);
                 }
-                Err(error) if !std::mem::replace(&mut entry.is_failing, true) => {
-                    tracing::warn!(%error, known = entry.addresses.len(), "cannot look up peers for now");
+                Err(error) => {
+                    if !std::mem::replace(&mut entry.is_failing, true) {
+                        tracing::warn!(%error, known = entry.addresses.len(), "cannot look up peers for now");
+                    }
+                    failures.push(error.to_string());
                 }
-                Err(_) => {}
             }
         }
+        failures
     }
 
-    fn publish(&self, members: &Members) {
+    pub fn addresses(&self) -> BTreeSet<SocketAddr> {
         let listed = self.entries.iter().flat_map(|entry| {
             entry.addresses.iter().map(|&ip| SocketAddr::new(ip, entry.listed.port.unwrap_or(self.own_port)))
         });
-        members.replace(listed.collect());
+        listed.collect()
     }
 }
 

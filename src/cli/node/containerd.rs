@@ -11,6 +11,8 @@ use crate::diagnosis::Check;
 
 pub const HOSTS_DIR: &str = "/etc/containerd/certs.d";
 pub const HOSTS_FILE: &str = "hosts.toml";
+pub const LIST_TROUBLE: &str = "has a list as config_path, with which containerd 2.2 may read no hosts.toml, so \
+                                that every pull goes past pullgate";
 
 /// The table of `config_path` in version 2 of `config.toml`, which containerd 2 reads as well.
 pub const REGISTRY_TABLE_V2: &str = "io.containerd.grpc.v1.cri";
@@ -48,6 +50,11 @@ pub fn standalone(node: &mut Node) -> Result<Option<Vec<Check>>> {
             node.route("containerd", registry, &endpoints, &file)
         })),
         (Some(directories), None) => {
+            if directories.contains(':') {
+                let detail = format!("{} {LIST_TROUBLE}", file.display());
+                let advice = "name a single directory, and restart containerd";
+                checks.push(Check::warning("config_path", detail, advice));
+            }
             for directory in directories.split(':') {
                 checks.extend(hosts_files(node, "containerd", directory)?);
             }

@@ -114,13 +114,9 @@ fn config_path_troubles(node: &Node, request: &Request, hosts_dir: &str) -> Vec<
     let is_ours = |path: &str| Path::new(path) == Path::new(hosts_dir);
     let (trouble, paths) = match containerd::read_config_path(node, &file) {
         Ok(Some(path)) if is_ours(&path) => return Vec::new(),
-        Ok(Some(paths)) if paths.contains(':') => (
-            format!(
-                "{config} has a list as config_path, with which containerd 2.2 may read no {HOSTS_FILE}, so that \
-                 every pull goes past pullgate: {advice}"
-            ),
-            paths,
-        ),
+        Ok(Some(paths)) if paths.contains(':') => {
+            (format!("{config} {}: {advice}", containerd::LIST_TROUBLE), paths)
+        }
         Ok(Some(path)) => (
             format!(
                 "every pull goes past pullgate, because {config} has config_path = {path:?}: pass that as --hosts-dir"

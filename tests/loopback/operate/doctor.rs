@@ -1,9 +1,11 @@
 //! `pullgate doctor`, on endpoints and the disk.
 
+use std::net::SocketAddr;
 use std::time::{Duration, SystemTime};
 
 use serde_json::Value;
 use tempfile::TempDir;
+use testkit::cluster::{Addresses, PEER_SECRET};
 use testkit::{FakeRegistry, Launch, Reply, TestCa, assert_mentions, basic};
 
 use super::files::with_helper;
@@ -179,4 +181,40 @@ fn a_data_directory_that_is_unusable_or_too_small_is_reported() {
     let outcome =
         run(&launch.data_dir(&file), &["doctor", "--node-root", file.with_file_name("").to_str().unwrap()]);
     outcome.failed().mentions(&["FAIL  access  cannot write to", "try: pass a directory"]);
+}
+
+#[test]
+fn every_peer_is_tried_and_those_that_fail_are_named_with_the_cause() {
+    let addresses = Addresses::reserve(4);
+    let [me, well, stranger, dead] = addresses.all[..] else { unreachable!() };
+    let node = |address| pullgate().listen([address]).peers(&addresses.all);
+    let with_another_secret = node(stranger);
+    with_another_secret.write("peer-secret", "not what the others have");
+    let (well, _stranger) = (node(well).start(), with_another_secret.start());
+    let examine = |secret: &str, peers: &[SocketAddr]| {
+        let (launch, peers) = (pullgate(), peers.iter().map(SocketAddr::to_string).collect::<Vec<_>>());
+        let file = launch.write("secret", secret);
+        let flags = ["--listen", &me.to_string(), "--peer", &peers.join(",")];
+        let report = doctor(&launch.env("PULLGATE_PEER_SECRET_FILE", file), &flags);
+        assert!(!report.0.to_string().contains(secret));
+        report
+    };
+
+    let causes = ["1 of 3 answer", &format!("{stranger}: it has another secret"), &format!("{dead}: Conn")];
+    let mixed = "secret:ok address:ok peers:ok peers:warning peers:warning";
+    examine(PEER_SECRET, &addresses.all).finds("peers", mixed, &causes);
+    drop(well);
+    examine(PEER_SECRET, &addresses.all).finds(
+        "peers",
+        "address:ok peers:failed peers:failed",
+        &["firewall"],
+    );
+    examine(PEER_SECRET, &[me]).finds("peers", "address:ok peers:skipped", &["no other node"]);
+    examine(PEER_SECRET, &[dead]).finds("peers", "address:skipped peers:failed", &[&me.to_string()]);
+    examine("hunter2", &[dead]).finds("peers", "secret:failed", &["16 characters"]);
+    doctor(&pullgate(), &["--peer", &dead.to_string()]).finds(
+        "peers",
+        "flags:failed",
+        &["--peer-secret-file"],
+    );
 }

@@ -90,6 +90,11 @@ fn containerd_must_be_told_to_read_hosts_files() {
         &[r#""config_path","result":"failed""#],
     );
     let with_path = format!("{REGISTRY_TABLE}config_path = '/etc/containerd/certs.d'\n");
+    node.write(CONFIG, &with_path.replace("certs.d", "certs.d:/etc/docker/certs.d")).doctor().finds(
+        "containerd",
+        "*:ok",
+        &[r#""config_path","result":"warning""#, "a list", "single directory"],
+    );
     let inline = "mirrors.'docker.io'.endpoint = ['PULLGATE']\n";
     node.write(CONFIG, &(with_path.clone() + inline)).doctor().finds(
         "containerd",
