@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::join_all;
 use futures_util::stream;
 use object_store::memory::InMemory;
 use object_store::throttle::{ThrottleConfig, ThrottledStore};
@@ -13,7 +14,7 @@ use tempfile::TempDir;
 use tokio::time::sleep;
 
 use super::client::{Client, seal, unseal};
-use super::layout::{JOURNAL, KEPT, ObjectId};
+use super::layout::{CACHE, JOURNAL, KEPT, ObjectId};
 use super::{Bucket, BucketError, Result, journal};
 use crate::oci::{Algorithm, Digest, IMAGE_CONFIG, Manifest, Reference, Repository};
 use crate::store::{Limits, Store};
@@ -154,6 +155,21 @@ async fn snapshots_keep_the_journal_short_and_lose_nothing_of_racing_writers() {
     assert!(one.client.size_of(JOURNAL).await.unwrap().unwrap() < 80 << 10);
     assert_eq!(one.client.list(KEPT).await.unwrap().len(), 3, "a blob, a manifest and one snapshot");
     assert!(is_whole(&objects, &manifest).await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn writes_that_are_on_their_way_count_against_the_bound() {
+    const BOUND: u64 = 1000;
+    let (objects, disk) = (Arc::new(InMemory::new()), disk());
+    let bucket = Bucket::join(client(&objects, 1), &disk.0, BOUND, Duration::ZERO).await.unwrap();
+    let (slow_link, onlooker) = (client(&objects, 500), client(&objects, 0));
+    let write = async |number| {
+        let _room = bucket.make_room(300).await.unwrap().unwrap();
+        slow_link.write(&format!("{CACHE}/blobs/{number}"), vec![0; 300].into()).await.unwrap();
+        onlooker.list(CACHE).await.unwrap().iter().map(|object| object.size).sum::<u64>()
+    };
+    let totals = join_all((0..12).map(write)).await;
+    assert!(totals.iter().all(|total| (300..=BOUND).contains(total)), "{totals:?}");
 }
 
 #[tokio::test(start_paused = true)]

@@ -66,6 +66,22 @@ fn a_push_to_a_bucket_that_says_nothing_fails_and_leaves_no_tag() {
 }
 
 #[test]
+fn a_snapshot_that_cannot_be_written_refuses_no_push() {
+    let fleet = Fleet::new();
+    let (gate, relay) = fleet.relayed(&["--upstream-timeout", "5s"]);
+    let (mine, mut tags) = (gate.repo(MINE), Vec::new());
+    mine.push("v1", &fleet.image);
+    // Tagging again writes only the journal, so the next object under `kept/` is its snapshot.
+    let _held = relay.hold("/kept/");
+    while !relay.has_struck() {
+        tags.push(format!("{:x<128}", tags.len()));
+        mine.put_manifest(tags.last().unwrap(), &fleet.image.manifest).has_status(201);
+    }
+    gate.wait_for_log(&["cannot write a snapshot"]);
+    fleet.replica().repo(MINE).pull(tags.last().unwrap(), &fleet.image);
+}
+
+#[test]
 fn with_the_bucket_down_a_pinned_tag_is_fetched_by_its_digest() {
     let fleet = Fleet::new();
     let (gate, relay) = fleet.relayed(&[]);

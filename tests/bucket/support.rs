@@ -151,9 +151,13 @@ impl Relay {
         gate
     }
 
+    pub fn has_struck(&self) -> bool {
+        self.fault.lock().unwrap().1 > 0
+    }
+
     #[track_caller]
     pub fn wait_for_strike(&self) {
-        wait_until("the relay's fault to strike", || self.fault.lock().unwrap().1 > 0);
+        wait_until("the relay's fault to strike", || self.has_struck());
     }
 }
 
