@@ -71,8 +71,8 @@ fn a_snapshot_that_cannot_be_written_refuses_no_push() {
     let (gate, relay) = fleet.relayed(&["--upstream-timeout", "5s"]);
     let (mine, mut tags) = (gate.repo(MINE), Vec::new());
     mine.push("v1", &fleet.image);
-    // Tagging again writes only the journal, so the next object under `kept/` is its snapshot.
-    let _held = relay.hold("/kept/");
+    // Only a snapshot begins so.
+    let _held = relay.hold(r#"{"fence":"#);
     while !relay.has_struck() {
         tags.push(format!("{:x<128}", tags.len()));
         mine.put_manifest(tags.last().unwrap(), &fleet.image.manifest).has_status(201);
