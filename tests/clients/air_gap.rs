@@ -9,7 +9,7 @@ use testkit::{Launch, Pullgate, assert_mentions};
 
 use crate::content::{BUSYBOX, MULTI_PLATFORM, Sample};
 use crate::image::wait_until_listening;
-use crate::support::{PROJECT, assert_layout_holds, load_busybox, mirrors_yaml, pullgate, shell};
+use crate::support::{assert_layout_holds, load_busybox, mirrors_yaml, pullgate, shell};
 
 const MIRROR: &str = "[host.\"http://localhost:5000\"]\ncapabilities = [\"pull\", \"resolve\"]\n";
 
@@ -234,11 +234,7 @@ fn the_starter_kit_loads_into_docker_and_containerd_and_takes_an_import() {
     near.stop();
     let docker = Dockerd::start(&sandbox);
     let binary = std::env::var("STATIC_PULLGATE").expect("scripts/test sets STATIC_PULLGATE");
-    sandbox
-        .command("")
-        .arg(format!("{PROJECT}/scripts/starter-kit"))
-        .args(["--binary", &binary, "kit"])
-        .succeeds();
+    sandbox.script("starter-kit").args(["--binary", &binary, "kit"]).succeeds();
     shell(&sandbox, "cd kit && sha256sum --check SHA256SUMS");
     let (image, version) =
         (concat!("pullgate:", env!("CARGO_PKG_VERSION")), sandbox.run("kit/pullgate --version"));

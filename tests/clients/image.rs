@@ -15,7 +15,7 @@ pub fn docker_with_image(sandbox: &Sandbox) -> Dockerd<'_> {
     let binary = std::env::var_os("STATIC_PULLGATE")
         .expect("STATIC_PULLGATE must name the binary from scripts/build-static; scripts/test sets it");
     let docker = Dockerd::start(sandbox);
-    sandbox.command("").arg(format!("{PROJECT}/scripts/build-image")).arg("--binary").arg(binary).succeeds();
+    sandbox.script("build-image").arg("--binary").arg(binary).succeeds();
     docker
 }
 
@@ -50,7 +50,7 @@ fn the_image_is_at_most_8_mb_compressed() {
 }
 
 #[test]
-fn the_image_has_ca_roots_one_exposed_port_and_no_root_user() {
+fn the_image_has_ca_roots_licences_one_exposed_port_and_no_root_user() {
     let sandbox = Sandbox::enter();
     let docker = docker_with_image(&sandbox);
     assert_eq!(inspect(&docker, IMAGE, ".Config.ExposedPorts"), "map[5000/tcp:{}]");
@@ -58,6 +58,11 @@ fn the_image_has_ca_roots_one_exposed_port_and_no_root_user() {
     docker.run(&format!("create --name gate {IMAGE}"));
     docker.run("cp gate:/etc/ssl/certs/ca-certificates.crt roots");
     assert!(sandbox.read("roots").matches("BEGIN CERTIFICATE").count() > 50);
+    docker.run("cp gate:/usr/share/doc/pullgate doc");
+    assert_mentions(
+        &sandbox.read("doc/THIRD-PARTY-LICENSES"),
+        &["==== hyper ", "Permission is hereby granted"],
+    );
 }
 
 #[test]

@@ -7,15 +7,13 @@ use testkit::assert_mentions;
 use testkit::real::images::ARCHITECTURE;
 use testkit::real::{Dockerd, Run, Sandbox};
 
-use crate::support::{PROJECT, REGISTRY, pullgate, shell, start_as_registry};
+use crate::support::{REGISTRY, pullgate, shell, start_as_registry};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 fn release(sandbox: &Sandbox, arguments: &str) -> Command {
-    let mut command = sandbox.command("");
-    command.arg(format!("{PROJECT}/scripts/release")).args(arguments.split(' '));
-    let inherited = ["STATIC_PULLGATE", "CARGO_HOME", "RUSTUP_HOME", "RUSTUP_TOOLCHAIN"];
-    command.envs(std::env::vars_os().filter(|(name, _)| inherited.iter().any(|known| name == known)));
+    let mut command = sandbox.script("release");
+    command.args(arguments.split(' '));
     command
 }
 

@@ -26,13 +26,7 @@ static KIT: LazyLock<PathBuf> = LazyLock::new(|| {
     let build = || {
         let sandbox = Sandbox::enter();
         let _docker = Dockerd::start(&sandbox);
-        let mut script = sandbox.command("");
-        script
-            .arg(format!("{PROJECT}/scripts/starter-kit"))
-            .arg("--binary")
-            .arg(&binary)
-            .arg(&kit)
-            .succeeds();
+        sandbox.script("starter-kit").arg("--binary").arg(&binary).arg(&kit).succeeds();
     };
     std::thread::scope(|scope| scope.spawn(build).join().unwrap());
     kit

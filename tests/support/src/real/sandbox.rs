@@ -89,6 +89,15 @@ impl Sandbox {
         command
     }
 
+    /// One of the project's scripts, with the static binary and a cargo that works.
+    pub fn script(&self, name: &str) -> Command {
+        let mut command = self.command("");
+        let inherited = ["STATIC_PULLGATE", "CARGO_HOME", "RUSTUP_HOME", "RUSTUP_TOOLCHAIN"];
+        command.envs(std::env::vars_os().filter(|(name, _)| inherited.iter().any(|known| name == known)));
+        command.arg(format!("{}/../../scripts/{name}", env!("CARGO_MANIFEST_DIR")));
+        command
+    }
+
     /// Runs a command that must succeed, and returns its output.
     #[track_caller]
     pub fn run(&self, line: &str) -> String {
