@@ -23,13 +23,13 @@ use http::header::{CONTENT_LENGTH, CONTENT_TYPE, HOST};
 use http::request::Parts;
 use http::{HeaderValue, Method, Request, StatusCode};
 use hyper::body::Incoming;
-use tower::{Service, ServiceBuilder};
+use tower::Service;
 
 use self::body::{Body, RequestBody};
 use self::error::ApiError;
-use self::exchange::{Kind, Notes, Witness};
+use self::exchange::{Exchange, Kind, Notes, Witness};
 use self::gate::Purpose;
-use self::observe::{ObserveLayer, Observed};
+use self::observe::Observed;
 use self::query::Query;
 use self::route::{Resource, Route};
 pub use self::status::Board;
@@ -69,11 +69,17 @@ pub struct Api {
     pub board: Arc<Board>,
 }
 
+struct Connection {
+    api: Arc<Api>,
+    client: Client,
+    witness: Arc<Witness>,
+}
+
 /// A request whose path names a repository.
 struct Context<'a> {
     head: &'a Parts,
     query: Query<'a>,
-    call: Call,
+    call: &'a mut Call,
     /// Present if the connection can send files without copying them.
     mappings: Option<&'a Mappings>,
 }
@@ -88,44 +94,31 @@ impl crate::listen::Application for Api {
         Request<Incoming>,
         Response = http::Response<Self::Body>,
         Error = Infallible,
-        Future: Send + 'static,
-    > + Clone
-    + Send
+        Future: Send + Unpin + 'static,
+    > + Send
+    + Clone
+    + Unpin
     + 'static {
         let address = client.address.ip().to_canonical().to_string().into();
         let witness = Arc::new(Witness { client: address, board: self.board.clone() });
         // One count per connection, so that requests on different cores share none.
-        let connection = Arc::new((self, client));
-        ServiceBuilder::new().layer(ObserveLayer(witness)).service_fn(move |request| {
-            let connection = connection.clone();
-            async move { Ok(connection.0.respond(request, &connection.1).await) }
+        let connection = Arc::new(Connection { api: self, client, witness });
+        tower::service_fn(move |request: Request<Incoming>| {
+            let (connection, (head, body)) = (connection.clone(), request.into_parts());
+            let mut exchange = Exchange::begin(connection.witness.clone(), &head);
+            let mut body = RequestBody::new(body, connection.api.client_timeout);
+            // Boxed, so that an idle connection does not hold the room for it.
+            Box::pin(async move {
+                let notes = &mut exchange.notes;
+                let result = connection.api.dispatch(&head, &mut body, &connection.client, notes).await;
+                body.discard();
+                Ok(Observed::reply(finish(result, &head.method, notes), exchange))
+            })
         })
     }
 }
 
 impl Api {
-    async fn respond(&self, request: Request<Incoming>, client: &Client) -> (Response, Notes) {
-        let (head, body) = request.into_parts();
-        let mut body = RequestBody::new(body, self.client_timeout);
-        let mut notes = Notes::default();
-        let result = self.dispatch(&head, &mut body, client, &mut notes).await;
-        body.discard();
-        let mut response = result.unwrap_or_else(|error| {
-            notes.error = Some(error.to_string());
-            error.into_response()
-        });
-        // Clients look for this when they ping. Content does without it.
-        if !matches!(notes.kind, Kind::Manifest | Kind::Blob) || notes.error.is_some() {
-            response
-                .headers_mut()
-                .insert("docker-distribution-api-version", HeaderValue::from_static("registry/2.0"));
-        }
-        if head.method == Method::HEAD {
-            *response.body_mut() = Body::Empty;
-        }
-        (response, notes)
-    }
-
     async fn dispatch(
         &self,
         head: &Parts,
@@ -157,14 +150,12 @@ impl Api {
                 }
                 let query = Query::of(head);
                 let asked = Asked { name, namespace: query.namespace()?, host: host_of(head) };
-                let call = Call { asked, via, trace: Default::default() };
+                let call = notes.call.insert(Call { asked, via, trace: Default::default() });
                 let mut context = Context { head, query, call, mappings: client.mappings.as_ref() };
-                let result = match purpose {
+                match purpose {
                     Purpose::Push => Box::pin(self.write(&mut context, &resource, body)).await,
                     _ => self.read_past_loops(&mut context, &resource).await,
-                };
-                notes.trace = context.call.trace;
-                result
+                }
             }
             Route::Token => {
                 Box::pin(async {
@@ -239,6 +230,22 @@ impl Api {
             Passage::Circular => Err(ApiError::looped()),
         }
     }
+}
+
+fn finish(result: Result<Response, ApiError>, method: &Method, notes: &mut Notes) -> Response {
+    let mut response = result.unwrap_or_else(|error| {
+        notes.error = Some(error.to_string());
+        error.into_response()
+    });
+    // Clients look for this when they ping. Content does without it.
+    if !matches!(notes.kind, Kind::Manifest | Kind::Blob) || notes.error.is_some() {
+        let version = HeaderValue::from_static("registry/2.0");
+        response.headers_mut().insert("docker-distribution-api-version", version);
+    }
+    if method == Method::HEAD {
+        *response.body_mut() = Body::Empty;
+    }
+    response
 }
 
 /// What the client calls this server.

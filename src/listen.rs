@@ -4,6 +4,7 @@ mod activity;
 mod authority;
 mod bind;
 mod connection;
+mod http1;
 mod socket;
 mod tls;
 
@@ -24,7 +25,7 @@ use tokio_util::task::TaskTracker;
 
 pub use self::authority::Authority;
 pub use self::bind::{Listener, bind};
-pub use self::connection::MAX_HEADER_BYTES;
+pub use self::http1::MAX_HEADER_BYTES;
 pub use self::tls::Tls;
 use crate::config::Watched;
 use crate::metrics::METRICS;
@@ -53,9 +54,10 @@ pub trait Application: Send + Sync + 'static {
         http::Request<Incoming>,
         Response = http::Response<Self::Body>,
         Error = Infallible,
-        Future: Send + 'static,
-    > + Clone
-    + Send
+        Future: Send + Unpin + 'static,
+    > + Send
+    + Clone
+    + Unpin
     + 'static;
 }
 

@@ -10,18 +10,24 @@ use std::fs::File;
 use std::io::{self, IoSlice};
 use std::ops::Range;
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileExt;
-use std::sync::Arc;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::{Stream, stream};
 use memmap2::{Mmap, MmapOptions};
 use parking_lot::Mutex;
+use quick_cache::sync::Cache;
 
 /// Below this, mapping costs more than copying.
 const MIN_BYTES: u64 = 256 << 10;
 /// How much is checked to be in memory at a time.
 const WINDOW_BYTES: usize = 4 << 20;
+const STAYS_IN_MEMORY: Duration = Duration::from_secs(1);
+
+/// By inode. When many clients pull one blob, looking up its pages for each costs a twentieth of the CPU.
+static SEEN_IN_MEMORY: LazyLock<Cache<(u64, Range<u64>), Instant>> = LazyLock::new(|| Cache::new(512));
 
 /// The files that are mapped for one connection.
 #[derive(Clone, Default)]
@@ -69,7 +75,8 @@ impl Mappings {
     ) -> Option<impl Stream<Item = io::Result<Bytes>> + use<L>> {
         let length =
             usize::try_from(range.end - range.start).ok().filter(|&length| length as u64 >= MIN_BYTES)?;
-        // SAFETY: stored blobs are never written to, and the mapping is only used for its addresses.
+        let inode = file.metadata().ok()?.ino();
+        // SAFETY: these bytes are not written to again, and the mapping is only used for its addresses.
         // If someone else truncates the file, `sendfile` comes up short, and no page is touched.
         let map = unsafe { MmapOptions::new().offset(range.start).len(length).map(&*file) }.ok()?;
         let start = map.as_ptr().addr();
@@ -80,16 +87,20 @@ impl Mappings {
         });
         let all = Bytes::from_owner(Mapping { map, mappings: self.clone(), _lease: Box::new(lease) });
 
-        Some(stream::try_unfold((all, file, range.start), |(mut rest, file, offset)| async move {
+        Some(stream::try_unfold((all, file, range.start), move |(mut rest, file, offset)| async move {
             if rest.is_empty() {
                 return Ok(None);
             }
             let window = rest.split_to(rest.len().min(WINDOW_BYTES));
             let next = offset + window.len() as u64;
             // `sendfile` would wait for the disk on a runtime thread.
-            if !is_in_memory(&window) {
-                let file = file.clone();
-                crate::task::blocking(move || read_into_memory(&file, offset..next)).await?;
+            let key = (inode, offset..next);
+            if SEEN_IN_MEMORY.get(&key).is_none_or(|seen| seen.elapsed() > STAYS_IN_MEMORY) {
+                if !is_in_memory(&window) {
+                    let file = file.clone();
+                    crate::task::blocking(move || read_into_memory(&file, offset..next)).await?;
+                }
+                SEEN_IN_MEMORY.insert(key, Instant::now());
             }
             Ok(Some((window, (rest, file, next))))
         }))

@@ -1,21 +1,24 @@
 //! One request and its reply, reported to the log, the metrics and the status page when it ends.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
+use http::request::Parts;
 use http::{Method, StatusCode};
 use tracing::Level;
 
 use super::route::{Resource, Route, split_last};
-use super::status::{Board, Pull};
+use super::status::{Board, Name, Pull};
 use crate::log;
 use crate::metrics::{METRICS, RequestSeries};
 use crate::nearby::Source;
-use crate::pull::{Outcome, Trace};
+use crate::pull::{Call, Outcome, Trace};
 use crate::resolve::Target;
 
 /// nginx's status for a client that left before there was one.
 const CLIENT_LEFT: u16 = 499;
+/// Longer than any valid path.
+const MAX_PATH_BYTES: usize = 512;
 
 /// By kind, cache result and class of status. Finding a series by its labels would cost several
 /// times what counting in it does.
@@ -64,7 +67,8 @@ impl Kind {
 pub struct Notes {
     pub kind: Kind,
     pub user: Option<String>,
-    pub trace: Trace,
+    /// Present once the request has named a repository.
+    pub call: Option<Call>,
     pub error: Option<String>,
 }
 
@@ -75,9 +79,9 @@ pub struct Witness {
 }
 
 pub struct Exchange {
-    pub witness: Arc<Witness>,
-    pub method: Method,
-    pub path: String,
+    witness: Arc<Witness>,
+    method: Method,
+    path: String,
     pub began: Instant,
     pub status: Option<StatusCode>,
     /// For a streamed reply, how long its headers took.
@@ -85,50 +89,72 @@ pub struct Exchange {
     /// The length of the reply's body, or 0 if that is not known.
     pub promised: u64,
     pub sent: u64,
+    /// Why the body broke off.
+    pub aborted: Option<String>,
     pub notes: Notes,
 }
 
 impl Drop for Exchange {
     fn drop(&mut self) {
         let now = Instant::now();
-        let name = self.notes.trace.target.as_ref().map(|target| match target {
-            Target::Local(repository) => repository.as_str().to_owned(),
-            Target::Remote(remote) => {
-                [remote.name.registry.as_str(), remote.name.repository.as_str()].join("/")
-            }
+        let name = self.trace().target.as_ref().map(|target| match target {
+            Target::Local(repository) => ("", repository.as_str()),
+            Target::Remote(remote) => (remote.name.registry.as_str(), remote.name.repository.as_str()),
         });
         let took = now - self.began;
-        self.log(name.as_deref(), took);
+        self.log(name, took);
         self.count(took, now);
-        if let (Kind::Manifest, Some(name)) = (self.notes.kind, &name) {
+        if let (Kind::Manifest, Some(name)) = (self.notes.kind, name) {
             self.show(name, now);
         }
     }
 }
 
 impl Exchange {
+    pub fn begin(witness: Arc<Witness>, head: &Parts) -> Box<Self> {
+        let path = head.uri.path();
+        Box::new(Self {
+            witness,
+            method: head.method.clone(),
+            // Without the query, which is the client's to put anything in.
+            path: path[..path.floor_char_boundary(MAX_PATH_BYTES)].to_owned(),
+            began: Instant::now(),
+            status: None,
+            wait: None,
+            promised: 0,
+            sent: 0,
+            aborted: None,
+            notes: Notes::default(),
+        })
+    }
+
+    fn trace(&self) -> &Trace {
+        static NONE: LazyLock<Trace> = LazyLock::new(Trace::default);
+        self.notes.call.as_ref().map_or_else(|| &*NONE, |call| &call.trace)
+    }
+
+    fn trouble(&self) -> Option<&str> {
+        self.aborted.as_deref().or(self.trace().trouble.as_deref())
+    }
+
     fn status(&self) -> u16 {
         self.status.map_or(CLIENT_LEFT, |status| status.as_u16())
     }
 
     /// How a request that succeeded was answered.
     fn outcome(&self) -> Option<Outcome> {
-        self.notes.trace.outcome.filter(|_| self.status() < 400)
+        self.trace().outcome.filter(|_| self.status() < 400)
     }
 
     fn error(&self) -> Option<&str> {
         let has_left = self.status.is_none() || self.sent < self.promised;
-        self.notes
-            .error
-            .as_deref()
-            .or(self.notes.trace.trouble.as_deref())
-            .or(has_left.then_some("the client left"))
+        self.notes.error.as_deref().or(self.trouble()).or(has_left.then_some("the client left"))
     }
 
     fn level(&self) -> Level {
         let is_our_trouble =
             |status: StatusCode| status.is_server_error() && status != StatusCode::LOOP_DETECTED;
-        if self.notes.trace.trouble.is_some() || self.status.is_some_and(is_our_trouble) {
+        if self.trouble().is_some() || self.status.is_some_and(is_our_trouble) {
             Level::WARN
         } else if self.notes.kind == Kind::Monitoring && self.notes.error.is_none() {
             Level::DEBUG
@@ -137,29 +163,33 @@ impl Exchange {
         }
     }
 
-    fn log(&self, name: Option<&str>, took: Duration) {
+    fn log(&self, name: Option<Name<'_>>, took: Duration) {
         let Some(mut line) = log::line(self.level()) else { return };
-        let trace = &self.notes.trace;
+        let trace = self.trace();
         let route = trace.source.as_ref().and_then(Source::route);
-        line.text_field("message", "request");
-        line.text_field("method", self.method.as_str());
+        line.word_field("message", ["request"]);
+        line.word_field("method", [self.method.as_str()]);
         line.text_field("path", &self.path);
         line.number_field("status", self.status().into());
         line.number_field("bytes", self.sent);
         line.number_field("ms", took.as_millis() as u64);
-        line.text_field("client", &self.witness.client);
+        line.word_field("client", [&self.witness.client]);
         line.optional_field("user", self.notes.user.as_deref());
-        line.optional_field("name", name);
+        match name {
+            Some(("", repository)) => line.word_field("name", [repository]),
+            Some((registry, repository)) => line.word_field("name", [registry, "/", repository]),
+            None => {}
+        }
         line.optional_field("endpoint", trace.source.as_ref().map(Source::label));
         line.optional_field("upstream_name", route.map(|route| route.repository.as_str()));
-        line.optional_field("cache", trace.outcome.map(cache_result));
+        trace.outcome.into_iter().for_each(|outcome| line.word_field("cache", [cache_result(outcome)]));
         line.optional_field("error", self.error());
         log::write(&line.finish());
     }
 
     fn count(&self, took: Duration, now: Instant) {
         // The first client of a prefetched blob found it here, but it was downloaded for that client.
-        let was_prefetched = self.notes.trace.was_prefetched;
+        let was_prefetched = self.trace().was_prefetched;
         let (row, cache) = match self.outcome() {
             None => (0, "none"),
             Some(_) if was_prefetched => (1, "prefetched"),
@@ -177,20 +207,20 @@ impl Exchange {
         }
     }
 
-    fn show(&self, name: &str, now: Instant) {
+    fn show(&self, name @ (registry, repository): Name<'_>, now: Instant) {
         let reference = split_last(&self.path).unwrap_or_default().1;
-        let source = self.notes.trace.source.as_ref();
+        let source = self.trace().source.as_ref();
         let describe = || Pull {
             when: now,
             client: self.witness.client.clone(),
-            name: name.to_owned(),
+            name: if registry.is_empty() { repository.into() } else { format!("{registry}/{repository}") },
             reference: format!("{}{reference}", if reference.contains(':') { '@' } else { ':' }),
             result: self.outcome().map_or("failed", cache_result),
             endpoint: source.map(|source| source.label().to_owned()),
             rewritten: source
                 .and_then(Source::route)
                 .map(|route| route.repository.to_string())
-                .filter(|sent| name.split_once('/').is_none_or(|(_, asked)| asked != sent)),
+                .filter(|sent| sent != repository),
             error: self.error().map(crate::oci::excerpt),
         };
         self.witness.board.note_pull(

@@ -13,7 +13,7 @@ use crate::oci::{Code, Descriptor, Digest, INDEX, Repository, Tag};
 impl Api {
     pub(super) async fn tags(&self, context: &mut Context<'_>) -> Result<Response, ApiError> {
         let paging = context.query.paging()?;
-        let tags = self.puller.tags(&mut context.call, paging.last.is_some()).await;
+        let tags = self.puller.tags(context.call, paging.last.is_some()).await;
         let tags = tags.map_err(|error| context.refusal(error, Code::NameUnknown))?;
         let (page, next) = paging.cut(&tags, Tag::as_str, Tag::order);
         let list = serde_json::json!({"name": context.call.asked.name.to_string(), "tags": page});
@@ -39,7 +39,7 @@ impl Api {
         subject: &Digest,
     ) -> Result<Response, ApiError> {
         // A 404 sends the client to the tag that stands in for this API.
-        let index = self.puller.referrers(&mut context.call, subject).await;
+        let index = self.puller.referrers(context.call, subject).await;
         let mut index = index.map_err(|error| context.refusal(error, Code::ManifestUnknown))?;
         let filter = context.query.get("artifactType");
         index

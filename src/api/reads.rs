@@ -1,9 +1,7 @@
 //! Replies to GET and HEAD.
 
 use std::fmt::Write;
-use std::ops::Range;
 
-use futures_util::StreamExt;
 use http::header::{
     ACCEPT_RANGES, CACHE_STATUS, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, ETAG, IF_NONE_MATCH, IF_RANGE,
     RANGE, X_CONTENT_TYPE_OPTIONS,
@@ -16,7 +14,7 @@ use super::range::ByteRange;
 use super::route::{Resource, Route};
 use super::{Api, Context, Response, header_value};
 use crate::oci::{Code, Digest, MANIFEST_TYPES, Manifest, Reference};
-use crate::pull::{Blob, BlobSource, Intent, Outcome, PullError};
+use crate::pull::{Intent, Outcome, PullError};
 use crate::resolve::{ChosenBy, Remote, Target};
 
 pub const CONTENT_DIGEST: HeaderName = HeaderName::from_static("docker-content-digest");
@@ -44,9 +42,9 @@ impl Api {
 
     async fn manifest(&self, context: &mut Context<'_>, reference: &Reference) -> Result<Response, ApiError> {
         let is_head = context.head.method == Method::HEAD;
-        let manifest = self.puller.manifest(&mut context.call, reference, is_head).await;
+        let manifest = self.puller.manifest(context.call, reference, is_head).await;
         self.puller.note_manifest(
-            &context.call,
+            context.call,
             reference,
             is_head,
             manifest.as_ref().ok().map(|it| &it.digest),
@@ -73,9 +71,9 @@ impl Api {
             // Without a length, HTTP/1.0 cannot tell an aborted reply from a whole one.
             needs_size: is_head || range.is_some() || context.head.version == Version::HTTP_10,
         };
-        let blob = self.puller.blob(&mut context.call, digest, intent).await;
+        let blob = self.puller.blob(context.call, digest, intent).await;
         if blob.is_err() && !is_head {
-            self.puller.note_missing_blob(&context.call, digest);
+            self.puller.note_missing_blob(context.call, digest);
         }
         let blob = blob.map_err(|error| context.refusal(error, Code::BlobUnknown))?;
 
@@ -101,7 +99,10 @@ impl Api {
             response.headers_mut().insert(CONTENT_LENGTH, (selected.end - selected.start).into());
         }
         if !is_head {
-            *response.body_mut() = context.blob_body(blob, selected);
+            *response.body_mut() = Body::Stream(match context.mappings {
+                Some(mappings) => blob.send(selected, mappings),
+                None => blob.read(selected),
+            });
         }
         Ok(response)
     }
@@ -143,15 +144,6 @@ impl Context<'_> {
             (_, None) => format!("{path}?{query}"),
             (_, Some(namespace)) => format!("{path}?{query}&ns={namespace}"),
         }
-    }
-
-    fn blob_body(&self, blob: Blob, range: Range<u64>) -> Body {
-        if let (BlobSource::Stored(stored), Some(mappings)) = (&blob.source, self.mappings)
-            && let Some(windows) = mappings.send(stored.file.clone(), range.clone(), stored.clone())
-        {
-            return Body::Stream(windows.boxed());
-        }
-        Body::Stream(blob.read(range))
     }
 }
 

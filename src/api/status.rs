@@ -9,7 +9,7 @@ use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, REFERRER_POLICY, X_CO
 use http::request::Parts;
 use http::{HeaderValue, StatusCode};
 
-pub use self::board::{Board, Pull};
+pub use self::board::{Board, Name, Pull};
 use self::page::{Details, Page};
 use super::error::ApiError;
 use super::gate::{Purpose, scheme_of};

@@ -27,11 +27,11 @@ impl Api {
                 self.put_manifest(context, reference, body).await
             }
             (Resource::Manifest(reference), &Method::DELETE) => {
-                self.pusher.delete_manifest(&mut context.call, reference).await?;
+                self.pusher.delete_manifest(context.call, reference).await?;
                 Ok(empty(StatusCode::ACCEPTED))
             }
             (Resource::Blob(digest), &Method::DELETE) => {
-                self.pusher.delete_blob(&mut context.call, digest).await?;
+                self.pusher.delete_blob(context.call, digest).await?;
                 Ok(empty(StatusCode::ACCEPTED))
             }
             (Resource::NewUpload, &Method::POST) => self.start_upload(context, body).await,
@@ -58,7 +58,7 @@ impl Api {
         reference: &Reference,
         body: &mut RequestBody,
     ) -> Result<Response, ApiError> {
-        let repository = self.pusher.repository(&mut context.call).await?;
+        let repository = self.pusher.repository(context.call).await?;
         let buffer = body.collect(MAX_MANIFEST_BYTES).await.map_err(PushError::Body)?.map_err(|full| {
             let (status, code) = match full {
                 Full::TooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, Code::ManifestInvalid),
@@ -69,7 +69,7 @@ impl Api {
         let bytes = buffer.to_bytes();
         let content_type = context.head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
         let manifest =
-            self.pusher.put_manifest(&mut context.call, &repository, reference, bytes, content_type).await?;
+            self.pusher.put_manifest(context.call, &repository, reference, bytes, content_type).await?;
         let mut response = context
             .created(&Resource::Manifest(Reference::Digest(manifest.digest.clone())), &manifest.digest);
         if let Some(subject) = &manifest.subject {
@@ -83,7 +83,7 @@ impl Api {
         context: &mut Context<'_>,
         body: &mut RequestBody,
     ) -> Result<Response, ApiError> {
-        let repository = self.pusher.repository(&mut context.call).await?;
+        let repository = self.pusher.repository(context.call).await?;
         if let Some(digest) = context.query.digest("digest")? {
             self.pusher.put_blob(&repository, &digest, body.chunks()).await?;
             return Ok(context.blob_created(digest));
@@ -91,7 +91,7 @@ impl Api {
         // Without `from`, a mount would hand a blob to anyone who knows its digest.
         if let Some(digest) = context.query.digest("mount")?
             && let Some(Ok(from)) = context.query.get("from").map(|from| from.parse())
-            && self.pusher.mount(&context.call, &repository, &digest, from).await?
+            && self.pusher.mount(context.call, &repository, &digest, from).await?
         {
             return Ok(context.blob_created(digest));
         }
@@ -107,7 +107,7 @@ impl Api {
         id: Option<Uuid>,
         body: &mut RequestBody,
     ) -> Result<Response, ApiError> {
-        let repository = self.pusher.repository(&mut context.call).await?;
+        let repository = self.pusher.repository(context.call).await?;
         let upload = self.pusher.upload(&repository, id).await?;
         match context.head.method {
             Method::PATCH => {

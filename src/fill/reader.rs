@@ -1,11 +1,13 @@
 //! Follows a fill. However it ends, a reader's last byte leaves only once the digest has matched.
 
+use std::fs::File;
 use std::io;
 use std::ops::Range;
+use std::pin::pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::{Stream, stream};
+use futures_util::{Stream, TryStreamExt, stream};
 use tokio::sync::watch;
 use tokio::time::sleep_until;
 
@@ -17,6 +19,7 @@ use crate::oci::Hasher;
 use crate::store::read_chunk;
 use crate::task::blocking;
 use crate::upstream::Failures;
+use crate::zero_copy::Mappings;
 
 pub struct Reader {
     fills: Arc<Fills>,
@@ -80,9 +83,14 @@ impl Reader {
         self.attempt.as_ref()?.source.as_ref()
     }
 
-    /// The bytes of `range`, which may reach past the end of a blob of unknown size.
-    pub fn read(self, range: Range<u64>) -> impl Stream<Item = io::Result<Bytes>> {
-        let cursor = Cursor { reader: self, range, last_byte: None, own: None };
+    /// The bytes of `range`, which may reach past the end of a blob of unknown size. With `mappings`,
+    /// they are only for that connection to send.
+    pub fn read(
+        self,
+        range: Range<u64>,
+        mappings: Option<Mappings>,
+    ) -> impl Stream<Item = io::Result<Bytes>> {
+        let cursor = Cursor { reader: self, range, mappings, last_byte: None, own: None };
         stream::try_unfold(cursor, |mut cursor| async {
             Ok(cursor.next().await?.map(|chunk| (chunk, cursor)))
         })
@@ -130,6 +138,7 @@ struct Cursor {
     reader: Reader,
     /// What is still to be read.
     range: Range<u64>,
+    mappings: Option<Mappings>,
     last_byte: Option<Bytes>,
     own: Option<PassThrough>,
 }
@@ -155,6 +164,16 @@ impl Cursor {
         Ok(self.last_byte.take())
     }
 
+    /// Never a byte that may be the last, since holding that back takes a copy.
+    fn mapped(
+        &self,
+        file: &Arc<File>,
+        readable: u64,
+    ) -> Option<impl Stream<Item = io::Result<Bytes>> + use<>> {
+        let end = readable.min(self.range.end.min(self.reader.size?).saturating_sub(1)).max(self.range.start);
+        self.mappings.as_ref()?.send(file.clone(), self.range.start..end, self.reader.attempt.clone())
+    }
+
     /// `None` only once the whole blob has been verified.
     async fn next_unverified(&mut self) -> io::Result<Option<Bytes>> {
         loop {
@@ -165,7 +184,10 @@ impl Cursor {
             let (readable, end) = self.reader.wait_beyond(offset).await?;
             match (self.reader.attempt.as_ref().and_then(|attempt| attempt.backing.file()), end) {
                 (Some(file), _) if offset < readable => {
-                    return read_chunk(file, offset, readable.min(self.range.end)).await.map(Some);
+                    return match self.mapped(file, readable) {
+                        Some(windows) => pin!(windows).try_next().await,
+                        None => read_chunk(file, offset, readable.min(self.range.end)).await.map(Some),
+                    };
                 }
                 (_, Some(End::Overflowed(overflow))) => {
                     self.own = Some(PassThrough::new(&self.reader, &overflow, readable))

@@ -18,6 +18,9 @@ pub struct Activity {
     progressed: AtomicBool,
     /// Requests on which the next move is ours.
     waiting_for_us: AtomicU32,
+    /// Replies that have begun and not ended.
+    bodies: AtomicU32,
+    rests_after_reply: AtomicBool,
     /// For each long reply under HTTP/2, how many looks have found it waiting for the client. One
     /// stream can stall there, and hold its blob, while the connection stays busy.
     streams: Option<Mutex<Vec<Weak<AtomicU32>>>>,
@@ -44,6 +47,18 @@ impl Activity {
     pub fn our_turn(self: &Arc<Self>) -> OurTurn {
         self.waiting_for_us.fetch_add(1, Relaxed);
         OurTurn(self.clone())
+    }
+
+    /// Said at each request.
+    pub fn plan_rest(&self, after_reply: bool) {
+        self.rests_after_reply.store(after_reply, Relaxed);
+    }
+
+    /// True once, when a planned rest is due because every request has been answered.
+    pub fn take_rest(&self) -> bool {
+        self.rests_after_reply.load(Relaxed)
+            && self.waiting_for_us.load(Relaxed) + self.bodies.load(Relaxed) == 0
+            && self.rests_after_reply.swap(false, Relaxed)
     }
 
     /// Ends when the client has let `timeout` pass without completing a request or taking a byte.
@@ -84,7 +99,14 @@ impl<B> Watched<B> {
             streams.push(Arc::downgrade(&looks));
             looks
         });
+        turn.0.bodies.fetch_add(1, Relaxed);
         Self { body, activity: turn.0.clone(), waiting: None, looks }
+    }
+}
+
+impl<B> Drop for Watched<B> {
+    fn drop(&mut self) {
+        self.activity.bodies.fetch_sub(1, Relaxed);
     }
 }
 

@@ -5,11 +5,12 @@ use std::future::ready;
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::{FutureExt, TryFutureExt};
 use hyper::body::Incoming;
-use hyper::server::conn::{http1, http2};
+use hyper::server::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::server::Acceptor;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
@@ -18,13 +19,15 @@ use tokio::time::{Instant, timeout, timeout_at};
 use tokio_rustls::LazyConfigAcceptor;
 
 use super::activity::{Activity, Watched};
+use super::http1::{self, MAX_HEADER_BYTES};
 use super::socket::Socket;
 use super::{Application, Client, Protocol, Server};
 use crate::zero_copy::Mappings;
 
 const TLS_HANDSHAKE_RECORD: u8 = 0x16;
-pub const MAX_HEADER_BYTES: usize = 64 << 10;
 const MAX_STREAMS: u32 = 128;
+/// Beyond this many connections, memory matters more than the few microseconds that a rest costs.
+const CROWD: usize = 256;
 /// How long a refused client gets to read why.
 const LINGER_TIME: Duration = Duration::from_secs(2);
 /// A client that connected just before a shutdown is about to send its request.
@@ -153,8 +156,10 @@ impl<A: Application> Server<A> {
         client: Client,
         activity: Arc<Activity>,
     ) -> bool {
-        let connection = http1().serve_connection(TokioIo::new(io), self.service(client, activity.clone()));
-        self.drive(pin!(connection), &activity, |connection| connection.graceful_shutdown()).await
+        let is_stopping = AtomicBool::new(false);
+        let connection =
+            pin!(http1::serve(io, self.service(client, activity.clone()), &activity, &is_stopping));
+        self.drive(connection, &activity, |_| is_stopping.store(true, Relaxed)).await
     }
 
     fn service(
@@ -165,17 +170,20 @@ impl<A: Application> Server<A> {
         http::Request<Incoming>,
         Response = http::Response<Watched<A::Body>>,
         Error = Infallible,
-        Future: Send + 'static,
-    > + use<A> {
+        Future: Send + Unpin + 'static,
+    > + Unpin
+    + use<A> {
         let service = self.application.clone().service(client);
+        let (places, spare_in_crowd) =
+            (self.places.clone(), self.options.max_connections.saturating_sub(CROWD));
         hyper::service::service_fn(move |request: http::Request<Incoming>| {
             let (turn, is_http1) = (activity.our_turn(), request.version() < http::Version::HTTP_2);
-            // Boxed, so that an idle connection does not hold the room for it.
+            activity
+                .plan_rest(places.available_permits() < spare_in_crowd && http1::leaves_no_state(&request));
             let answer = tower::Service::call(&mut service.clone(), request);
-            let mut answer =
-                Box::pin(answer.map_ok(move |response| response.map(|body| Watched::new(body, &turn))));
+            let mut answer = answer.map_ok(move |response| response.map(|body| Watched::new(body, &turn)));
             // hyper reads again before it polls this, into a new buffer if the request still holds the old.
-            match is_http1.then(|| answer.as_mut().now_or_never()).flatten() {
+            match is_http1.then(|| (&mut answer).now_or_never()).flatten() {
                 Some(response) => ready(response).left_future(),
                 None => answer.right_future(),
             }
@@ -204,13 +212,6 @@ impl<A: Application> Server<A> {
             }
         }
     }
-}
-
-pub fn http1() -> http1::Builder {
-    let mut builder = http1::Builder::new();
-    // With `writev`, body slices reach the socket uncopied. Time-outs are `Activity`'s job.
-    builder.max_buf_size(MAX_HEADER_BYTES).writev(true).header_read_timeout(None);
-    builder
 }
 
 /// Clients fall back to plain HTTP only if the reply to their hello starts with `HTTP/`.

@@ -120,7 +120,7 @@ mod tests {
             });
             let mut stream = listener.accept().await.unwrap().0;
             let socket = Socket { stream: &mut stream, activity: None, mappings: Some(mappings.clone()) };
-            let _ = crate::listen::connection::http1()
+            let _ = crate::listen::http1::builder()
                 .serve_connection(hyper_util::rt::TokioIo::new(socket), service)
                 .await;
         };

@@ -66,8 +66,21 @@ impl Line {
         let is_text = self.format == Format::Text;
         match is_plain(value) {
             true if is_text => self.text.push_str(value),
-            true => self.text.extend(["\"", value, "\""]),
+            true => self.push_quoted(&[value]),
             false => self.push_escaped(value, if is_text && name == "message" { "" } else { "\"" }),
+        }
+    }
+
+    /// For a value whose type leaves nothing to escape, such as a parsed name. It is `parts`, joined.
+    #[inline(always)]
+    pub fn word_field<const N: usize>(&mut self, name: &str, parts: [&str; N]) {
+        debug_assert!(parts.into_iter().all(is_plain));
+        self.key(name);
+        if self.format == Format::Json {
+            return self.push_quoted(&parts);
+        }
+        for part in parts {
+            self.text.push_str(part);
         }
     }
 
@@ -76,6 +89,12 @@ impl Line {
         if let Some(value) = value {
             self.text_field(name, value);
         }
+    }
+
+    fn push_quoted(&mut self, parts: &[&str]) {
+        self.text.push('"');
+        self.text.extend(parts.iter().copied());
+        self.text.push('"');
     }
 
     fn push_escaped(&mut self, value: &str, quote: &str) {

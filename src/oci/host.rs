@@ -75,6 +75,24 @@ impl Host {
     pub fn is_localhost_name(&self) -> bool {
         self.name() == "localhost" || self.name().ends_with(".localhost")
     }
+
+    /// Takes in one pass what nearly every request has two of.
+    fn already_normal(text: &str) -> Option<Self> {
+        let (mut last, mut port) = (b'.', None);
+        for (index, b) in text.bytes().enumerate() {
+            match b {
+                b'a'..=b'z' | b'0'..=b'9' | b'-' => last = b,
+                b'.' if last != b'.' => last = b,
+                b':' => {
+                    let digits = Some(&text[index + 1..]).filter(|it| !it.starts_with(['0', '+']))?;
+                    port = Some(digits.parse().ok()?);
+                    break;
+                }
+                _ => return None,
+            }
+        }
+        (last != b'.').then(|| Self { text: text.into(), port })
+    }
 }
 
 impl FromStr for Host {
@@ -84,6 +102,9 @@ impl FromStr for Host {
         let invalid = |why| Invalid::new("host", text, why);
         if text.len() > 255 {
             return Err(invalid("longer than 255 characters"));
+        }
+        if let Some(host) = Self::already_normal(text) {
+            return Ok(host);
         }
         let (name, digits) = match text.bytes().rposition(|b| b == b':') {
             Some(colon) if !text.ends_with(']') => (&text[..colon], Some(&text[colon + 1..])),
@@ -98,12 +119,7 @@ impl FromStr for Host {
             None if !name.as_bytes().split(|&b| b == b'.').all(is_label) => {
                 return Err(invalid("expected a name or address with an optional port, IPv6 in brackets"));
             }
-            None if name.bytes().any(|b| b.is_ascii_uppercase())
-                || digits.is_some_and(|it| it.starts_with('0')) =>
-            {
-                name.to_ascii_lowercase()
-            }
-            None => return Ok(Self { text: text.into(), port }),
+            None => name.to_ascii_lowercase(),
         };
         Ok(Self { text: port.map_or(name.clone(), |port| format!("{name}:{port}")).into(), port })
     }
@@ -140,6 +156,16 @@ mod tests {
         ] {
             let host: Host = text.parse().unwrap();
             assert_eq!((host.name(), host.port()), (name, port));
+        }
+    }
+
+    proptest::proptest! {
+        #![proptest_config(crate::invariants::seeded())]
+
+        /// Capitals keep a text off the short way.
+        #[test]
+        fn the_short_way_agrees_with_the_long(text in "[ab.]{0,2}a[b1._-]{0,3}(:[+0-9:]{0,6})?") {
+            proptest::prop_assert_eq!(text.parse::<Host>().ok(), text.to_uppercase().parse().ok());
         }
     }
 

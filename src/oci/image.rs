@@ -47,7 +47,9 @@ impl ImageName {
 
     /// Splits off a first segment that looks like a host.
     pub fn split_registry(text: &str) -> Option<(&str, &str)> {
-        text.split_once('/').filter(|(first, _)| first.contains(['.', ':']) || *first == "localhost")
+        let slash = text.bytes().position(|b| b == b'/')?;
+        let (first, rest) = (&text[..slash], &text[slash + 1..]);
+        (first.bytes().any(|b| matches!(b, b'.' | b':')) || first == "localhost").then_some((first, rest))
     }
 
     /// The tags under which cosign may have put signatures and the like for `subject`.

@@ -27,7 +27,7 @@ impl FromStr for Repository {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         let why = if text.len() > MAX_NAME_LENGTH {
             "longer than 255 characters"
-        } else if !text.as_bytes().split(|&b| b == b'/').all(is_component) {
+        } else if !is_path(text) {
             "each part must be lower-case letters and digits, joined by '.', '_', '__' or dashes"
         } else {
             return Ok(Self(text.into()));
@@ -36,13 +36,23 @@ impl FromStr for Repository {
     }
 }
 
-/// `[a-z0-9]+((\.|_|__|-+)[a-z0-9]+)*`
-fn is_component(bytes: &[u8]) -> bool {
-    let is_word = |b: &u8| b.is_ascii_lowercase() || b.is_ascii_digit();
-    let is_joint = |gap: &[u8]| matches!(gap, b"." | b"_" | b"__") || gap.iter().all(|&b| b == b'-');
-    bytes.first().is_some_and(is_word)
-        && bytes.last().is_some_and(is_word)
-        && (bytes.iter().all(is_word) || bytes.split(is_word).all(is_joint))
+/// `[a-z0-9]+((/|\.|_|__|-+)[a-z0-9]+)*`
+fn is_path(text: &str) -> bool {
+    let is_word = |b: u8| b.is_ascii_lowercase() || b.is_ascii_digit();
+    let (mut earlier, mut last) = (b'/', b'/');
+    for b in text.bytes() {
+        let may_follow = match b {
+            b'/' | b'.' => is_word(last),
+            b'-' => is_word(last) || last == b'-',
+            b'_' => is_word(last) || (last == b'_' && is_word(earlier)),
+            _ => is_word(b),
+        };
+        if !may_follow {
+            return false;
+        }
+        (earlier, last) = (last, b);
+    }
+    is_word(last)
 }
 
 /// A name as it stands in a request's path: a repository, perhaps behind a registry's host.

@@ -16,6 +16,7 @@ use crate::oci::{Digest, MAX_BLOB_BYTES, RemoteName, Repository};
 use crate::resolve::{ChosenBy, Remote, Target};
 use crate::store::{Store, StoredBlob, read_chunk};
 use crate::upstream::{Need, Plan, Visit};
+use crate::zero_copy::Mappings;
 
 /// What a client wants of a blob.
 #[derive(Clone, Copy, Debug)]
@@ -61,9 +62,22 @@ impl Blob {
         0..self.size.unwrap_or(u64::MAX)
     }
 
+    /// As [`Self::read`], for a connection that can send files without copying them.
+    pub fn send(self, range: Range<u64>, mappings: &Mappings) -> BoxStream<'static, io::Result<Bytes>> {
+        if let BlobSource::Stored(stored) = &self.source
+            && let Some(windows) = mappings.send(stored.file.clone(), range.clone(), stored.clone())
+        {
+            return windows.boxed();
+        }
+        match self.source {
+            BlobSource::Filling(reader) => reader.read(range, Some(mappings.clone())).boxed(),
+            _ => self.read(range),
+        }
+    }
+
     pub fn read(self, range: Range<u64>) -> BoxStream<'static, io::Result<Bytes>> {
         match self.source {
-            BlobSource::Filling(reader) => reader.read(range).boxed(),
+            BlobSource::Filling(reader) => reader.read(range, None).boxed(),
             BlobSource::Elsewhere => stream::empty().boxed(),
             BlobSource::Stored(blob) => stream::try_unfold((blob, range), |(blob, range)| async move {
                 if range.is_empty() {

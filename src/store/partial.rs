@@ -182,7 +182,9 @@ impl Partial {
     /// Leaves the first `length` bytes for a later download, as something that may be evicted.
     pub fn suspend(&self, length: u64) {
         let file = &self.spool.file;
-        match file.set_len(length).and_then(|()| self.store.shelve(self.path.clone(), &file.metadata()?)) {
+        // With no gap left the marker goes, or resuming would cut off bytes that are still being sent.
+        let cut = file.set_len(length).and_then(|()| files::remove(&marker(&self.path)));
+        match cut.and_then(|_| self.store.shelve(self.path.clone(), &file.metadata()?)) {
             Ok(()) => self.spool.space.release(),
             Err(_) => self.discard(),
         }

@@ -76,6 +76,7 @@ mod push {
 /// The process: its start, sockets, logs, limits and end.
 mod serve {
     mod about;
+    mod crowds;
     mod drop_in;
     mod lifecycle;
     mod limits;

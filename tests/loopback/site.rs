@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::time::{Duration, Instant};
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use testkit::{Blob, FakeRegistry, Image, Launch, Pullgate, Reply, Repo};
 
 pub(crate) use crate::pullgate;
@@ -171,6 +172,12 @@ pub fn timed(work: impl FnOnce()) -> Duration {
 /// fault, but never report one.
 pub fn let_background_work_run() {
     std::thread::sleep(Duration::from_millis(300));
+}
+
+/// For this process, which holds the clients' ends.
+pub fn allow_many_connections() {
+    let descriptors = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors }).unwrap();
 }
 
 pub fn gzip(bytes: &[u8]) -> Vec<u8> {

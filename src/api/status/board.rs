@@ -13,6 +13,9 @@ const MAX_PULLS: usize = 25;
 const PULL_TIME: Duration = Duration::from_secs(10);
 pub const MINUTES: usize = 60;
 
+/// A registry, empty for this one, and a repository. A hit has no need to join them.
+pub type Name<'a> = (&'a str, &'a str);
+
 #[derive(Clone, Debug)]
 pub struct Pull {
     pub when: Instant,
@@ -90,18 +93,22 @@ impl Board {
     pub fn note_pull(
         &self,
         client: &str,
-        name: &str,
+        (registry, repository): Name<'_>,
         reference: &str,
         is_routine: bool,
         now: Instant,
         describe: impl FnOnce() -> Pull,
     ) {
         let is_digest = reference.contains(':');
+        let is_named = |pull: &Pull| match pull.name.strip_suffix(repository) {
+            Some("") => registry.is_empty(),
+            rest => rest.and_then(|rest| rest.strip_suffix('/')) == Some(registry),
+        };
         let is_same = |pull: &Pull| {
             let same_reference = pull.reference.get(1..) == Some(reference);
             let is_covered =
                 if is_routine { is_digest || same_reference } else { same_reference && pull.error.is_some() };
-            is_covered && now - pull.when < PULL_TIME && *pull.client == *client && pull.name == name
+            is_covered && *pull.client == *client && is_named(pull) && now - pull.when < PULL_TIME
         };
         let mut pulls = self.pulls.lock();
         if !pulls.iter().any(is_same) {

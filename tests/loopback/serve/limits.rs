@@ -2,11 +2,14 @@
 
 use std::io::Write;
 
-use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit, setrlimit};
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use testkit::wire::encode_chunk;
 use testkit::{Blob, Image, Index, KIB, MIB, Reply, wait_until};
 
-use crate::site::{APP, MINE, NEVER_GIVE_UP, Site, hub, in_parallel, let_background_work_run, pullgate};
+use crate::site::{
+    APP, MINE, NEVER_GIVE_UP, Site, allow_many_connections, hub, in_parallel, let_background_work_run,
+    pullgate,
+};
 use crate::yaml;
 
 const MAX_MANIFEST: usize = 4_393_216;
@@ -155,8 +158,7 @@ fn a_client_that_waits_for_a_slow_upstream_is_not_taken_for_idle() {
 #[test]
 fn downloads_beyond_the_limit_are_refused_and_the_others_finish() {
     const LIMIT: usize = 1024;
-    let descriptors = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors }).unwrap();
+    allow_many_connections();
     let site = Site::with_flags(NEVER_GIVE_UP).warmed();
     let answer = site.upstream.hold_headers("/blobs/");
     let blobs: Vec<_> = (0..LIMIT + 20).map(|number| site.add_blob(&number.to_string(), 16)).collect();

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use testkit::{Image, Pullgate, Reply, assert_mentions, basic};
 
-use crate::site::{APP, Site, hub};
+use crate::site::{APP, NEVER_GIVE_UP, Site, hub};
 use crate::yaml;
 
 fn rewriting_site(flags: &[&str]) -> Site {
@@ -114,4 +114,14 @@ fn no_password_token_or_signature_is_logged_or_shown_at_any_level() {
     for secret in ["hunter2", &basic("robot", "hunter2")["Basic ".len()..], "granted", "signed-"] {
         assert!(!everything.contains(secret), "{secret} is in {everything}");
     }
+}
+
+#[test]
+fn a_client_that_leaves_before_its_answer_is_logged_with_what_it_asked_for() {
+    let site = Site::with_flags(NEVER_GIVE_UP);
+    let _answer = site.upstream.hold_headers(site.layer());
+    let client = site.app().blob_call("GET", site.layer()).begin();
+    site.upstream.wait_for_request(site.layer());
+    drop(client);
+    site.gate.wait_for_log(&["status=499", "name=docker.io/team/app", "the client left"]);
 }

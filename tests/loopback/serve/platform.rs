@@ -1,18 +1,41 @@
 //! Where Linux and other systems differ. `scripts/test portable` runs these as the other systems would.
 
-use testkit::{MIB, assert_mentions};
+use testkit::{Gate, MIB, assert_mentions};
 
-use crate::site::{Site, pullgate};
+use crate::site::{NEVER_GIVE_UP, Site, pullgate};
 
 const HAS_LINUX_CALLS: bool = cfg!(all(target_os = "linux", not(feature = "portable")));
 
 #[test]
 fn a_cached_layer_goes_by_sendfile_only_on_linux() {
     let site = Site::with_layer(MIB, &[]).warmed();
+    let before = site.gate.metric("sendfile_bytes_total") as usize;
     site.pull_layer().has_cache_status("hit");
-    let metrics = || String::from_utf8_lossy(&site.gate.get("/metrics").body).into_owned();
-    let sends_nothing = || metrics().contains("\npullgate_sendfile_bytes_total 0\n");
-    testkit::wait_until("the counter", || sends_nothing() != HAS_LINUX_CALLS);
+    let sent = || site.gate.metric("sendfile_bytes_total") as usize;
+    testkit::wait_until("the counter", || if HAS_LINUX_CALLS { sent() >= before + MIB } else { sent() == 0 });
+}
+
+#[test]
+fn so_does_what_has_arrived_of_a_download_and_the_last_byte_still_waits_for_the_digest() {
+    for is_corrupt in [false, true] {
+        let site = Site::with_layer(4 * MIB, NEVER_GIVE_UP);
+        let rest = Gate::default();
+        let held = rest.clone();
+        site.upstream.on(site.layer(), move |_, reply| {
+            if is_corrupt { reply.corrupt() } else { reply }.hold_at(4 * MIB - 1, &held)
+        });
+        let follow = || site.app().blob_call("GET", site.layer()).open().read_to(4 * MIB - 1);
+        let first = follow();
+        let before = site.gate.metric("sendfile_bytes_total");
+        let late = follow();
+        let is_sent = || site.gate.metric("sendfile_bytes_total") >= before + (3 * MIB) as f64;
+        testkit::wait_until("the counter", || is_sent() == HAS_LINUX_CALLS);
+        rest.open();
+        for response in [first.finish(), late.finish()] {
+            assert_eq!(response.whole, !is_corrupt);
+            assert!(is_corrupt || response.body == site.layer().bytes);
+        }
+    }
 }
 
 #[test]

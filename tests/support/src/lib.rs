@@ -15,7 +15,7 @@ pub mod real;
 pub mod wire;
 
 pub use ca::{Identity, TestCa};
-pub use client::{Call, Client, Repo, Response, assert_mentions};
+pub use client::{Call, Client, Connection, Repo, Response, assert_mentions};
 pub use content::{Blob, Image, Index, KIB, MIB, media_type, seeded_bytes, sha256};
 pub use fake::{FakeRegistry, Gate, Ranges, Reply, Request, basic};
 pub use launch::{Launch, Pullgate};
