@@ -21,6 +21,9 @@ pub struct Activity {
     /// Replies that have begun and not ended.
     bodies: AtomicU32,
     rests_after_reply: AtomicBool,
+    /// It has rested, and no request has come since.
+    is_rested: AtomicBool,
+    is_socket_full: AtomicBool,
     /// For each long reply under HTTP/2, how many looks have found it waiting for the client. One
     /// stream can stall there, and hold its blob, while the connection stays busy.
     streams: Option<Mutex<Vec<Weak<AtomicU32>>>>,
@@ -40,8 +43,15 @@ impl Activity {
         streams.iter().filter_map(Weak::upgrade).filter_map(look).max() >= Some(LOOKS_PER_TIMEOUT)
     }
 
-    pub fn note_progress(&self) {
+    fn note_progress(&self) {
         self.progressed.store(true, Relaxed);
+    }
+
+    pub fn note_write(&self, is_taken: bool) {
+        self.is_socket_full.store(!is_taken, Relaxed);
+        if is_taken {
+            self.note_progress();
+        }
     }
 
     pub fn our_turn(self: &Arc<Self>) -> OurTurn {
@@ -52,13 +62,19 @@ impl Activity {
     /// Said at each request.
     pub fn plan_rest(&self, after_reply: bool) {
         self.rests_after_reply.store(after_reply, Relaxed);
+        self.is_rested.store(false, Relaxed);
     }
 
     /// True once, when a planned rest is due because every request has been answered.
     pub fn take_rest(&self) -> bool {
         self.rests_after_reply.load(Relaxed)
             && self.waiting_for_us.load(Relaxed) + self.bodies.load(Relaxed) == 0
-            && self.rests_after_reply.swap(false, Relaxed)
+            && !self.is_socket_full.load(Relaxed)
+            && !self.is_rested.swap(true, Relaxed)
+    }
+
+    pub fn is_rested(&self) -> bool {
+        self.is_rested.load(Relaxed)
     }
 
     /// Ends when the client has let `timeout` pass without completing a request or taking a byte.

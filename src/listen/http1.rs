@@ -57,6 +57,8 @@ where
             }
             match connection.poll_unpin(context) {
                 Poll::Pending if !was_told && activity.take_rest() => Poll::Ready(None),
+                // A new hyper would wait for the rest of a first request.
+                Poll::Pending if was_told && activity.is_rested() => Poll::Ready(Some(Ok(()))),
                 polled => polled.map(Some),
             }
         });

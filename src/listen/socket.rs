@@ -73,9 +73,9 @@ impl AsyncWrite for Socket<'_> {
         context: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let sent = ready!(self.poll_send(context, slices));
-        self.activity.iter().for_each(|activity| activity.note_progress());
-        Poll::Ready(sent)
+        let sent = self.poll_send(context, slices);
+        self.activity.iter().for_each(|activity| activity.note_write(sent.is_ready()));
+        sent
     }
 
     fn is_write_vectored(&self) -> bool {

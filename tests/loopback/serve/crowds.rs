@@ -85,7 +85,12 @@ fn a_connection_in_a_crowd_still_closes_when_it_should() {
         connection.write([PING, "nonsense\r\n\r\n"].concat());
         connection.response().has_status(200);
         assert!(connection.wait_for_close().starts_with(b"HTTP/1.1 400"));
-        idle.push(rested());
+        for beginning in ["", "\r\n", "GET /v2"] {
+            let mut connection = rested();
+            connection.write([PING, beginning].concat());
+            connection.response().has_status(200);
+            idle.push(connection);
+        }
     }
     let_background_work_run();
     site.gate.stop();
