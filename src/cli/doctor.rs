@@ -91,8 +91,9 @@ async fn examine(args: &Args) -> Result<Vec<Section>> {
         sections.push(Section { subject: format!("bucket {address}"), checks });
     }
 
-    if !args.peers.peer.is_empty() {
-        sections.push(Section { subject: "peers".into(), checks: examine_peers(args).await? });
+    let checks = examine_peers(args).await?;
+    if !checks.is_empty() {
+        sections.push(Section { subject: "peers".into(), checks });
     }
 
     let mut node = Node::new(args.node_root.clone(), own_addresses(args, &resolver)?);

@@ -72,7 +72,7 @@ impl Roster {
     }
 
     /// A name that fails keeps its last addresses: an outage of DNS does not dissolve the cluster.
-    /// Returns why each did.
+    /// Returns what is wrong with each.
     pub async fn look_up(&mut self, me: SocketAddr) -> Vec<String> {
         let mut failures = Vec::new();
         for entry in self.entries.iter_mut().filter(|entry| entry.listed.host.parse::<IpAddr>().is_err()) {
@@ -80,6 +80,9 @@ impl Roster {
                 Ok(mut found) => {
                     // A node with an address in each family is one node.
                     found.retain(|ip| ip.is_ipv4() == me.is_ipv4());
+                    if found.is_empty() {
+                        failures.push(format!("{} has no address in the family of {me}", entry.listed.host));
+                    }
                     (entry.addresses, entry.is_failing) = (found, false);
                 }
                 Err(error) => {
