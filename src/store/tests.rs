@@ -102,3 +102,15 @@ fn collection_never_takes_a_blob_from_a_manifest_that_was_accepted() {
     assert_eq!(accepted.len(), 40);
     assert!(accepted.iter().all(|digest| store.pushed_blob(&repository, digest).unwrap().is_some()));
 }
+
+#[test]
+fn a_download_that_had_gaps_resumes_from_where_it_was_suspended() {
+    let directory = TempDir::new().unwrap();
+    let store = Store::open(directory.path(), Limits::NONE).unwrap();
+    let (name, digest) = ("r.test/app".parse().unwrap(), Digest::of(Algorithm::Sha256, &[0; 400]));
+    let partial = store.begin(&name, &digest, Some(400)).unwrap();
+    partial.mark_whole_up_to(100).unwrap();
+    partial.write_at(&[vec![0; 300].into()], 0).unwrap();
+    partial.suspend(200);
+    assert_eq!(store.resume(&name, &digest).unwrap().unwrap().1, 200);
+}

@@ -74,6 +74,7 @@ fn a_snapshot_that_cannot_be_written_refuses_no_push() {
     // Only a snapshot begins so.
     let _held = relay.hold(r#"{"fence":"#);
     while !relay.has_struck() {
+        assert!(tags.len() < 500, "no snapshot was begun");
         tags.push(format!("{:x<128}", tags.len()));
         mine.put_manifest(tags.last().unwrap(), &fleet.image.manifest).has_status(201);
     }

@@ -30,7 +30,10 @@ fn so_does_what_has_arrived_of_a_download_and_the_last_byte_still_waits_for_the_
         let late = follow();
         let is_sent = || site.gate.metric("sendfile_bytes_total") >= before + (3 * MIB) as f64;
         testkit::wait_until("the counter", || is_sent() == HAS_LINUX_CALLS);
+        let part = site.app().blob_call("GET", site.layer()).header("range", format!("bytes=0-{}", MIB - 1));
+        let part = part.open().read_to(MIB - 1);
         rest.open();
+        assert_eq!(part.finish().whole, !is_corrupt);
         for response in [first.finish(), late.finish()] {
             assert_eq!(response.whole, !is_corrupt);
             assert!(is_corrupt || response.body == site.layer().bytes);
