@@ -10,6 +10,7 @@ mod observe;
 mod query;
 mod range;
 mod reads;
+mod reports;
 mod route;
 mod status;
 mod writes;
@@ -27,12 +28,13 @@ use tower::Service;
 
 use self::body::{Body, RequestBody};
 use self::error::ApiError;
-use self::exchange::{Exchange, Kind, Notes, Witness};
+use self::exchange::{Exchange, Kind, Notes};
 use self::gate::Purpose;
 use self::observe::Observed;
 use self::query::Query;
+use self::reports::Open;
+pub use self::reports::Reports;
 use self::route::{Resource, Route};
-pub use self::status::Board;
 #[cfg(any(test, fuzzing))]
 pub use self::{
     range::{ByteRange, parse_chunk_range},
@@ -66,13 +68,15 @@ pub struct Api {
     pub client_timeout: Duration,
     pub access: Option<Access>,
     pub configuration: Vec<Arc<dyn Reload>>,
-    pub board: Arc<Board>,
+    pub reports: Arc<Reports>,
 }
 
 struct Connection {
     api: Arc<Api>,
     client: Client,
-    witness: Arc<Witness>,
+    /// The client's, as the log has it.
+    address: Arc<str>,
+    reports: Arc<Arc<Reports>>,
 }
 
 /// A request whose path names a repository.
@@ -100,12 +104,13 @@ impl crate::listen::Application for Api {
     + Unpin
     + 'static {
         let address = client.address.ip().to_canonical().to_string().into();
-        let witness = Arc::new(Witness { client: address, board: self.board.clone() });
+        let reports = Arc::new(self.reports.clone());
         // One count per connection, so that requests on different cores share none.
-        let connection = Arc::new(Connection { api: self, client, witness });
+        let connection = Arc::new(Connection { api: self, client, address, reports });
         tower::service_fn(move |request: Request<Incoming>| {
             let (connection, (head, body)) = (connection.clone(), request.into_parts());
-            let mut exchange = Exchange::begin(connection.witness.clone(), &head);
+            let exchange = Exchange::begin(connection.address.clone(), &head);
+            let mut exchange = Open::new(exchange, connection.reports.clone());
             let mut body = RequestBody::new(body, connection.api.client_timeout);
             // Boxed, so that an idle connection does not hold the room for it.
             Box::pin(async move {

@@ -1,4 +1,4 @@
-//! One request and its reply, reported to the log, the metrics and the status page when it ends.
+//! One request and its reply, and what the log, the metrics and the status page say of it.
 
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::{Duration, Instant};
@@ -72,14 +72,8 @@ pub struct Notes {
     pub error: Option<String>,
 }
 
-/// What a connection's exchanges have in common.
-pub struct Witness {
-    pub client: Arc<str>,
-    pub board: Arc<Board>,
-}
-
 pub struct Exchange {
-    witness: Arc<Witness>,
+    client: Arc<str>,
     method: Method,
     path: String,
     pub began: Instant,
@@ -94,27 +88,11 @@ pub struct Exchange {
     pub notes: Notes,
 }
 
-impl Drop for Exchange {
-    fn drop(&mut self) {
-        let now = Instant::now();
-        let name = self.trace().target.as_ref().map(|target| match target {
-            Target::Local(repository) => ("", repository.as_str()),
-            Target::Remote(remote) => (remote.name.registry.as_str(), remote.name.repository.as_str()),
-        });
-        let took = now - self.began;
-        self.log(name, took);
-        self.count(took, now);
-        if let (Kind::Manifest, Some(name)) = (self.notes.kind, name) {
-            self.show(name, now);
-        }
-    }
-}
-
 impl Exchange {
-    pub fn begin(witness: Arc<Witness>, head: &Parts) -> Box<Self> {
+    pub fn begin(client: Arc<str>, head: &Parts) -> Box<Self> {
         let path = head.uri.path();
         Box::new(Self {
-            witness,
+            client,
             method: head.method.clone(),
             // Without the query, which is the client's to put anything in.
             path: path[..path.floor_char_boundary(MAX_PATH_BYTES)].to_owned(),
@@ -126,6 +104,19 @@ impl Exchange {
             aborted: None,
             notes: Notes::default(),
         })
+    }
+
+    pub fn report(&self, board: &Board, ended: Instant) {
+        let name = self.trace().target.as_ref().map(|target| match target {
+            Target::Local(repository) => ("", repository.as_str()),
+            Target::Remote(remote) => (remote.name.registry.as_str(), remote.name.repository.as_str()),
+        });
+        let took = ended - self.began;
+        self.log(name, took);
+        self.count(board, took, ended);
+        if let (Kind::Manifest, Some(name)) = (self.notes.kind, name) {
+            self.show(board, name, ended);
+        }
     }
 
     fn trace(&self) -> &Trace {
@@ -173,7 +164,7 @@ impl Exchange {
         line.number_field("status", self.status().into());
         line.number_field("bytes", self.sent);
         line.number_field("ms", took.as_millis() as u64);
-        line.word_field("client", [&self.witness.client]);
+        line.word_field("client", [&self.client]);
         line.optional_field("user", self.notes.user.as_deref());
         match name {
             Some(("", repository)) => line.word_field("name", [repository]),
@@ -187,7 +178,7 @@ impl Exchange {
         log::write(&line.finish());
     }
 
-    fn count(&self, took: Duration, now: Instant) {
+    fn count(&self, board: &Board, took: Duration, now: Instant) {
         // The first client of a prefetched blob found it here, but it was downloaded for that client.
         let was_prefetched = self.trace().was_prefetched;
         let (row, cache) = match self.outcome() {
@@ -203,16 +194,16 @@ impl Exchange {
         series.wait.observe(self.wait.unwrap_or(took).as_secs_f64());
         if let (Kind::Manifest | Kind::Blob, Some(outcome)) = (self.notes.kind, self.outcome()) {
             series.bytes.inc_by(self.sent);
-            self.witness.board.count(outcome != Outcome::Miss && !was_prefetched, self.sent, now);
+            board.count(outcome != Outcome::Miss && !was_prefetched, self.sent, now);
         }
     }
 
-    fn show(&self, name @ (registry, repository): Name<'_>, now: Instant) {
+    fn show(&self, board: &Board, name @ (registry, repository): Name<'_>, now: Instant) {
         let reference = split_last(&self.path).unwrap_or_default().1;
         let source = self.trace().source.as_ref();
         let describe = || Pull {
             when: now,
-            client: self.witness.client.clone(),
+            client: self.client.clone(),
             name: if registry.is_empty() { repository.into() } else { format!("{registry}/{repository}") },
             reference: format!("{}{reference}", if reference.contains(':') { '@' } else { ':' }),
             result: self.outcome().map_or("failed", cache_result),
@@ -223,14 +214,7 @@ impl Exchange {
                 .filter(|sent| sent != repository),
             error: self.error().map(crate::oci::excerpt),
         };
-        self.witness.board.note_pull(
-            &self.witness.client,
-            name,
-            reference,
-            self.error().is_none(),
-            now,
-            describe,
-        );
+        board.note_pull(&self.client, name, reference, self.error().is_none(), now, describe);
     }
 }
 
@@ -242,5 +226,22 @@ fn cache_result(outcome: Outcome) -> &'static str {
         Outcome::Revalidated => "revalidated",
         Outcome::Stale => "stale",
         Outcome::Local => "local",
+    }
+}
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+    use crate::resolve::Asked;
+
+    pub fn manifest_hit() -> Box<Exchange> {
+        let request = http::Request::get("/v2/app/manifests/v1").body(()).unwrap();
+        let mut exchange = Exchange::begin("127.0.0.1".into(), &request.into_parts().0);
+        let asked = Asked { name: "app".parse().unwrap(), namespace: None, host: None };
+        let target = Some(Target::Local("app".parse().unwrap()));
+        let trace = Trace { target, outcome: Some(Outcome::Local), ..Trace::default() };
+        exchange.notes.call = Some(Call { asked, via: 0.into(), trace });
+        (exchange.notes.kind, exchange.status) = (Kind::Manifest, Some(StatusCode::OK));
+        exchange
     }
 }

@@ -10,16 +10,16 @@ use http_body::Frame;
 
 use super::Response;
 use super::body::Body;
-use super::exchange::Exchange;
+use super::reports::Open;
 
 /// A body that counts what it yields.
 pub struct Observed {
     body: Body,
-    exchange: Box<Exchange>,
+    exchange: Open,
 }
 
 impl Observed {
-    pub fn reply(response: Response, mut exchange: Box<Exchange>) -> http::Response<Self> {
+    pub fn reply(response: Response, mut exchange: Open) -> http::Response<Self> {
         exchange.status = Some(response.status());
         match response.body() {
             Body::Empty => {}
@@ -62,29 +62,21 @@ mod tests {
 
     use http_body_util::BodyExt;
 
-    use super::super::exchange::{Kind, Witness};
-    use super::super::{Board, JSON, document};
+    use super::super::exchange::tests::manifest_hit;
+    use super::super::{JSON, Reports, document};
     use super::*;
-    use crate::pull::{Call, Trace};
-    use crate::resolve::{Asked, Target};
 
     #[tokio::test]
     async fn a_reply_that_was_ready_but_never_taken_is_reported_as_abandoned() {
         for (is_taken, error) in [(true, None), (false, Some("the client left"))] {
-            let board = Arc::new(Board::default());
-            let witness = Arc::new(Witness { client: "127.0.0.1".into(), board: board.clone() });
-            let request = http::Request::get("/v2/app/manifests/v1").body(()).unwrap();
-            let mut exchange = Exchange::begin(witness, &request.into_parts().0);
-            exchange.notes.kind = Kind::Manifest;
-            let asked = Asked { name: "app".parse().unwrap(), namespace: None, host: None };
-            let trace = Trace { target: Some(Target::Local("app".parse().unwrap())), ..Trace::default() };
-            exchange.notes.call = Some(Call { asked, via: 0.into(), trace });
+            let reports = Arc::<Reports>::default();
+            let exchange = Open::new(manifest_hit(), Arc::new(reports.clone()));
             let mut body = Observed::reply(document(JSON, "{}"), exchange).into_body();
             if is_taken {
                 body.frame().await;
             }
             drop(body);
-            assert_eq!(board.pulls()[0].error.as_deref(), error);
+            assert_eq!(reports.board.pulls()[0].error.as_deref(), error);
         }
     }
 }

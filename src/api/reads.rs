@@ -26,7 +26,10 @@ impl Api {
         resource: &Resource,
     ) -> Result<Response, ApiError> {
         let mut response = match resource {
-            Resource::Manifest(reference) => self.manifest(context, reference).await,
+            Resource::Manifest(reference) => match self.manifest(context, reference).await? {
+                hit if context.call.trace.outcome == Some(Outcome::Hit) => return Ok(hit),
+                response => Ok(response),
+            },
             Resource::Blob(digest) => Box::pin(self.blob(context, digest)).await,
             Resource::Tags => Box::pin(self.tags(context)).await,
             Resource::Referrers(subject) => Box::pin(self.referrers(context, subject)).await,
@@ -40,6 +43,7 @@ impl Api {
         Ok(response)
     }
 
+    /// The reply says that it is a hit.
     async fn manifest(&self, context: &mut Context<'_>, reference: &Reference) -> Result<Response, ApiError> {
         let is_head = context.head.method == Method::HEAD;
         let manifest = self.puller.manifest(context.call, reference, is_head).await;
@@ -53,6 +57,7 @@ impl Api {
         if context.matches(IF_NONE_MATCH, &manifest.digest) == Some(true) {
             let mut response = content(&manifest.digest);
             *response.status_mut() = StatusCode::NOT_MODIFIED;
+            response.headers_mut().insert(CACHE_STATUS, cache_status(Outcome::Hit));
             return Ok(response);
         }
         let mut response = Response::new(Body::Full(manifest.bytes.clone()));
@@ -166,7 +171,6 @@ fn manifest_headers(manifest: &Manifest) -> HeaderMap {
     let media_type = usual_type.map_or_else(|| header_value(&manifest.media_type), HeaderValue::from_static);
     headers.insert(CONTENT_TYPE, media_type);
     headers.insert(CONTENT_LENGTH, manifest.bytes.len().into());
-    // Each reply replaces it. A copy has no spare room, so adding it would move the others.
     headers.insert(CACHE_STATUS, cache_status(Outcome::Hit));
     headers
 }

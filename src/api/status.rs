@@ -56,6 +56,7 @@ impl Api {
     }
 
     async fn details(&self, head: &Parts, client: &Client, query: &Query<'_>) -> Details {
+        self.reports.flush();
         let search: String = query
             .get("q")
             .unwrap_or_default()
@@ -65,15 +66,15 @@ impl Api {
             .take(MAX_SEARCH_CHARS)
             .collect();
         let (images, more_images) =
-            self.board.images.search(&self.store, self.puller.bucket(), &search).await;
+            self.reports.board.images.search(&self.store, self.puller.bucket(), &search).await;
         Details {
-            traffic: self.board.traffic(),
+            traffic: self.reports.board.traffic(),
             cached: self.store.cached_bytes(),
             cap: self.store.cache_size(),
             problems: self.configuration.iter().filter_map(|files| files.problem()).collect(),
             bucket_trouble: self.puller.bucket().and_then(|bucket| bucket.trouble()),
             downloads: self.puller.downloads(),
-            pulls: self.board.pulls(),
+            pulls: self.reports.board.pulls(),
             endpoints: self.upstreams.report(),
             search,
             images,
@@ -86,6 +87,7 @@ impl Api {
     }
 
     pub(super) async fn metrics(&self) -> Response {
+        self.reports.flush();
         if let Ok((free, size)) = self.store.run(|store| store.disk_space()).await {
             METRICS.disk_free_bytes.set(level(free));
             METRICS.disk_size_bytes.set(level(size));

@@ -9,7 +9,7 @@ use arc_swap::ArcSwapOption;
 use bytes::Bytes;
 
 use crate::access::Access;
-use crate::api::{Api, Board};
+use crate::api::{Api, Reports};
 use crate::bucket::Bucket;
 use crate::config::{Reload, Settings, TlsMode, Users, Watched, hostname};
 use crate::fill::Fills;
@@ -73,7 +73,7 @@ pub fn api(
         authority: Default::default(),
         access: security.requires_login().then(|| Access::new(users, security.anonymous_pull)).transpose()?,
         configuration,
-        board: Arc::<Board>::default(),
+        reports: Arc::<Reports>::default(),
         client_timeout: flags.client_timeout,
     })
 }

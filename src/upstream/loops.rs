@@ -49,6 +49,9 @@ impl Loops {
     }
 
     pub fn passage(&self, headers: &HeaderMap) -> Passage {
+        if !headers.keys().any(|name| name == VIA) {
+            return Passage::Onward(self.own_via.clone());
+        }
         let lines = reply::lines(headers, VIA);
         // Only pullgates are passed on: other proxies' names are the site's own business.
         let is_pullgate = |word: &&str| word.starts_with(NAME_PREFIX) && word.len() == self.name.len();
