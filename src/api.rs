@@ -28,12 +28,12 @@ use tower::Service;
 
 use self::body::{Body, RequestBody};
 use self::error::ApiError;
-use self::exchange::{Exchange, Kind, Notes};
+use self::exchange::{Kind, Notes};
 use self::gate::Purpose;
 use self::observe::Observed;
 use self::query::Query;
-use self::reports::Open;
 pub use self::reports::Reports;
+use self::reports::Witness;
 use self::route::{Resource, Route};
 #[cfg(any(test, fuzzing))]
 pub use self::{
@@ -74,9 +74,7 @@ pub struct Api {
 struct Connection {
     api: Arc<Api>,
     client: Client,
-    /// The client's, as the log has it.
-    address: Arc<str>,
-    reports: Arc<Arc<Reports>>,
+    witness: Arc<Witness>,
 }
 
 /// A request whose path names a repository.
@@ -104,13 +102,12 @@ impl crate::listen::Application for Api {
     + Unpin
     + 'static {
         let address = client.address.ip().to_canonical().to_string().into();
-        let reports = Arc::new(self.reports.clone());
+        let witness = Arc::new(Witness { client: address, reports: self.reports.clone() });
         // One count per connection, so that requests on different cores share none.
-        let connection = Arc::new(Connection { api: self, client, address, reports });
+        let connection = Arc::new(Connection { api: self, client, witness });
         tower::service_fn(move |request: Request<Incoming>| {
             let (connection, (head, body)) = (connection.clone(), request.into_parts());
-            let exchange = Exchange::begin(connection.address.clone(), &head);
-            let mut exchange = Open::new(exchange, connection.reports.clone());
+            let mut exchange = connection.witness.open(&head);
             let mut body = RequestBody::new(body, connection.api.client_timeout);
             // Boxed, so that an idle connection does not hold the room for it.
             Box::pin(async move {

@@ -6,6 +6,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use http::request::Parts;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 
@@ -80,23 +81,28 @@ impl Drop for Timer {
     }
 }
 
+/// What a connection's exchanges have in common.
+pub struct Witness {
+    pub client: Arc<str>,
+    pub reports: Arc<Reports>,
+}
+
+impl Witness {
+    pub fn open(self: &Arc<Self>, head: &Parts) -> Open {
+        Open { exchange: Some(Exchange::begin(self.client.clone(), head)), witness: self.clone() }
+    }
+}
+
 /// An exchange under way. However it ends, dropping this has it reported.
 pub struct Open {
     exchange: Option<Box<Exchange>>,
-    reports: Arc<Arc<Reports>>,
-}
-
-impl Open {
-    /// The outer count is a connection's own, so that requests on different cores share none.
-    pub fn new(exchange: Box<Exchange>, reports: Arc<Arc<Reports>>) -> Self {
-        Self { exchange: Some(exchange), reports }
-    }
+    witness: Arc<Witness>,
 }
 
 impl Drop for Open {
     fn drop(&mut self) {
         if let Some(exchange) = self.exchange.take() {
-            self.reports.add(*exchange, Instant::now());
+            self.witness.reports.add(*exchange, Instant::now());
         }
     }
 }
