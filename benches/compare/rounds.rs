@@ -16,8 +16,21 @@ pub type Figures = BTreeMap<Contender, f64>;
 pub fn medians<const N: usize>(
     contenders: &[Contender],
     rounds: usize,
+    measure: impl FnMut(Contender) -> [f64; N],
+) -> [Figures; N] {
+    medians_within(Duration::from_secs(8), contenders, rounds, measure)
+}
+
+/// A contender whose turns have taken the time `allowed` gets no more. `docker-registry` gets less: it is slow,
+/// and no target depends on it.
+pub fn medians_within<const N: usize>(
+    allowed: Duration,
+    contenders: &[Contender],
+    rounds: usize,
     mut measure: impl FnMut(Contender) -> [f64; N],
 ) -> [Figures; N] {
+    let time_allowed =
+        |contender| if contender == Contender::DockerRegistry { Duration::from_secs(3) } else { allowed };
     let mut results = BTreeMap::<Contender, (Duration, Vec<[f64; N]>)>::new();
     for round in 0..rounds {
         for &contender in contenders.iter().cycle().skip(round).take(contenders.len()) {
@@ -36,12 +49,6 @@ pub fn medians<const N: usize>(
             |samples: &[[f64; N]]| quantile(samples.iter().map(|sample| sample[index]).collect(), 0.5);
         results.iter().map(|(&contender, (_, samples))| (contender, median(samples))).collect()
     })
-}
-
-/// A contender whose turns have taken this long gets no more. `docker-registry` is slow, and no target depends
-/// on it.
-fn time_allowed(contender: Contender) -> Duration {
-    Duration::from_secs(if contender == Contender::DockerRegistry { 3 } else { 8 })
 }
 
 /// Interpolates between the two nearest values.

@@ -16,15 +16,18 @@ use crate::client::{Get, TAG, block_on};
 use crate::contender::Contender::{self, Nginx, Pullgate};
 use crate::contender::{Field, PROXIES, Server, Setup};
 use crate::report::Row;
-use crate::rounds::{Figures, medians};
+use crate::rounds::{Figures, medians_within};
 use crate::upstream::{Link, Upstream};
 
 const ROUND: Duration = Duration::from_millis(300);
 const ROUNDS: usize = 15;
+/// With fewer, a ratio moves by a tenth from run to run, which is too much to judge a target by.
+const ROUNDS_FOR_TARGETS: usize = 61;
 const BLOB_SIZE: usize = 64 * MIB;
 
 pub fn plain(field: &Field) -> Vec<Row> {
-    let caches = WarmCaches::start(field, PROXIES, Setup::default());
+    let caches =
+        WarmCaches { rounds: ROUNDS_FOR_TARGETS, ..WarmCaches::start(field, PROXIES, Setup::default()) };
     let [manifest_cpu, manifest_rate] = caches.manifests();
     let [blob_cpu, blob_rate] = caches.blobs();
     vec![
@@ -73,6 +76,7 @@ struct WarmCaches {
     image: Image,
     servers: BTreeMap<Contender, Server>,
     upstream: Upstream,
+    rounds: usize,
 }
 
 impl WarmCaches {
@@ -86,7 +90,7 @@ impl WarmCaches {
             (contender, server)
         };
         let servers = field.among(contenders).into_iter().map(start).collect();
-        Self { image, servers, upstream }
+        Self { image, servers, upstream, rounds: ROUNDS }
     }
 
     /// Microseconds of CPU per request, and thousands of requests per second.
@@ -108,7 +112,7 @@ impl WarmCaches {
 
     fn rounds(&self, measure: impl Fn(&Server) -> [f64; 2]) -> [Figures; 2] {
         let contenders: Vec<_> = self.servers.keys().copied().collect();
-        medians(&contenders, ROUNDS, |contender| {
+        medians_within(2 * ROUND * self.rounds as u32, &contenders, self.rounds, |contender| {
             self.upstream.unused_by(|| measure(&self.servers[&contender]))
         })
     }
