@@ -10,7 +10,7 @@ use testkit::{
 
 use crate::content::BUSYBOX;
 use crate::image::docker_with_image;
-use crate::support::{PROJECT, load_busybox, mirrors_yaml, pullgate, pushed_digest, shell};
+use crate::support::{PROJECT, load_busybox, mirrors_yaml, pullgate, pushed_digest};
 
 fn balancer(replicas: [SocketAddr; 2]) -> Balancer {
     let example = std::fs::read_to_string(format!("{PROJECT}/deploy/replicas/nginx.conf")).unwrap();
@@ -25,7 +25,8 @@ fn lose(mut replica: Pullgate) {
 }
 
 fn forget_images(sandbox: &Sandbox) {
-    shell(sandbox, "docker images --quiet | sort -u | xargs docker rmi --force");
+    sandbox.run("docker image prune --all --force");
+    assert_eq!(sandbox.run("docker images --all --quiet"), "");
 }
 
 #[test]
