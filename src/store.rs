@@ -26,7 +26,6 @@ mod tags;
 mod tiers;
 mod uploads;
 
-use std::collections::HashSet;
 use std::fs::File;
 use std::io;
 use std::path::Path;
@@ -68,8 +67,8 @@ pub struct Store {
     pushed: DashSet<Repository, ahash::RandomState>,
     /// Held shared while pushed content changes, and alone by collection for a moment at a time.
     pushing: RwLock<()>,
-    /// While collection runs, what pushes have used since it began.
-    spared: Mutex<Option<HashSet<Digest>>>,
+    /// Taken before a blob's lock, never after.
+    spared: Mutex<collect::Spared>,
     /// Held while collection runs.
     collecting: Mutex<()>,
     kept: kept::KeptIndex,

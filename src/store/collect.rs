@@ -1,10 +1,9 @@
 //! Removes pushed blobs that no manifest needs, while pushes go on.
 //!
 //! Every pushed manifest is a root, tagged or not, and so is every kept image.
-//! What a push uses after collection has begun is spared,
-//! so the marking needs no lock.
+//! What a push uses after collection has begun is spared, so the marking needs no lock.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs;
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
@@ -20,6 +19,44 @@ pub struct Collected {
     pub blobs: usize,
     pub bytes: u64,
     pub uploads: usize,
+}
+
+/// What is left alone although nothing names it.
+#[derive(Default)]
+pub(super) struct Spared {
+    /// While collection runs, what pushes have used since it began.
+    pub used: Option<HashSet<Digest>>,
+    /// The number of [`Claim`]s on each blob.
+    claims: HashMap<Digest, usize>,
+}
+
+impl Spared {
+    pub fn is_claimed(&self, digest: &Digest) -> bool {
+        self.claims.contains_key(digest)
+    }
+}
+
+/// Spares a blob for a command that relies on it, such as an import that has passed over its own copy.
+pub(super) struct Claim {
+    store: Arc<Store>,
+    digest: Digest,
+}
+
+impl Claim {
+    pub fn new(store: &Arc<Store>, digest: &Digest) -> Self {
+        *store.spared.lock().claims.entry(digest.clone()).or_default() += 1;
+        Self { store: store.clone(), digest: digest.clone() }
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let claims = &mut self.store.spared.lock().claims;
+        match claims.get_mut(&self.digest) {
+            Some(count @ 2..) => *count -= 1,
+            _ => drop(claims.remove(&self.digest)),
+        }
+    }
 }
 
 impl Store {
@@ -39,10 +76,10 @@ impl Store {
         {
             // Pushes under way have not said what they use, so wait for them.
             let _alone = self.pushing.write();
-            *self.spared.lock() = Some(HashSet::new());
+            self.spared.lock().used = Some(HashSet::new());
         }
         let swept = self.mark(grace).and_then(|live| sweep(&live));
-        *self.spared.lock() = None;
+        self.spared.lock().used = None;
         swept
     }
 
@@ -127,6 +164,7 @@ impl Store {
         remove: impl FnOnce() -> io::Result<bool>,
     ) -> io::Result<bool> {
         let spared = self.spared.lock();
-        if spared.as_ref().is_none_or(|spared| spared.contains(digest)) { Ok(false) } else { remove() }
+        let is_used = spared.used.as_ref().is_none_or(|used| used.contains(digest));
+        if is_used || spared.is_claimed(digest) { Ok(false) } else { remove() }
     }
 }

@@ -70,8 +70,8 @@ impl Store {
     /// Keeps collection away from `digests`, and from any repository, until the guard is dropped.
     pub(super) fn using<'a>(&self, digests: impl IntoIterator<Item = &'a Digest>) -> RwLockReadGuard<'_, ()> {
         let guard = self.pushing.read();
-        if let Some(spared) = &mut *self.spared.lock() {
-            spared.extend(digests.into_iter().cloned());
+        if let Some(used) = &mut self.spared.lock().used {
+            used.extend(digests.into_iter().cloned());
         }
         guard
     }

@@ -116,15 +116,16 @@ impl Store {
         Ok(())
     }
 
-    /// Takes a link away. A cached blob goes with its last one.
+    /// Takes a link away. A cached blob goes with its last one, or is left to eviction if a command holds it.
     pub fn unlink(&self, name: &RemoteName, digest: &Digest) -> io::Result<()> {
+        let spared = self.spared.lock();
         let _lock = self.lock_blob(digest);
         let Some((blob, _)) = self.open_blob(digest)?.filter(|(blob, _)| blob.is_linked_to(name)) else {
             return Ok(());
         };
         let mut record = Record::clone(&blob.record);
         record.repositories.retain(|linked| *linked != name.to_string());
-        if blob.tier == Tier::Cache && record.repositories.is_empty() {
+        if blob.tier == Tier::Cache && record.repositories.is_empty() && !spared.is_claimed(digest) {
             return self.discard(&Item::Blob(digest.clone()));
         }
         self.write_record(blob.tier, digest, record, MAX_RECORD_BYTES).map(drop)

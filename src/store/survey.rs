@@ -1,21 +1,24 @@
 //! What commands ask about the store's content. Only [`Store::hold`] and [`Store::document`] count as a use.
 
 use std::io;
+use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::blobs::read_document;
+use super::collect::Claim;
 use super::layout::Tier;
 use super::ledger::{BLOCK, Item, Lease, on_disk};
 use super::{Store, StoredBlob};
 use crate::files;
 use crate::oci::{Digest, ImageName, RemoteName};
 
-/// Keeps a blob from eviction without keeping its file open.
+/// Keeps a blob from eviction, collection and `rm` without keeping its file open.
 pub struct Hold {
     pub size: u64,
     pub is_kept: bool,
     _lease: Option<Lease>,
+    _claim: Claim,
 }
 
 /// What a blob of `size` bytes counts for against the cap.
@@ -24,10 +27,12 @@ pub fn cache_cost(size: u64) -> u64 {
 }
 
 impl Store {
-    pub fn hold(&self, digest: &Digest) -> Option<Hold> {
+    pub fn hold(self: &Arc<Self>, digest: &Digest) -> Option<Hold> {
+        // First, so that what is found cannot be on its way out.
+        let claim = Claim::new(self, digest);
         let blob = self.find(digest).ok()??;
         let lease = self.ledger.lease(Item::Blob(digest.clone()));
-        Some(Hold { size: blob.size, is_kept: blob.tier == Tier::Kept, _lease: lease })
+        Some(Hold { size: blob.size, is_kept: blob.tier == Tier::Kept, _lease: lease, _claim: claim })
     }
 
     /// Whether the blob may be served under this name.

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::Write;
+use std::path::PathBuf;
 use std::process::Stdio;
 
 use serde_json::json;
@@ -80,6 +81,36 @@ fn an_image_appears_only_when_whole_and_the_server_serves_meanwhile() {
         wait_until("staged files to go", || far.files("staging").is_empty());
     }
     hub(&far, APP).pull("large", &large);
+}
+
+#[test]
+fn an_import_keeps_a_layer_that_it_passed_over_when_the_image_that_had_it_is_removed() {
+    let site = Site::start();
+    // A bundle is sorted by digest, so once this one is arriving, the shared layer has gone by.
+    let mut layers = (0..).map(|seed| Blob::seeded(&format!("later {seed}"), 2 * MIB));
+    let later = layers.find(|it| it.digest > site.layer().digest).unwrap();
+    let next = Image::of_layers("next", vec![site.layer().clone(), later]);
+    site.upstream.add_image(APP, "next", &next);
+    let bundle = fs::read(site.export("team/app:next")).unwrap();
+    let (most, rest) = bundle.split_at(bundle.len() - 2048);
+
+    let imported = far_with(&site.export(V1));
+    site.run("rm team/app:next");
+    for gate in [&imported, &site.gate] {
+        let mut import = gate.launch().cli("import -").stdin(Stdio::piped()).spawn().unwrap();
+        let mut input = import.stdin.take().unwrap();
+        input.write_all(most).unwrap();
+        let is_later = |file: &PathBuf| file.metadata().is_ok_and(|it| it.len() >= MIB as u64);
+        wait_until("the later layer to arrive", || gate.files("staging").iter().any(is_later));
+        gate.launch().run(&format!("rm {V1}"));
+        input.write_all(rest).unwrap();
+        drop(input);
+        assert!(import.wait().unwrap().success());
+        hub(gate, APP).pull("next", &next);
+
+        gate.launch().run("rm team/app:next");
+        assert_eq!(gate.files("kept/blobs"), Vec::<PathBuf>::new());
+    }
 }
 
 #[test]
