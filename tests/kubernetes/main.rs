@@ -2,6 +2,7 @@
 //! no route out, so these need root. Run them with `scripts/test kubernetes`.
 
 mod daemonset;
+mod guide;
 mod manifests;
 mod rendering;
 mod site;

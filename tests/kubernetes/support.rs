@@ -32,12 +32,18 @@ static KIT: LazyLock<PathBuf> = LazyLock::new(|| {
     kit
 });
 
-/// A cluster whose nodes hold pullgate's image, and whose current namespace is `pullgate`, at a Pod Security `level`.
 #[track_caller]
-pub fn start_cluster<'a>(sandbox: &'a Sandbox, nodes: u8, level: &str) -> Cluster<'a> {
+pub fn start_cluster_with_image(sandbox: &Sandbox, nodes: u8) -> Cluster<'_> {
     let archive = KIT.join("pullgate-image.tar");
     let cluster = Cluster::start(sandbox, nodes);
     cluster.load(&archive);
+    cluster
+}
+
+/// The same, and its current namespace is `pullgate`, at a Pod Security `level`.
+#[track_caller]
+pub fn start_cluster<'a>(sandbox: &'a Sandbox, nodes: u8, level: &str) -> Cluster<'a> {
+    let cluster = start_cluster_with_image(sandbox, nodes);
     cluster.kubectl("create namespace pullgate");
     cluster.kubectl(&format!("label namespace pullgate pod-security.kubernetes.io/enforce={level}"));
     cluster.kubectl("config set-context --current --namespace pullgate");
