@@ -7,6 +7,7 @@ mod answers;
 mod documents;
 mod examine;
 mod feed;
+mod gather;
 mod identity;
 mod link;
 mod members;

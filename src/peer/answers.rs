@@ -9,12 +9,12 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt};
 use rustls::ServerConfig;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
 use super::members::Subject;
 use super::tree::{Asker, Trees};
 use super::wire::{self, About, Answer, BlobQuestion, Frame, Lack, PROTOCOL, Question, Refusal, Request};
-use super::{BlobKey, HEARTBEAT, Peers, SILENCE};
+use super::{BlobKey, HEARTBEAT, Peers, SILENCE, gather};
 use crate::listen::{Duplex, Protocol};
 use crate::metrics::METRICS;
 use crate::nearby::Tagged;
@@ -28,9 +28,6 @@ use crate::upstream::Cause;
 const SEND_PATIENCE: Duration = Duration::from_secs(60);
 /// Small enough to be read within [`SILENCE`] from any disk that is worth waiting for.
 const CHECK_STEP_BYTES: u64 = 2 << 20;
-/// A frame wakes every node below this one, so a trickle from the upstream is gathered for a moment.
-const WORTHWHILE_BYTES: u64 = 64 << 10;
-const GATHERING_TIME: Duration = Duration::from_millis(40);
 
 pub struct Answers {
     peers: Arc<Peers>,
@@ -162,14 +159,10 @@ impl Answers {
             self.check_at_rest(out, stored, &digest).await?;
         }
         let end = blob.whole().end;
-        let (mut chunks, mut left) = (blob.read(offset..end), end - offset);
-        while let Some(chunk) = out.while_waiting(chunks.next()).await?.transpose()? {
-            let length = chunk.len() as u64;
+        let (mut chunks, mut left) = (blob.read(offset..end).fuse(), end - offset);
+        while let Some(chunk) = out.while_waiting(gather::next(&mut chunks, left)).await?? {
+            left = left.saturating_sub(chunk.len() as u64);
             out.send(Frame::Content(chunk)).await?;
-            left = left.saturating_sub(length);
-            if length < WORTHWHILE_BYTES && left > WORTHWHILE_BYTES {
-                sleep(GATHERING_TIME).await;
-            }
         }
         out.say(Answer::Yes).await
     }
