@@ -8,10 +8,11 @@ use testkit::real::{Run, Sandbox};
 use testkit::{assert_mentions, wait_until};
 
 use crate::support::{
-    CACHE_DIR, DirectRegistry, GREETING, PROJECT, RANCHER_IMAGE, Upstream, run_pod, start_cluster_with_image,
+    CACHE_DIR, DirectRegistry, GREETING, PROJECT, RANCHER_IMAGE, Upstream, rollout_status, run_pod,
+    start_cluster_with_image,
 };
 
-/// The only departures from the guide: no default endpoint, and a shorter wait at uninstall.
+/// The guide's Helm commands get no default endpoint, and a shorter wait at uninstall.
 const PRELUDE: &str = r#"
 helm() { command helm "$@" --set flags.no-default-endpoint=true,node.uninstall.wait=5s; }
 pullgate() { "$PULLGATE" "$@"; }
@@ -57,6 +58,7 @@ fn the_guide_installs_and_removes_pullgate_with_helm_and_without() {
 
     node.remove_image(RANCHER_IMAGE);
     follow(&sandbox, &code_with("apply -f deploy/kubernetes/daemonset.yaml"));
+    rollout_status(&sandbox, "daemonset").args(["--namespace", "pullgate"]).succeeds();
     assert_eq!(run_pod(&cluster, node), GREETING);
     let removal = code_with("delete -f deploy/kubernetes/daemonset.yaml");
     let (stop, removal) = removal.split_once('\n').unwrap();
