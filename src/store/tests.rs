@@ -105,9 +105,8 @@ fn collection_never_takes_a_blob_from_a_manifest_that_was_accepted() {
 
 #[test]
 fn a_download_that_had_gaps_resumes_from_where_it_was_suspended() {
-    let directory = TempDir::new().unwrap();
-    let store = Store::open(directory.path(), Limits::NONE).unwrap();
-    let (name, digest) = ("r.test/app".parse().unwrap(), Digest::of(Algorithm::Sha256, &[0; 400]));
+    let (_directory, store) = open(1);
+    let (name, digest) = (name(), Digest::of(Algorithm::Sha256, &[0; 400]));
     let partial = store.begin(&name, &digest, Some(400)).unwrap();
     partial.mark_whole_up_to(100).unwrap();
     partial.write_at(&[vec![0; 300].into()], 0).unwrap();

@@ -3,10 +3,10 @@
 use std::fs;
 use std::io::Write;
 use std::path::PathBuf;
-use std::process::Stdio;
+use std::process::{Child, ChildStdin, Stdio};
 
 use serde_json::json;
-use testkit::{Blob, Image, MIB, assert_mentions, wait_until};
+use testkit::{Blob, Image, MIB, Pullgate, assert_mentions, wait_until};
 
 use super::support::{V1, far, far_with, holds, unpack};
 use crate::site::{APP, Site, hub};
@@ -60,6 +60,14 @@ fn importing_twice_changes_nothing() {
     assert!(before == contents() && far.files("staging").is_empty());
 }
 
+/// An import that has been given `beginning`, and waits for the rest.
+fn begin_import(gate: &Pullgate, beginning: &[u8]) -> (Child, ChildStdin) {
+    let mut import = gate.launch().cli("import -").stdin(Stdio::piped()).spawn().unwrap();
+    let mut input = import.stdin.take().unwrap();
+    input.write_all(beginning).unwrap();
+    (import, input)
+}
+
 #[test]
 fn an_image_appears_only_when_whole_and_the_server_serves_meanwhile() {
     let site = Site::start();
@@ -69,9 +77,7 @@ fn an_image_appears_only_when_whole_and_the_server_serves_meanwhile() {
     let bundle = fs::read(site.export("team/app:large")).unwrap();
     let (most, rest) = bundle.split_at(bundle.len() - 2048);
     for is_killed in [true, false] {
-        let mut import = far.launch().cli("import -").stdin(Stdio::piped()).spawn().unwrap();
-        let mut input = import.stdin.take().unwrap();
-        input.write_all(most).unwrap();
+        let (mut import, mut input) = begin_import(&far, most);
         wait_until("the import to be under way", || !far.files("staging").is_empty());
         hub(&far, APP).pull("v1", &site.image);
         hub(&far, APP).manifest("large").is_error(404);
@@ -97,9 +103,7 @@ fn an_import_keeps_a_layer_that_it_passed_over_when_the_image_that_had_it_is_rem
     let imported = far_with(&site.export(V1));
     site.run("rm team/app:next");
     for gate in [&imported, &site.gate] {
-        let mut import = gate.launch().cli("import -").stdin(Stdio::piped()).spawn().unwrap();
-        let mut input = import.stdin.take().unwrap();
-        input.write_all(most).unwrap();
+        let (mut import, mut input) = begin_import(gate, most);
         let is_later = |file: &PathBuf| file.metadata().is_ok_and(|it| it.len() >= MIB as u64);
         wait_until("the later layer to arrive", || gate.files("staging").iter().any(is_later));
         gate.launch().run(&format!("rm {V1}"));
