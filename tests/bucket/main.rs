@@ -1,5 +1,6 @@
 //! Replicas over a real S3 server. Run these with `scripts/test bucket`, which installs MinIO.
 
+mod bursts;
 mod caching;
 mod commands;
 mod faults;

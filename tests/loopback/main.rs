@@ -20,6 +20,7 @@ mod operate {
     mod credentials;
     mod doctor;
     mod doctor_on_a_node;
+    mod doctor_on_k3s;
     mod explain;
     mod files;
     mod metrics;
@@ -70,6 +71,7 @@ mod push {
     mod aliases;
     mod beside_the_cache;
     mod collection;
+    mod large_repositories;
     mod refusals;
 }
 
@@ -78,12 +80,14 @@ mod serve {
     mod about;
     mod crowds;
     mod drop_in;
+    mod forwarding;
     mod lifecycle;
     mod limits;
     mod listeners;
     mod logs;
     mod platform;
     mod registries_file;
+    mod streams;
 }
 
 /// The requirements of the OCI distribution specification 1.1.1, by its four categories.
@@ -100,18 +104,21 @@ mod store {
     mod eviction;
     mod format;
     mod healing;
+    mod read_only;
 }
 
 /// Talking to registries, including sloppy and broken ones.
 mod upstream {
     mod endpoints;
     mod guard;
+    mod k3s_rewrites;
     mod logins;
     mod proxies;
     mod redirects;
     mod resuming;
     mod rewrites;
     mod shared_mirrors;
+    mod socks;
     mod tls;
     mod tokens;
     mod wrong_bytes;

@@ -3,6 +3,7 @@
 mod cluster;
 mod full_disk;
 mod guard;
+mod names;
 mod no_network;
 
 use std::process::Command;
