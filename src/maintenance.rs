@@ -28,6 +28,7 @@ async fn keep_up(store: &Arc<Store>) {
         sleep(UPKEEP_INTERVAL).await;
         store.run(|store| store.save_recency()).await;
         store.run(|store| store.save_history(false)).await;
+        store.run(|store| store.count_idle_uploads()).await;
         if let Err(error) = store.run(|store| store.enforce_limits()).await {
             tracing::warn!(%error, "cannot measure the disk");
         }

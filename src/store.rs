@@ -6,14 +6,17 @@
 mod arrivals;
 mod blobs;
 mod collect;
+mod eviction;
 mod handover;
 mod history;
+mod inodes;
 mod inspect;
 mod intake;
 mod kept;
 mod layout;
 mod ledger;
 mod open;
+mod overdraft;
 mod partial;
 mod pushed;
 mod read;
@@ -38,6 +41,7 @@ use tempfile::NamedTempFile;
 pub use self::arrivals::Arrivals;
 pub use self::blobs::StoredBlob;
 pub use self::handover::Used;
+pub use self::inodes::Inodes;
 pub use self::inspect::{Holding, Inspection, Share};
 pub use self::intake::Intake;
 pub use self::kept::{Keeping, KeptImage, Referrer};
@@ -60,7 +64,13 @@ pub struct Store {
     limits: Limits,
     ledger: Arc<ledger::Ledger>,
     /// Held while space is counted and made. Taken before a blob's lock, never after.
-    eviction: Mutex<space::Candidates>,
+    eviction: Mutex<eviction::Candidates>,
+    /// The bytes of writes that may turn out not to fit.
+    incomplete: overdraft::Account,
+    /// The cost of the downloads of unknown size that have outgrown the cache's free room.
+    staged_downloads: overdraft::Account,
+    /// When kept blobs were last used, which is their place in line if they go back to the cache.
+    kept_uses: DashMap<Digest, ledger::Moment, ahash::RandomState>,
     /// One is held while a blob's file or record changes.
     blob_locks: [Mutex<()>; 256],
     /// Repositories that have had a manifest pushed.

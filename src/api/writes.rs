@@ -85,6 +85,7 @@ impl Api {
     ) -> Result<Response, ApiError> {
         let repository = self.pusher.repository(context.call).await?;
         if let Some(digest) = context.query.digest("digest")? {
+            self.pusher.expect(context.body_length()).await?;
             self.pusher.put_blob(&repository, &digest, body.chunks()).await?;
             return Ok(context.blob_created(digest));
         }
@@ -134,7 +135,13 @@ impl Api {
             .headers
             .get(CONTENT_RANGE)
             .map(|header| parse(header).ok_or(PushError::OutOfOrder { length: upload.length() }));
-        upload.append(Chunk { bytes: body.chunks(), range: range.transpose()? }).await
+        let range = range.transpose()?;
+        if let Err(error) = self.pusher.expect(context.body_length()).await {
+            // On a full disk, its space is better given back.
+            upload.cancel().await?;
+            return Err(error);
+        }
+        upload.append(Chunk { bytes: body.chunks(), range }).await
     }
 
     async fn finish_upload(
@@ -154,6 +161,10 @@ impl Api {
 }
 
 impl Context<'_> {
+    fn body_length(&self) -> Option<u64> {
+        self.head.headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok()
+    }
+
     fn created(&self, resource: &Resource, digest: &Digest) -> Response {
         let mut response = empty(StatusCode::CREATED);
         response.headers_mut().extend([

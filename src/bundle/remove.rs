@@ -53,6 +53,12 @@ impl Job<'_> {
 
     pub fn unpin(&self, names: &[ImageName]) -> Result<Report> {
         let (mut report, mut released) = (Report::default(), HashSet::new());
+        let mut cached = HashSet::new();
+        for Image { name, tree } in
+            self.catalog()?.into_iter().filter(|it| it.kept.is_none()).map(|it| it.image)
+        {
+            cached.extend(tree.content().map(|digest| (name.name.clone(), digest.clone())));
+        }
         for name in names {
             let mut family = take_family(&mut self.kept_members(), name);
             let is_imported = family.first().is_some_and(|it| it.kept == Some(Keeping::Imported));
@@ -60,6 +66,12 @@ impl Job<'_> {
             let mut unpin = || {
                 ensure!(!is_imported, "it was imported, and stays until `pullgate rm` removes it");
                 let digest = family.first().map(|it| it.digest.clone()).ok_or(anyhow!("it is not pinned"))?;
+                // What was too large to pass through the cache has no links there.
+                let was_pulled = [name, &ImageName::by_digest(&name.name, &digest)]
+                    .into_iter()
+                    .any(|name| self.store.history().last_pull(name).is_some());
+                let is_needed = |it: &Digest| was_pulled || cached.contains(&(name.name.clone(), it.clone()));
+                family.iter().try_for_each(|it| self.store.link_kept(&it.name, is_needed))?;
                 self.drop_images(&family.iter().map(|it| it.name.clone()).collect::<Vec<_>>())?;
                 released.extend(family.iter().flat_map(|it| it.content.iter().cloned()));
                 Ok(Some(digest))
@@ -112,6 +124,9 @@ impl Job<'_> {
             .filter(|it| !siblings().any(|other| other.content.contains(it)))
             .cloned()
             .collect();
+        let is_cached =
+            |digest: &Digest| siblings().any(|it| it.kept.is_none() && it.content.contains(digest));
+        images.iter().try_for_each(|image| self.store.link_kept(image, is_cached))?;
         match self.puller.bucket() {
             Some(bucket) if !images.is_empty() => {
                 self.runtime.block_on(bucket.remove(&name.name, &images, &content))?

@@ -125,6 +125,16 @@ impl Pusher {
         upload.ok_or(PushError::UnknownUpload)
     }
 
+    /// Refuses a body whose stated `length` cannot fit, before any of the cache is evicted for it.
+    pub async fn expect(&self, length: Option<u64>) -> Result<(), PushError> {
+        match length {
+            Some(length @ 1..) => {
+                Ok(self.store.run(move |store| store.check_room_outside_cap(length)).await?)
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// An upload that nobody can resume, so nothing is left of it if it fails.
     pub async fn put_blob(
         &self,

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tempfile::TempPath;
 
 use super::blobs::read_document;
+use super::overdraft::Charge;
 use super::{Hold, Provenance, Store};
 use crate::oci::{Algorithm, Digest, Hasher};
 use crate::os::write_behind;
@@ -23,6 +24,7 @@ pub struct Arrivals {
     /// Synced and closed, since an archive may have more files than a process may have open.
     staged: Mutex<HashMap<Digest, TempPath>>,
     holds: Mutex<Vec<Hold>>,
+    incomplete: Charge,
     /// The size of content that need not be here, since a bucket has it.
     elsewhere: Box<Sizes>,
 }
@@ -31,7 +33,13 @@ type Sizes = dyn Fn(&Digest) -> Option<u64> + Send + Sync;
 
 impl Arrivals {
     pub fn new(store: &Arc<Store>, elsewhere: Box<Sizes>) -> Self {
-        Self { store: store.clone(), staged: Mutex::default(), holds: Mutex::default(), elsewhere }
+        Self {
+            store: store.clone(),
+            staged: Mutex::default(),
+            holds: Mutex::default(),
+            incomplete: store.incomplete.charge(),
+            elsewhere,
+        }
     }
 
     /// Reads `source` to its end, and returns its digest. Content that is not what was `claimed` is dropped.
@@ -40,6 +48,7 @@ impl Arrivals {
         if claimed.is_some_and(|digest| self.size_here(digest).is_some()) {
             return hasher.update_from(source).map(|_| hasher.digest());
         }
+        self.store.make_room_for_files();
         let (file, path) = self.store.stage(b"")?.into_parts();
         self.copy(source, &mut hasher, &file)?;
         let found = hasher.digest();
@@ -56,7 +65,7 @@ impl Arrivals {
             let (sender, chunks) = mpsc::sync_channel::<Vec<u8>>(CHUNKS_IN_FLIGHT);
             let writer = scope.spawn(move || {
                 chunks.into_iter().try_for_each(|chunk| {
-                    self.store.make_room_outside_cap(chunk.len() as u64)?;
+                    self.store.grow_outside_cap(&self.incomplete, chunk.len() as u64)?;
                     file.write_all(&chunk).map(|()| write_behind(file, chunk.len()))
                 })
             });
@@ -109,5 +118,15 @@ impl Arrivals {
 
     pub(super) fn take(&self, digest: &Digest) -> Option<TempPath> {
         self.staged.lock().remove(digest)
+    }
+}
+
+impl Drop for Arrivals {
+    /// The cache gives way to what was kept, and not to what was not.
+    fn drop(&mut self) {
+        self.staged.get_mut().clear();
+        self.holds.get_mut().clear();
+        self.incomplete.clear();
+        let _ = self.store.enforce_limits();
     }
 }

@@ -9,7 +9,7 @@ use bytes::Bytes;
 
 use super::Store;
 use super::layout::Tier;
-use super::ledger::{Item, Lease};
+use super::ledger::{Item, Lease, Moment};
 use super::records::{MAX_RECORD_BYTES, Record, Stamp};
 use crate::files::{self, Durability, present};
 use crate::metrics::METRICS;
@@ -70,6 +70,10 @@ impl Store {
             None if lease.is_none() => None,
             _ => self.recheck(digest, false)?,
         };
+        if found.as_ref().is_some_and(|blob| blob.tier == Tier::Kept && !blob.record.repositories.is_empty())
+        {
+            self.kept_uses.insert(digest.clone(), Moment::now());
+        }
         Ok(found.map(|blob| StoredBlob { _lease: lease, ..blob }))
     }
 
@@ -80,8 +84,8 @@ impl Store {
 
     /// The blob, and whether it is unchanged since it was verified.
     pub(super) fn open_blob(&self, digest: &Digest) -> io::Result<Option<(StoredBlob, bool)>> {
-        // Blobs move from the cache to the kept tier, so in this order none slips past.
-        for tier in [Tier::Cache, Tier::Kept] {
+        // Blobs move between the tiers in both directions, and none may slip past.
+        for tier in [Tier::Cache, Tier::Kept, Tier::Cache] {
             let Some(file) = present(File::open(self.layout.blob(tier, digest)))? else { continue };
             let stamp = Stamp::from(&file.metadata()?);
             let record = self.record(tier, digest)?;
@@ -165,6 +169,8 @@ impl Store {
 
     /// Notes a use of content served from memory. Does not wait for the disk.
     pub fn touch(&self, digest: &Digest) {
-        self.ledger.touch(&Item::Blob(digest.clone()));
+        if !self.ledger.touch(&Item::Blob(digest.clone())) {
+            self.kept_uses.alter(digest, |_, _| Moment::now());
+        }
     }
 }

@@ -63,7 +63,9 @@ impl Store {
     /// Leaves alone anything pushed or asked about within `grace`.
     pub fn collect(self: &Arc<Self>, grace: Duration) -> io::Result<Collected> {
         let uploads = self.expire_uploads(grace);
-        Ok(Collected { uploads, ..self.with_live(grace, |live| self.sweep(live))? })
+        let swept = self.with_live(grace, |live| self.sweep(live));
+        self.enforce_limits_afresh()?;
+        Ok(Collected { uploads, ..swept? })
     }
 
     /// Gives `sweep` what is needed in the kept tier. It must leave alone what is spared, too.
@@ -145,13 +147,12 @@ impl Store {
 
     fn sweep(&self, live: &HashSet<Digest>) -> io::Result<Collected> {
         let mut collected = Collected::default();
-        files::each_digest(&self.layout.blobs(Tier::Kept), |digest, entry| {
+        files::each_digest(&self.layout.blobs(Tier::Kept), |digest, _| {
+            // A push may have taken it from the cache, where an image still needs it.
             let remove = || {
-                let _lock = self.lock_blob(&digest);
-                collected.bytes += entry.metadata()?.len();
+                collected.bytes += self.stop_keeping(&digest)?;
                 collected.blobs += 1;
-                files::remove(&entry.path())?;
-                files::remove(&self.layout.record(Tier::Kept, &digest))
+                Ok(true)
             };
             if live.contains(&digest) { Ok(()) } else { self.unless_spared(&digest, remove).map(drop) }
         })?;

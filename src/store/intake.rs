@@ -7,6 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tempfile::TempPath;
 
+use super::overdraft::Charge;
 use super::{Provenance, Store};
 use crate::files;
 use crate::oci::{Algorithm, Digest, Hasher};
@@ -16,14 +17,23 @@ pub struct Intake {
     store: Arc<Store>,
     path: TempPath,
     hasher: Hasher,
+    incomplete: Charge,
     pub file: Arc<File>,
     pub length: u64,
 }
 
 impl Intake {
     pub fn new(store: &Arc<Store>, algorithm: Algorithm) -> io::Result<Self> {
+        store.make_room_for_files();
         let (file, path) = store.stage(b"")?.into_parts();
-        Ok(Self { store: store.clone(), path, hasher: Hasher::new(algorithm), file: file.into(), length: 0 })
+        Ok(Self {
+            store: store.clone(),
+            path,
+            hasher: Hasher::new(algorithm),
+            incomplete: store.incomplete.charge(),
+            file: file.into(),
+            length: 0,
+        })
     }
 
     pub fn digest(&self) -> Digest {
@@ -32,6 +42,7 @@ impl Intake {
 
     pub fn cache(self, provenance: &Provenance) -> io::Result<()> {
         self.file.sync_data()?;
+        self.incomplete.clear();
         self.store.cache_file(&self.path, &self.digest(), provenance)
     }
 }
@@ -39,7 +50,7 @@ impl Intake {
 impl Sink for Intake {
     fn write(&mut self, chunks: &[Bytes]) -> io::Result<()> {
         let bytes = chunks.iter().map(|chunk| chunk.len() as u64).sum();
-        self.store.make_room_outside_cap(bytes)?;
+        self.store.grow_outside_cap(&self.incomplete, bytes)?;
         files::write_chunks_at(&self.file, chunks, self.length)?;
         self.length += bytes;
         self.hasher.write(chunks)

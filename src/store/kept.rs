@@ -14,7 +14,7 @@ use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
 use super::layout::{Tier, each_name, reference_from_file};
-use super::{Arrivals, PutError, Store};
+use super::{Arrivals, Provenance, PutError, Store};
 use crate::files::{self, Durability::Promised};
 use crate::oci::{Descriptor, Digest, ImageName, Manifest, Reference, RemoteName, Tag};
 
@@ -257,13 +257,24 @@ impl Store {
         Ok(())
     }
 
+    /// Links those of a kept image's manifests and blobs that are `needed` to its repository, as if they had
+    /// been downloaded for it. While the image is kept they are served without a link.
+    pub fn link_kept(&self, name: &ImageName, needed: impl Fn(&Digest) -> bool) -> io::Result<()> {
+        let Some(image) = self.kept.image(name) else { return Ok(()) };
+        image.content().filter(|digest| needed(digest)).try_for_each(|digest| {
+            let media_type = image.manifests.get(digest).cloned();
+            self.link(digest, &Provenance { name: name.name.clone(), supplier: None, media_type })
+        })
+    }
+
     /// Of `digests`, those that nothing keeps any more go back to the cache, or away if they were never in it.
     pub fn release(&self, digests: &HashSet<Digest>) -> io::Result<()> {
         self.with_live(Duration::MAX, |live| {
-            let release = |digest| self.unless_spared(digest, || self.stop_keeping(digest)).map(drop);
+            let release =
+                |digest| self.unless_spared(digest, || self.stop_keeping(digest).map(|_| true)).map(drop);
             digests.difference(live).try_for_each(release)
         })?;
-        self.enforce_limits()
+        self.enforce_limits_afresh()
     }
 
     /// Fails if an image's file is damaged, since any blob might then be one of its.

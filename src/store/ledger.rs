@@ -27,6 +27,13 @@ pub enum Item {
     Partial(Arc<Path>),
 }
 
+impl Item {
+    /// The inodes that evicting it frees, at least.
+    pub fn files(&self) -> u64 {
+        if matches!(self, Self::Blob(_)) { 2 } else { 1 }
+    }
+}
+
 /// Microseconds since 1970.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Moment(u64);
@@ -78,6 +85,12 @@ impl Ledger {
 
     pub fn evictable(&self) -> u64 {
         self.held.load(SeqCst).saturating_sub(self.leased.load(SeqCst))
+    }
+
+    /// Whether the items that nobody is reading have `count` files.
+    pub fn has_idle_files(&self, count: u64) -> bool {
+        let idle = self.items.iter().filter(|entry| entry.readers == 0);
+        idle.take(count as usize).map(|entry| entry.key().files()).sum::<u64>() >= count
     }
 
     pub fn unwritten(&self) -> u64 {

@@ -79,6 +79,9 @@ impl Store {
             limits,
             ledger: Arc::default(),
             eviction: Default::default(),
+            incomplete: Default::default(),
+            staged_downloads: Default::default(),
+            kept_uses: Default::default(),
             blob_locks: std::array::from_fn(|_| Default::default()),
             pushed: Default::default(),
             pushing: Default::default(),
@@ -129,9 +132,8 @@ impl Store {
             joined(records)
         })?;
         records.stat_all(|digest, size, modified| {
-            let item = Item::Blob(digest.clone());
-            match self.ledger.bytes(&item) {
-                Some(bytes) => self.ledger.set(item, bytes + on_disk(size), modified.into()),
+            match self.ledger.bytes(&Item::Blob(digest.clone())) {
+                Some(bytes) => self.enlist(digest, bytes + on_disk(size), modified.into()),
                 None => fs::remove_file(self.layout.record(Tier::Cache, digest))?,
             }
             Ok(())

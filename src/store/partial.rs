@@ -7,10 +7,13 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
+use parking_lot::Mutex;
+use tempfile::TempPath;
 
 use super::Store;
 use super::layout::fingerprint;
 use super::ledger::{BLOCK, Item, Lease, Moment, Reservation, on_disk};
+use super::overdraft::Charge;
 use super::records::Provenance;
 use crate::files::{self, Durability, present};
 use crate::oci::{Digest, Hasher, RemoteName};
@@ -23,6 +26,8 @@ const GROWTH: u64 = 256 << 10;
 pub struct Spool {
     pub file: Arc<File>,
     space: Reservation,
+    /// Takes the place of `space` while the file is in `staging/`.
+    incomplete: Charge,
     lease: OnceLock<Lease>,
 }
 
@@ -32,7 +37,15 @@ pub struct Partial {
     path: Arc<Path>,
     pub spool: Arc<Spool>,
     /// The kernel takes one write to a file at a time, and the others would spin while they wait.
-    writing: parking_lot::Mutex<()>,
+    writing: Mutex<()>,
+    staged: Mutex<Option<Staged>>,
+}
+
+/// A download of unknown size that has outgrown the cache's free room. It goes on outside the cap,
+/// and evicts only once it is known to fit.
+struct Staged {
+    path: TempPath,
+    cost: Charge,
 }
 
 /// Present while the file has gaps: how many leading bytes are whole.
@@ -60,7 +73,14 @@ impl Store {
         digest: &Digest,
         size: Option<u64>,
     ) -> io::Result<Partial> {
-        let space = self.reserve(on_disk(size.unwrap_or(0)) + BLOCK)?;
+        let space = match size {
+            Some(size) => self.reserve(on_disk(size) + BLOCK)?,
+            None => {
+                self.check_room(on_disk(0) + BLOCK)?;
+                self.make_room_for_files();
+                self.ledger.reserve(0)
+            }
+        };
         let path = self.partial_path(name, digest);
         let _lock = self.lock_path(&path);
         let _earlier = self.ledger.take(&Item::Partial(path.clone()));
@@ -99,7 +119,13 @@ impl Store {
             store: self.clone(),
             writing: Default::default(),
             path,
-            spool: Arc::new(Spool { file: Arc::new(file), space, lease: OnceLock::new() }),
+            staged: Default::default(),
+            spool: Arc::new(Spool {
+                file: Arc::new(file),
+                space,
+                incomplete: self.incomplete.charge(),
+                lease: OnceLock::new(),
+            }),
         }
     }
 
@@ -143,12 +169,35 @@ impl Partial {
     pub fn write_at(&self, chunks: &[Bytes], offset: u64) -> io::Result<u64> {
         let end = offset + chunks.iter().map(|chunk| chunk.len() as u64).sum::<u64>();
         if on_disk(end) + BLOCK > self.spool.space.bytes() {
-            self.reserve(end + GROWTH).or_else(|_| self.reserve(end))?;
+            self.grow(end, end - offset)?;
         }
         let _turn = self.writing.lock();
         files::write_chunks_at(&self.spool.file, chunks, offset)?;
         self.spool.space.note_written(end - offset);
         Ok(end)
+    }
+
+    /// Makes room for a file of unknown size to reach `end` by `bytes` more.
+    fn grow(&self, end: u64, bytes: u64) -> io::Result<()> {
+        let (store, spool, cost) = (&self.store, &self.spool, on_disk(end) + BLOCK);
+        let mut staged = self.staged.lock();
+        let staged = match &mut *staged {
+            Some(staged) => staged,
+            unstaged => {
+                let lacking = cost.saturating_sub(spool.space.bytes());
+                for wanted in [lacking + GROWTH, lacking] {
+                    if let Some(space) = store.reserve_if_free(wanted)? {
+                        spool.space.absorb(space);
+                        return Ok(());
+                    }
+                }
+                let path = store.stage(b"")?.into_temp_path();
+                fs::rename(&self.path, &path)?;
+                spool.space.release();
+                unstaged.insert(Staged { path, cost: store.staged_downloads.charge() })
+            }
+        };
+        store.grow_staged(&staged.cost, &spool.incomplete, cost, bytes)
     }
 
     /// Says how much a restart may trust. Called before writing out of order, and as gaps close.
@@ -168,11 +217,21 @@ impl Partial {
         let verified = self.spool.file.metadata()?;
         files::remove(&marker(&self.path))?;
         self.spool.file.sync_data()?;
+        let staged = self.staged.lock();
+        let path = staged.as_ref().map_or(&*self.path, |staged| &staged.path);
         // If it has been deleted or replaced, the name no longer stands for what was verified.
-        if fs::metadata(&self.path)?.ino() != verified.ino() {
+        if fs::metadata(path)?.ino() != verified.ino() {
             return Err(io::Error::other("the download's file was replaced"));
         }
-        if let Some(lease) = self.store.admit(&self.path, &verified, digest, provenance)? {
+        if staged.is_some() {
+            self.spool.incomplete.clear();
+            let size = on_disk(verified.len());
+            self.spool.space.absorb(self.store.reserve_partly_written(size + BLOCK, size)?);
+        } else {
+            self.reserve(verified.len())?;
+            self.store.make_room_for_files();
+        }
+        if let Some(lease) = self.store.admit(path, &verified, digest, provenance)? {
             let _ = self.spool.lease.set(lease);
         }
         self.spool.space.release();
@@ -181,6 +240,9 @@ impl Partial {
 
     /// Leaves the first `length` bytes for a later download, as something that may be evicted.
     pub fn suspend(&self, length: u64) {
+        if self.staged.lock().is_some() {
+            return self.discard();
+        }
         let file = &self.spool.file;
         // With no gap left the marker goes, or resuming would cut off bytes that are still being sent.
         let cut = file.set_len(length).and_then(|()| files::remove(&marker(&self.path)));
@@ -192,6 +254,7 @@ impl Partial {
 
     pub fn discard(&self) {
         self.spool.space.note_written(u64::MAX);
+        self.staged.lock().take();
         if let Err(error) = remove(&self.path) {
             tracing::warn!(path = %self.path.display(), %error, "cannot remove an unfinished download");
         }

@@ -93,6 +93,8 @@ impl Store {
     /// Adds a blob that the store holds, in either tier, to a repository. False if it is not held.
     pub fn adopt_blob(&self, repository: &Repository, digest: &Digest) -> io::Result<bool> {
         let _using = self.using([digest]);
+        let _in_use = self.find(digest)?;
+        self.make_room_for_files();
         Ok(self.keep(digest)? && self.link_blob(repository, digest).map(|()| true)?)
     }
 
@@ -104,6 +106,15 @@ impl Store {
 
     pub fn delete_blob(&self, repository: &Repository, digest: &Digest) -> io::Result<bool> {
         files::remove_durably(&self.layout.repository(repository).blob(digest))
+    }
+
+    /// The size of a blob or manifest that the repository has.
+    pub fn pushed_size(&self, repository: &Repository, digest: &Digest) -> io::Result<Option<u64>> {
+        let layout = self.layout.repository(repository);
+        if !(layout.blob(digest).try_exists()? || layout.manifest(digest).try_exists()?) {
+            return Ok(None);
+        }
+        Ok(self.find(digest)?.map(|blob| blob.size))
     }
 
     /// What `manifest` names and the repository lacks. What it has is made safe from eviction.

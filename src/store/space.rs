@@ -1,15 +1,12 @@
-//! Keeps the cache under its cap and the disk above its floor, by evicting what was used least recently.
+//! Keeps the cache under its cap and the disk above its floor.
 
-use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
-use super::layout::Tier;
-use super::ledger::{Item, Moment, Reservation};
-use super::{Store, partial};
+use super::eviction::Candidates;
+use super::ledger::Reservation;
+use super::{Inodes, Store};
 use crate::config::{CacheFlags, Size};
-use crate::files;
-use crate::metrics::METRICS;
 
 const MAX_DEFAULT_FLOOR: u64 = 2 << 30;
 
@@ -38,47 +35,107 @@ impl From<&CacheFlags> for Limits {
 
 /// The free and total bytes of the file system that holds `path`.
 pub fn disk_space(path: &Path) -> io::Result<(u64, u64)> {
-    let disk = rustix::fs::statvfs(path)?;
-    Ok([disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize)).into())
+    Ok(bytes_of(&rustix::fs::statvfs(path)?))
 }
 
-/// What to evict next, from the end. An item used since it was listed is skipped, so the order is exact.
-pub type Candidates = Vec<(Item, Moment)>;
+fn bytes_of(disk: &rustix::fs::StatVfs) -> (u64, u64) {
+    [disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize)).into()
+}
 
-impl Store {
-    /// Makes room for `bytes` more. If that cannot be done, nothing is evicted in the attempt.
-    pub(super) fn reserve(&self, bytes: u64) -> io::Result<Reservation> {
-        let mut candidates = self.eviction.lock();
-        let (over_cap, under_floor) = self.shortfall(bytes)?;
-        let possible = over_cap.max(under_floor) <= self.ledger.evictable();
-        if possible && self.evict(&mut candidates, bytes, under_floor) {
-            return Ok(self.ledger.reserve(bytes));
-        }
-        let reason = if under_floor > over_cap {
+/// What stands in the way of a write.
+pub(super) struct Shortfall {
+    over_cap: u64,
+    under_floor: u64,
+    /// The part of `under_floor` that the overdraft does not cover.
+    pub to_evict: u64,
+    inodes: Option<Inodes>,
+}
+
+impl Shortfall {
+    fn error(&self, bytes: u64) -> io::Error {
+        let reason = if self.to_evict > self.over_cap {
             "the disk is nearly full (--min-free)"
         } else {
             "--cache-size is too small"
         };
-        Err(io::Error::new(ErrorKind::StorageFull, format!("no room for {}: {reason}", Size(bytes))))
+        io::Error::new(ErrorKind::StorageFull, format!("no room for {}: {reason}", Size(bytes)))
+    }
+}
+
+impl Store {
+    /// Makes room for `bytes` more. If that cannot be done, nothing is evicted in the attempt.
+    pub(super) fn reserve(&self, bytes: u64) -> io::Result<Reservation> {
+        self.reserve_partly_written(bytes, 0)
+    }
+
+    /// The same for a file on its way into the cache, of which the disk already has `written`.
+    pub(super) fn reserve_partly_written(&self, bytes: u64, written: u64) -> io::Result<Reservation> {
+        let mut candidates = self.eviction.lock();
+        let shortfall = self.possible_shortfall(bytes, bytes.saturating_sub(written))?;
+        if !self.make_up(&mut candidates, bytes, &shortfall) {
+            return Err(shortfall.error(bytes));
+        }
+        let reservation = self.ledger.reserve(bytes);
+        reservation.note_written(written);
+        Ok(reservation)
+    }
+
+    /// Reserves `bytes` if nothing has to be evicted for them.
+    pub(super) fn reserve_if_free(&self, bytes: u64) -> io::Result<Option<Reservation>> {
+        let _candidates = self.eviction.lock();
+        let Shortfall { over_cap, under_floor, .. } = self.shortfall(bytes, bytes)?;
+        Ok((over_cap == 0 && under_floor == 0).then(|| self.ledger.reserve(bytes)))
+    }
+
+    /// Fails if `bytes` would not fit the cache even after eviction. Evicts nothing.
+    pub(super) fn check_room(&self, bytes: u64) -> io::Result<()> {
+        let _candidates = self.eviction.lock();
+        self.possible_shortfall(bytes, bytes).map(drop)
     }
 
     /// Evicts until the limits hold, as far as it can. Other programs fill the disk too.
     pub fn enforce_limits(&self) -> io::Result<()> {
         let mut candidates = self.eviction.lock();
-        let (_, under_floor) = self.shortfall(0)?;
+        let mut shortfall = self.shortfall(0, 0)?;
         // If that would not be enough, emptying the cache would lose it for nothing.
-        self.evict(&mut candidates, 0, if under_floor <= self.ledger.evictable() { under_floor } else { 0 });
+        if shortfall.to_evict > self.ledger.evictable() {
+            shortfall.to_evict = 0;
+        }
+        self.make_up(&mut candidates, 0, &shortfall);
         Ok(())
+    }
+
+    /// The same after blobs have come back from the kept tier, which may be older than any candidate.
+    pub(super) fn enforce_limits_afresh(&self) -> io::Result<()> {
+        self.eviction.lock().clear();
+        self.enforce_limits()
+    }
+
+    /// Fails if `bytes` of pushed content would undercut the floor even with the cache gone. Evicts nothing.
+    pub fn check_room_outside_cap(&self, bytes: u64) -> io::Result<()> {
+        let _candidates = self.eviction.lock();
+        self.check_floor(self.shortfall(0, bytes)?.under_floor)
     }
 
     /// Lets cached content give way to `bytes` of pushed content. Fails if they would undercut the floor.
     pub(super) fn make_room_outside_cap(&self, bytes: u64) -> io::Result<()> {
         let mut candidates = self.eviction.lock();
-        let (_, under_floor) = self.shortfall(bytes)?;
-        if under_floor > self.ledger.evictable() {
+        let shortfall = self.shortfall(0, bytes)?;
+        self.check_floor(shortfall.to_evict)?;
+        self.make_up(&mut candidates, 0, &shortfall);
+        Ok(())
+    }
+
+    /// Frees inodes for a few small files, if it can.
+    pub(super) fn make_room_for_files(&self) {
+        let mut candidates = self.eviction.lock();
+        self.free_inodes(&mut candidates, Inodes::of(self.layout.root()).unwrap_or_default());
+    }
+
+    fn check_floor(&self, lacking: u64) -> io::Result<()> {
+        if lacking > self.ledger.evictable() {
             return Err(io::Error::new(ErrorKind::StorageFull, "no space is left above --min-free"));
         }
-        self.evict(&mut candidates, 0, under_floor);
         Ok(())
     }
 
@@ -87,91 +144,37 @@ impl Store {
         disk_space(self.layout.root())
     }
 
-    /// By how much `bytes` more would exceed the cap, and undercut the floor.
-    fn shortfall(&self, bytes: u64) -> io::Result<(u64, u64)> {
-        let (free, size) = self.disk_space()?;
+    /// For `under_cap` more bytes in the cache, and `on_disk` more on the disk.
+    pub(super) fn shortfall(&self, under_cap: u64, on_disk: u64) -> io::Result<Shortfall> {
+        let disk = rustix::fs::statvfs(self.layout.root())?;
+        let (free, size) = bytes_of(&disk);
         let floor = self.limits.floor(size);
+        let needed = floor.saturating_add(self.ledger.unwritten()).saturating_add(on_disk);
         // Some FUSE file systems report no size at all.
-        let under_floor =
-            if size == 0 { 0 } else { (floor + self.ledger.unwritten() + bytes).saturating_sub(free) };
-        Ok(((self.ledger.total() + bytes).saturating_sub(self.limits.cache_size), under_floor))
+        let under_floor = if size == 0 { 0 } else { needed.saturating_sub(free) };
+        Ok(Shortfall {
+            over_cap: self.ledger.total().saturating_add(under_cap).saturating_sub(self.limits.cache_size),
+            under_floor,
+            to_evict: under_floor.saturating_sub(self.overdraft(floor)),
+            inodes: Inodes::in_statistics(&disk),
+        })
     }
 
-    /// Whether `bytes` now fit under the cap, with at least `to_free` evicted.
-    fn evict(&self, candidates: &mut Candidates, bytes: u64, mut to_free: u64) -> bool {
-        let mut progressed = true;
-        while to_free > 0 || self.ledger.total() + bytes > self.limits.cache_size {
-            let Some((item, used)) = candidates.pop() else {
-                *candidates = self.ledger.oldest();
-                if candidates.is_empty() || !std::mem::take(&mut progressed) {
-                    return false;
-                }
-                continue;
-            };
-            match self.evict_item(&item, used) {
-                Ok(freed) => (to_free, progressed) = (to_free.saturating_sub(freed), progressed || freed > 0),
-                Err(error) => {
-                    tracing::warn!(%error, "cannot evict from the cache");
-                    return false;
-                }
-            }
+    /// The same, unless eviction could not make up for it.
+    fn possible_shortfall(&self, under_cap: u64, on_disk: u64) -> io::Result<Shortfall> {
+        let shortfall = self.shortfall(under_cap, on_disk)?;
+        let is_possible = shortfall.over_cap.max(shortfall.to_evict) <= self.ledger.evictable();
+        if is_possible { Ok(shortfall) } else { Err(shortfall.error(under_cap)) }
+    }
+
+    /// Whether `bytes` now fit.
+    fn make_up(&self, candidates: &mut Candidates, bytes: u64, shortfall: &Shortfall) -> bool {
+        let fits = self.evict(candidates, bytes, shortfall.to_evict, 0);
+        if fits && shortfall.inodes.is_some_and(|it| it.free < it.floor()) {
+            // Counted again, since evicting for bytes frees inodes too.
+            self.free_inodes(candidates, Inodes::of(self.layout.root()).unwrap_or_default());
         }
-        true
-    }
-
-    fn evict_item(&self, item: &Item, used: Moment) -> io::Result<u64> {
-        let _lock = match item {
-            Item::Blob(digest) => self.lock_blob(digest),
-            Item::Tag(path) | Item::Partial(path) => self.lock_path(path),
-        };
-        let Some(space) = self.ledger.take_idle(item, used) else { return Ok(0) };
-        self.remove_item(item)
-            .inspect_err(|_| self.ledger.set(item.clone(), space.bytes(), Moment::now()))?;
-        METRICS.evictions.inc();
-        METRICS.evicted_bytes.inc_by(space.bytes());
-        Ok(space.bytes())
-    }
-
-    /// Removes an item, even one that is being read. The caller holds its lock.
-    pub(super) fn discard(&self, item: &Item) -> io::Result<()> {
-        let _space = self.ledger.take(item);
-        self.remove_item(item)
-    }
-
-    fn remove_item(&self, item: &Item) -> io::Result<()> {
-        match item {
-            Item::Blob(digest) => {
-                files::remove(&self.layout.blob(Tier::Cache, digest))?;
-                files::remove(&self.layout.record(Tier::Cache, digest))?;
-            }
-            Item::Tag(path) => {
-                files::remove(path)?;
-                // The repository's and the registry's directories go when they are empty.
-                let _ = path.ancestors().skip(1).take(2).try_for_each(fs::remove_dir);
-            }
-            Item::Partial(path) => partial::remove(path)?,
-        }
-        Ok(())
-    }
-
-    pub(super) fn lock_path(&self, path: &Path) -> parking_lot::MutexGuard<'_, ()> {
-        self.lock_blob(&crate::oci::Digest::of(
-            crate::oci::Algorithm::Sha256,
-            path.as_os_str().as_encoded_bytes(),
-        ))
-    }
-
-    /// Writes the time of last use to disk, where it outlives a restart. Hits themselves write nothing.
-    pub fn save_recency(&self) {
-        for (item, used) in self.ledger.take_unsaved() {
-            // At worst the item is evicted early after a restart.
-            let _ = match &item {
-                Item::Blob(digest) => {
-                    files::set_modified(&self.layout.record(Tier::Cache, digest), used.time())
-                }
-                Item::Tag(path) | Item::Partial(path) => files::set_modified(path, used.time()),
-            };
-        }
+        fits
     }
 
     /// Does not wait for the disk.

@@ -8,7 +8,7 @@ use super::Store;
 use super::layout::Tier;
 use super::ledger::{BLOCK, Item, Lease, Moment, on_disk};
 use super::records::{MAX_RECORD_BYTES, Provenance, Record, Stamp};
-use crate::files::{self, Durability};
+use crate::files::{self, Durability, present};
 use crate::oci::{Digest, Manifest};
 
 impl Store {
@@ -34,7 +34,8 @@ impl Store {
             return self.link(digest, provenance);
         }
         let verified = fs::metadata(path)?;
-        let _space = self.reserve(on_disk(verified.len()) + BLOCK)?;
+        let size = on_disk(verified.len());
+        let _space = self.reserve_partly_written(size + BLOCK, size)?;
         self.admit(path, &verified, digest, provenance).map(drop)
     }
 
@@ -64,6 +65,7 @@ impl Store {
 
     /// Moves a verified, synced file into the kept tier, in place of any other copy.
     pub(super) fn admit_kept(&self, path: &Path, digest: &Digest) -> io::Result<()> {
+        self.make_room_for_files();
         let _lock = self.lock_blob(digest);
         self.move_to_kept(path, fs::metadata(path).map(|metadata| Stamp::from(&metadata))?, digest)
     }
@@ -84,7 +86,10 @@ impl Store {
 
     /// Takes a held blob out of eviction's reach. False if it is not held.
     pub(super) fn keep(&self, digest: &Digest) -> io::Result<bool> {
-        let Some(_verified) = self.find(digest)? else { return Ok(false) };
+        let Some(verified) = self.find(digest)? else { return Ok(false) };
+        if verified.tier == Tier::Cache {
+            self.make_room_for_files();
+        }
         let _lock = self.lock_blob(digest);
         match self.open_blob(digest)? {
             Some((blob, _)) if blob.tier == Tier::Cache => {
@@ -96,20 +101,32 @@ impl Store {
     }
 
     /// Moves a kept blob that nothing needs to the cache, or removes it if no repository links to it there.
-    pub(super) fn stop_keeping(&self, digest: &Digest) -> io::Result<bool> {
+    /// Returns the bytes that this frees. The caller then calls [`Self::enforce_limits_afresh`].
+    pub(super) fn stop_keeping(&self, digest: &Digest) -> io::Result<u64> {
         let _lock = self.lock_blob(digest);
-        let Some((blob, _)) = self.open_blob(digest)?.filter(|(blob, _)| blob.tier == Tier::Kept) else {
-            return Ok(false);
-        };
-        let kept = self.layout.blob(Tier::Kept, digest);
-        if blob.record.repositories.is_empty() {
+        let (kept, kept_record) =
+            (self.layout.blob(Tier::Kept, digest), self.layout.record(Tier::Kept, digest));
+        let last_read = self.kept_uses.remove(digest).map(|(_, used)| used);
+        let Some(size) = present(fs::metadata(&kept))?.map(|metadata| metadata.len()) else { return Ok(0) };
+        let record = self.record(Tier::Kept, digest)?;
+        if record.repositories.is_empty() || self.layout.blob(Tier::Cache, digest).try_exists()? {
             files::remove(&kept)?;
-        } else {
-            let taken =
-                self.write_record(Tier::Cache, digest, Record::clone(&blob.record), MAX_RECORD_BYTES)?;
-            files::rename(&kept, &self.layout.blob(Tier::Cache, digest), Durability::Cache)?;
-            self.ledger.set(Item::Blob(digest.clone()), on_disk(blob.size) + taken, Moment::now());
+            return files::remove(&kept_record).map(|_| size);
         }
-        files::remove(&self.layout.record(Tier::Kept, digest))
+        let written = fs::metadata(&kept_record)?;
+        let used = Moment::from(written.modified()?).max(last_read.unwrap_or_default());
+        // A link and a rename need no space, and it may be a full disk that this is to relieve. Where
+        // there are no hard links, the record is copied.
+        let cached_record = self.layout.record(Tier::Cache, digest);
+        files::remove(&cached_record)?;
+        if files::in_parent(&cached_record, Durability::Cache, || fs::hard_link(&kept_record, &cached_record))
+            .is_err()
+        {
+            self.write_record(Tier::Cache, digest, record, MAX_RECORD_BYTES)?;
+        }
+        let _ = files::set_modified(&cached_record, used.time());
+        files::rename(&kept, &self.layout.blob(Tier::Cache, digest), Durability::Cache)?;
+        self.enlist(digest, on_disk(size) + on_disk(written.len()), used);
+        files::remove(&kept_record).map(|_| 0)
     }
 }

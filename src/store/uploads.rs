@@ -12,6 +12,7 @@ use uuid::Uuid;
 
 use super::Store;
 use super::layout::fingerprint;
+use super::overdraft::Charge;
 use crate::files::{self, Durability};
 use crate::oci::{Algorithm, Digest, Hasher, Repository};
 use crate::task::Sink;
@@ -19,6 +20,8 @@ use crate::task::Sink;
 const MAX_UPLOADS: usize = 1024;
 /// At the limit, sessions idle for this long make way for new ones.
 const IDLE_ENOUGH_TO_REPLACE: Duration = Duration::from_secs(600);
+/// Until then, an upload is likely to go on.
+const IDLE_ENOUGH_TO_COUNT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub enum UploadError {
@@ -42,6 +45,7 @@ struct State {
     hasher: Option<Hasher>,
     last_used: SystemTime,
     ended: bool,
+    incomplete: Charge,
 }
 
 /// The sole right to change one upload.
@@ -66,12 +70,14 @@ impl Store {
         }
         let (id, owner) = (Uuid::new_v4(), fingerprint(repository.as_str()));
         let path = self.upload_path(id, &owner);
+        self.make_room_for_files();
         files::in_parent(&path, Durability::Promised, || File::create_new(&path))?;
         let state = State {
             length: 0,
             hasher: Some(Hasher::new(algorithm)),
             last_used: SystemTime::now(),
             ended: false,
+            incomplete: self.incomplete.charge(),
         };
         let state = Arc::new(Mutex::new(state));
         let guard = state.clone().try_lock_owned().map_err(io::Error::other)?;
@@ -108,12 +114,24 @@ impl Store {
                     length: metadata.len(),
                     hasher: None,
                     last_used: metadata.modified()?,
+                    incomplete: self.incomplete.charge(),
                     ended: false,
                 };
                 self.uploads.insert(id, Session { owner, state: Arc::new(Mutex::new(state)) });
             }
             Ok(())
         })
+    }
+
+    /// Ends the overdraft of uploads that have paused, since they may stay until collection.
+    pub fn count_idle_uploads(&self) {
+        for session in &self.uploads {
+            if let Ok(state) = session.state.try_lock()
+                && state.last_used.elapsed().is_ok_and(|idle| idle >= IDLE_ENOUGH_TO_COUNT)
+            {
+                state.incomplete.clear();
+            }
+        }
     }
 
     /// Removes uploads that nobody has touched for `idle`, and says how many.
@@ -149,6 +167,10 @@ impl Upload {
     /// Ends the upload. If its bytes have the digest claimed, they are now in the repository.
     pub fn finish(self, repository: &Repository, claimed: &Digest) -> Result<(), UploadError> {
         let result = self.store_as(repository, claimed);
+        if result.is_ok() {
+            self.state.incomplete.clear();
+            let _ = self.store.enforce_limits();
+        }
         self.cancel();
         result
     }
@@ -202,7 +224,7 @@ impl Drop for Upload {
 impl Sink for Upload {
     fn write(&mut self, chunks: &[Bytes]) -> io::Result<()> {
         let bytes = chunks.iter().map(|chunk| chunk.len() as u64).sum();
-        self.store.make_room_outside_cap(bytes)?;
+        self.store.grow_outside_cap(&self.state.incomplete, bytes)?;
         let state = &mut *self.state;
         files::write_chunks_at(&File::options().write(true).open(&self.path)?, chunks, state.length)?;
         if let Some(hasher) = &mut state.hasher {

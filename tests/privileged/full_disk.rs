@@ -181,3 +181,84 @@ fn a_read_only_data_directory_stops_the_start_and_is_named() {
     let message = pullgate().data_dir(disk.0.path()).refusal();
     testkit::assert_mentions(&message, &[disk.0.path().to_str().unwrap(), "read-only", "--data-dir"]);
 }
+
+impl Site {
+    fn cache(&self, tag: &str, layer_size: usize) -> Image {
+        let image = self.offer(tag, layer_size);
+        self.app().pull(tag, &image);
+        image.blobs().for_each(|blob| self.gate.wait_until_cached(blob));
+        image
+    }
+
+    /// An upload that does not state its length, as Docker's do not.
+    fn stream(&self, blob: &Blob) -> testkit::Response {
+        let mine = self.gate.repo(MINE);
+        let call = mine.closing_call(&mine.start_upload(), blob).header("transfer-encoding", "chunked");
+        let mut connection = call.begin();
+        connection
+            .write([format!("{:x}\r\n", blob.size()).as_bytes(), &blob.bytes, b"\r\n0\r\n\r\n"].concat());
+        connection.response()
+    }
+}
+
+#[test]
+fn a_download_of_unknown_size_evicts_only_if_it_fits_above_the_floor() {
+    for (min_free, floor) in [("0", 0), ("8MiB", 8 * MIB)] {
+        let site = Site::start(min_free);
+        let older = site.cache("older", 3 * MIB);
+        site.upstream.on("/blobs/", |_, reply| reply.chunked());
+        site.app().pull_blob(&site.offer("too large", 24 * MIB).layers[0]);
+        assert!(older.blobs().all(|blob| site.gate.has_cached(blob)));
+
+        wait_until("the space to come back", || site.disk.free() > 12 * MIB);
+        let filler = site.cache("filler", 12 * MIB - floor);
+        let fitting = &site.offer("fits", 2 * MIB).layers[0];
+        site.app().pull_blob(fitting);
+        site.gate.wait_until_cached(fitting);
+        assert!(!site.gate.has_cached(&older.layers[0]) && site.gate.has_cached(&filler.layers[0]));
+        assert!(site.disk.free() >= floor);
+    }
+}
+
+#[test]
+fn an_upload_or_import_evicts_only_if_it_fits_above_the_floor() {
+    let site = Site::start("8MiB");
+    let (cached, large) = (site.cache("cached", 3 * MIB), site.offer("large", 9 * MIB));
+    let mine = site.gate.repo(MINE);
+    mine.upload(&large.layers[0]).is_error(507);
+    mine.post_call(&large.layers[0]).send().is_error(507);
+    site.stream(&large.layers[0]).is_error(507);
+    let exporter = site.gate.launch().data_dir(site.gate.launch().path("other"));
+    exporter.run("export team/app:large -o large.tar");
+    testkit::assert_mentions(&site.gate.launch().fails("import large.tar"), &["--min-free"]);
+    assert!(cached.blobs().all(|blob| site.gate.has_cached(blob)));
+
+    site.stream(&Blob::seeded("fits", 7 * MIB)).has_status(201);
+    assert!(site.disk.free() >= 8 * MIB);
+}
+
+#[test]
+fn an_upload_that_states_a_length_beyond_the_disk_evicts_nothing() {
+    let site = Site::start("0");
+    let cached = site.cache("cached", 12 * MIB);
+    site.gate.repo(MINE).upload(&Blob::seeded("too large", 17 * MIB)).is_error(507);
+    assert!(cached.blobs().all(|blob| site.gate.has_cached(blob)));
+}
+
+#[test]
+fn old_content_makes_way_when_inodes_run_out_and_doctor_says_so() {
+    let site = Site::start("0");
+    let old: Vec<_> = (0..16).map(|number| site.cache(&format!("old{number}"), KIB)).collect();
+    site.disk.use_up_inodes();
+    let doctor =
+        site.gate.launch().cli("doctor --min-free 0 --cache-size 1MiB --node-root .").output().unwrap();
+    testkit::assert_mentions(&String::from_utf8_lossy(&doctor.stdout), &["of 1000 inodes"]);
+
+    let new: Vec<_> = (0..20).map(|number| site.cache(&format!("new{number}"), KIB)).collect();
+    site.gate.repo(MINE).push("v1", &Image::small("mine"));
+    assert!(!site.gate.has_cached(&old[0].layers[0]));
+    site.upstream.stop();
+    for (number, image) in new.iter().enumerate().skip(16) {
+        site.app().pull(&format!("new{number}"), image);
+    }
+}

@@ -107,3 +107,49 @@ fn verify_names_a_damaged_import_and_importing_again_repairs_it() {
     far.launch().run(&import);
     far.launch().run("verify");
 }
+
+#[test]
+fn rm_of_an_import_leaves_a_cached_image_the_layer_that_it_was_served_from_it() {
+    let source = Site::start();
+    let sibling = Image::of_layers("sibling", vec![source.layer().clone()]);
+    source.upstream.add_image(APP, "v2", &sibling);
+    let site = Site::start();
+    site.run(&format!("import {}", source.export("team/app:v2").display()));
+    site.pull();
+    site.gate.wait_until_cached(&site.image.layers[1]);
+    site.upstream.stop();
+    site.run("rm team/app:v2");
+    site.pull();
+}
+
+#[test]
+fn unpin_leaves_a_cached_image_its_layer_and_evicts_nothing_for_one_that_cannot_fit() {
+    let site = Site::with_flags(SMALL_CACHE);
+    let layers = vec![site.layer().clone(), testkit::Blob::seeded("large", 2 * testkit::MIB)];
+    let large = Image::of_layers("large", layers);
+    site.upstream.add_image(APP, "large", &large);
+    for is_pulled in [false, true] {
+        site.run("pin team/app:large");
+        site.pull();
+        site.gate.wait_until_cached(&site.image.layers[1]);
+        if is_pulled {
+            site.app().pull("large", &large);
+        }
+        site.run("unpin team/app:large");
+        assert!(site.gate.files("kept").is_empty() && !site.gate.has_cached(&large.layers[1]));
+        assert!(site.image.blobs().all(|blob| site.gate.has_cached(blob)));
+    }
+    site.upstream.stop();
+    site.pull();
+}
+
+#[test]
+fn a_pinned_image_that_clients_pulled_is_cached_after_unpin_even_if_it_came_past_the_cache() {
+    let site = Site::with_flags(SMALL_CACHE);
+    site.upstream.add_image(APP, "large", &Image::seeded("large", &[2 * testkit::MIB]));
+    site.run("pin team/app:v1 team/app:large");
+    site.pull();
+    site.upstream.stop();
+    site.run("unpin team/app:v1");
+    site.pull();
+}

@@ -4,7 +4,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use testkit::{Blob, Image, Index, KIB, Pullgate, wait_until};
 
-use crate::site::{MINE, Site, pullgate};
+use crate::site::{APP, MINE, Site, pullgate};
 
 /// The grace period is cut short only after the pushing, which a busy machine could make outlast it.
 fn shorten_grace(gate: &mut Pullgate) {
@@ -113,4 +113,31 @@ fn a_damaged_manifest_or_link_neither_stops_collection_nor_costs_an_image_its_la
     wait_for_collection(&gate);
     gate.repo(MINE).pull("v1", &image);
     assert!(damaged.blobs().all(|blob| gate.kept_file(blob).exists()));
+}
+
+#[test]
+fn what_a_push_took_from_the_cache_goes_back_there() {
+    let abandoned_mount = |site: &Site| drop(site.gate.repo(MINE).mount(site.layer(), APP).has_status(201));
+    let abandoned_upload = |site: &Site| site.gate.repo(MINE).push_blobs(&site.image);
+    let deleted_push = |site: &Site| {
+        site.gate.repo(MINE).push("v1", &site.image);
+        site.gate.repo(MINE).delete_manifest(&site.image.manifest.digest).has_status(202);
+    };
+    let refused_push = |site: &Site| {
+        let image = Image::of_layers("refused", vec![site.layer().clone(), Blob::seeded("absent", KIB)]);
+        site.gate.repo(APP).upload(&image.config).has_status(201);
+        site.gate.repo(APP).put_manifest("v2", &image.manifest).is_error(400);
+    };
+    let ways: [fn(&Site); 4] = [abandoned_mount, abandoned_upload, deleted_push, refused_push];
+    crate::site::in_parallel(ways.len(), |way| {
+        let mut site = Site::start().warmed();
+        ways[way](&site);
+        assert!(site.gate.kept_file(site.layer()).exists());
+        site.upstream.stop();
+        shorten_grace(&mut site.gate);
+        wait_until("a collection", || site.gate.files("kept").is_empty());
+        site.pull();
+        site.gate.restart();
+        site.pull();
+    });
 }

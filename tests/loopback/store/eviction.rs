@@ -181,3 +181,47 @@ fn with_no_cache_at_all_or_no_free_space_images_still_pull() {
         assert_within(&site, 0);
     }
 }
+
+#[test]
+fn a_layer_of_unknown_length_evicts_nothing_unless_it_fits() {
+    let mut site = Site::with_flags(ROOM_FOR_FOUR);
+    let blobs = four_blobs_used_out_of_order(&site);
+    let held = |site: &Site| blobs.each_ref().map(|blob| site.gate.has_cached(blob));
+    site.upstream.on("/blobs/", |_, reply| reply.chunked());
+    site.app().pull_blob(&site.add_blob("too large", 12 * MIB));
+    assert_eq!(held(&site), [true; 4]);
+
+    let fitting = site.cache_blob("fits", 2 * MIB);
+    assert_eq!(held(&site), [false, false, true, true]);
+    assert_within(&site, 4900 * KIB);
+    wait_until("the staging area to empty", || site.gate.files("staging").is_empty());
+    site.upstream.stop();
+    site.gate.restart();
+    site.app().pull_blob(&fitting);
+}
+
+#[test]
+fn a_layer_of_unknown_length_that_breaks_off_or_is_wrong_evicts_nothing() {
+    let site = Site::with_flags(ROOM_FOR_FOUR);
+    let blobs = four_blobs_used_out_of_order(&site);
+    let (wrong, cut) = (site.add_blob("wrong", 2 * MIB), site.add_blob("cut", 3 * MIB));
+    site.upstream.on(&wrong, |_, reply| reply.chunked().corrupt());
+    site.upstream.on(&cut, |request, reply| match request.header("range") {
+        None => reply.chunked().cut_at(2 * MIB),
+        Some(_) => testkit::Reply::error(404, "BLOB_UNKNOWN"),
+    });
+    assert!(![wrong, cut].iter().any(|blob| site.app().blob(blob).is_clean_success()));
+    assert!(blobs.iter().all(|blob| site.gate.has_cached(blob)));
+    wait_until("the staging area to empty", || site.gate.files("staging").is_empty());
+}
+
+#[test]
+fn a_layer_that_a_smaller_cap_cannot_hold_goes_before_older_ones() {
+    let mut site = Site::start().warmed();
+    let large = site.cache_blob("large", 2 * MIB);
+    site.gate.stop();
+    site.upstream.stop();
+    site.gate.restart_with(|launch| launch.args(["--cache-size", "1MiB"]));
+    assert!(!site.gate.has_cached(&large));
+    site.pull();
+}

@@ -1,0 +1,106 @@
+//! Removes from the cache what was used least recently.
+
+use std::path::Path;
+use std::{fs, io};
+
+use super::layout::Tier;
+use super::ledger::{Item, Moment};
+use super::{Store, partial};
+use crate::files;
+use crate::metrics::METRICS;
+use crate::oci::{Algorithm, Digest};
+
+/// What to evict next, from the end. An item used since it was listed is skipped, so the order is exact.
+pub type Candidates = Vec<(Item, Moment)>;
+
+impl Store {
+    /// Counts a blob that is in the cache already. One that can never fit goes before it displaces others.
+    pub(super) fn enlist(&self, digest: &Digest, bytes: u64, used: Moment) {
+        let used = if bytes > self.limits.cache_size { Moment::default() } else { used };
+        self.ledger.set(Item::Blob(digest.clone()), bytes, used);
+    }
+
+    /// Whether `bytes` now fit under the cap, with at least `to_free` bytes and `files` files evicted.
+    pub(super) fn evict(
+        &self,
+        candidates: &mut Candidates,
+        bytes: u64,
+        mut to_free: u64,
+        mut files: u64,
+    ) -> bool {
+        let mut progressed = true;
+        while to_free > 0 || files > 0 || self.ledger.total() + bytes > self.limits.cache_size {
+            let Some((item, used)) = candidates.pop() else {
+                *candidates = self.ledger.oldest();
+                if candidates.is_empty() || !std::mem::take(&mut progressed) {
+                    return false;
+                }
+                continue;
+            };
+            match self.evict_item(&item, used) {
+                Ok(0) => {}
+                Ok(freed) => {
+                    (to_free, files) = (to_free.saturating_sub(freed), files.saturating_sub(item.files()));
+                    progressed = true;
+                }
+                Err(error) => {
+                    tracing::warn!(%error, "cannot evict from the cache");
+                    return false;
+                }
+            }
+        }
+        true
+    }
+
+    fn evict_item(&self, item: &Item, used: Moment) -> io::Result<u64> {
+        let _lock = match item {
+            Item::Blob(digest) => self.lock_blob(digest),
+            Item::Tag(path) | Item::Partial(path) => self.lock_path(path),
+        };
+        let Some(space) = self.ledger.take_idle(item, used) else { return Ok(0) };
+        self.remove_item(item)
+            .inspect_err(|_| self.ledger.set(item.clone(), space.bytes(), Moment::now()))?;
+        METRICS.evictions.inc();
+        METRICS.evicted_bytes.inc_by(space.bytes());
+        Ok(space.bytes())
+    }
+
+    /// Removes an item, even one that is being read. The caller holds its lock.
+    pub(super) fn discard(&self, item: &Item) -> io::Result<()> {
+        let _space = self.ledger.take(item);
+        self.remove_item(item)
+    }
+
+    fn remove_item(&self, item: &Item) -> io::Result<()> {
+        match item {
+            Item::Blob(digest) => {
+                files::remove(&self.layout.blob(Tier::Cache, digest))?;
+                files::remove(&self.layout.record(Tier::Cache, digest))?;
+            }
+            Item::Tag(path) => {
+                files::remove(path)?;
+                // The repository's and the registry's directories go when they are empty.
+                let _ = path.ancestors().skip(1).take(2).try_for_each(fs::remove_dir);
+            }
+            Item::Partial(path) => partial::remove(path)?,
+        }
+        Ok(())
+    }
+
+    pub(super) fn lock_path(&self, path: &Path) -> parking_lot::MutexGuard<'_, ()> {
+        self.lock_blob(&Digest::of(Algorithm::Sha256, path.as_os_str().as_encoded_bytes()))
+    }
+
+    /// Writes the time of last use to disk, where it outlives a restart. Hits themselves write nothing.
+    pub fn save_recency(&self) {
+        for (item, used) in self.ledger.take_unsaved() {
+            // At worst the item is evicted early after a restart.
+            let _ = match &item {
+                Item::Blob(digest) => {
+                    files::set_modified(&self.layout.record(Tier::Cache, digest), used.time())
+                }
+                Item::Tag(path) | Item::Partial(path) => files::set_modified(path, used.time()),
+            };
+        }
+    }
+}
