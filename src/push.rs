@@ -2,6 +2,7 @@
 
 mod adopt;
 mod shared;
+mod sizes;
 mod uploads;
 
 use std::io;
@@ -14,7 +15,7 @@ use crate::bucket::BucketError;
 use crate::oci::{Algorithm, Digest, Host, Invalid, Manifest, ManifestError, Reference, Repository};
 use crate::pull::{Call, Puller};
 use crate::resolve::{Remote, Target};
-use crate::store::{PutError, Store, UploadError};
+use crate::store::{PutError, Store, UploadError, cache_cost};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Writes {
@@ -133,7 +134,16 @@ impl Pusher {
         let upstream = self.puller.remote_behind(&call.asked);
         let is_first = !self.puller.is_pushed(repository);
 
-        self.adopt_parts(call, upstream.as_ref(), repository, &manifest).await?;
+        let children = self.adopt_parts(call, upstream.as_ref(), repository, &manifest).await?;
+        // The first manifest hides the upstream's repository, so whatever can refuse the push comes before it.
+        self.check_sizes(repository, &manifest, &children).await?;
+        if !children.is_empty() && self.puller.bucket().is_none() {
+            let costs = children.iter().chain([&manifest]).map(|it| cache_cost(it.bytes.len() as u64));
+            self.expect(Some(costs.sum())).await?;
+        }
+        for child in &children {
+            self.store_manifest(repository, child, None).await?;
+        }
         self.store_manifest(repository, &manifest, tag).await?;
         if let Some(bucket) = self.puller.bucket() {
             bucket.settle().await;

@@ -14,7 +14,7 @@ use super::names::{self, Entry};
 use super::report::some_of;
 use super::tree::{Child, Image, Tree};
 use super::{Job, Report, docker_save};
-use crate::oci::{Digest, ImageName, Manifest, Part, excerpt};
+use crate::oci::{Digest, ImageName, Manifest, ManifestError, Part, excerpt};
 use crate::store::{Arrivals, Keeping};
 
 /// Room for tens of thousands of ordinary images. An import runs inside the server.
@@ -260,6 +260,12 @@ impl Importer<'_> {
             match self.arrivals.size_of(&part.digest) {
                 Some(_) => drop(kept.blobs.insert(part.digest.clone())),
                 None => self.job.warn(format_args!("{name} needs the foreign layer {}", part.digest)),
+            }
+        }
+        for Part { digest, size: stated, .. } in tree.parts() {
+            if let Some(actual) = self.arrivals.size_of(digest).filter(|actual| actual != stated) {
+                let error = ManifestError::WrongSize { digest: digest.clone(), stated: *stated, actual };
+                self.job.warn(format_args!("clients may refuse {name}: {error}"));
             }
         }
         if let Some(former) = self.job.store.kept().image(name).filter(|it| it.digest != kept.digest) {

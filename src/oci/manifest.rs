@@ -90,6 +90,8 @@ pub enum ManifestError {
     SchemaOne,
     #[error("not a manifest: {0}")]
     Malformed(String),
+    #[error("the manifest gives the size of {digest} as {stated} bytes, but it has {actual}")]
+    WrongSize { digest: Digest, stated: u64, actual: u64 },
 }
 
 #[derive(Deserialize)]

@@ -1,10 +1,11 @@
 //! Takes into a pushed repository what the client did not upload: what it mounts, and what it
 //! skipped because a HEAD found it upstream.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::{PushError, Pusher};
-use crate::oci::{Digest, Manifest, ManifestError, Name, RemoteName, Repository};
+use crate::oci::{Digest, Manifest, ManifestError, Name, Part, RemoteName, Repository};
 use crate::pull::{Call, Intent};
 use crate::resolve::{Asked, Remote, Target};
 use crate::store::Store;
@@ -13,6 +14,8 @@ use crate::store::Store;
 const MAX_INDEX_DEPTH: usize = 8;
 /// They are held in memory until all are found.
 const MAX_CHILDREN: usize = 256;
+/// More than an image has layers. Each may cost a request upstream.
+const MAX_MISSING: usize = 256;
 
 impl Pusher {
     /// Links a blob that is held for the repository `from`. False means that it must be uploaded.
@@ -65,98 +68,129 @@ impl Pusher {
         self.store.run(adopt).await
     }
 
-    /// Gets the repository everything that `manifest` names.
+    /// Gets the repository the blobs that `manifest` needs, and returns the child manifests that it
+    /// lacks, each after its own children. Any manifest makes the repository local, so none is stored here.
     pub(super) async fn adopt_parts(
         &self,
         call: &mut Call,
         upstream: Option<&Remote>,
         repository: &Repository,
         manifest: &Arc<Manifest>,
-    ) -> Result<(), PushError> {
-        // Any manifest makes the repository local, so none is stored until nothing is missing.
-        let mut children = Vec::new();
-        if let Some(upstream) = upstream {
-            self.gather(call, upstream, repository, manifest, &mut children, 0).await?;
-        }
-        for child in &children {
-            self.store_manifest(repository, child, None).await?;
-        }
-        Ok(())
+    ) -> Result<Vec<Arc<Manifest>>, PushError> {
+        let Some(upstream) = upstream else { return Ok(Vec::new()) };
+        let mut adoption = Adoption {
+            pusher: self,
+            call,
+            upstream,
+            repository,
+            children: Vec::new(),
+            missing: HashSet::new(),
+            is_upstream_down: false,
+        };
+        adoption.gather(manifest, 0).await?;
+        Ok(adoption.children)
     }
+}
 
-    /// Adopts blobs, and lists the child manifests to store, each after its own children.
-    async fn gather(
-        &self,
-        call: &mut Call,
-        upstream: &Remote,
-        repository: &Repository,
-        manifest: &Arc<Manifest>,
-        children: &mut Vec<Arc<Manifest>>,
-        depth: usize,
-    ) -> Result<(), PushError> {
-        if depth > MAX_INDEX_DEPTH || children.len() > MAX_CHILDREN {
+/// One manifest's search for its parts.
+///
+/// A client skips whatever a HEAD finds, so a retry succeeds only if what cannot be had is withdrawn
+/// from HEADs. Pulls send HEADs too, so nothing else is.
+struct Adoption<'a> {
+    pusher: &'a Pusher,
+    call: &'a mut Call,
+    upstream: &'a Remote,
+    repository: &'a Repository,
+    children: Vec<Arc<Manifest>>,
+    missing: HashSet<Digest>,
+    /// The client should not wait for the same timeout for each blob.
+    is_upstream_down: bool,
+}
+
+impl Adoption<'_> {
+    /// Goes on after a missing part, so that the others do not cost the client a retry each.
+    async fn gather(&mut self, manifest: &Arc<Manifest>, depth: usize) -> Result<(), PushError> {
+        if depth > MAX_INDEX_DEPTH || self.children.len() > MAX_CHILDREN {
             let why = format!(
                 "indexes are nested more than {MAX_INDEX_DEPTH} deep, or hold over {MAX_CHILDREN} manifests"
             );
             return Err(ManifestError::Malformed(why).into());
         }
+        let (Pusher { puller, store, .. }, repository) = (self.pusher, self.repository);
         let (key, whole) = (repository.clone(), manifest.clone());
-        let lacking = match self.puller.bucket() {
+        let lacking = match puller.bucket() {
             Some(bucket) => bucket.refresh().await.map(|()| bucket.lacking(repository, manifest))?,
-            None => self.store.run(move |store| store.lacking(&key, &whole)).await?,
+            None => store.run(move |store| store.lacking(&key, &whole)).await?,
         };
-        for (index, part) in lacking.iter().enumerate() {
-            let adopted = if !part.is_manifest {
-                self.adopt_blob(call, upstream, repository, &part.digest).await
-            } else if children.iter().any(|child| child.digest == part.digest) {
-                Ok(())
-            } else if let Some(child) = self.puller.held_manifest(&upstream.name, &part.digest).await {
-                let gathered =
-                    Box::pin(self.gather(call, upstream, repository, &child, children, depth + 1)).await;
-                gathered.map(|()| children.push(child))
+        let mut first_missing = None;
+        for part in lacking {
+            let adopted = if self.missing.contains(&part.digest) {
+                false
+            } else if part.is_manifest {
+                self.adopt_child(&part.digest, depth).await?
             } else {
-                Err(PushError::Missing(part.digest.clone()))
+                self.adopt_blob(&part, depth > 0).await?
             };
-            match adopted {
-                Err(PushError::Missing(_)) if part.foreign => {}
-                Err(PushError::Missing(_)) => {
-                    // The rest would likely fail too, and should not cost the client a retry each.
-                    lacking[index..]
-                        .iter()
-                        .for_each(|part| self.puller.withdraw(&upstream.name, &part.digest));
-                    return Err(PushError::Missing(part.digest.clone()));
-                }
-                adopted => adopted?,
+            if !adopted && !part.foreign {
+                self.missing.insert(part.digest.clone());
+                first_missing.get_or_insert(part.digest);
+            }
+            if first_missing.is_some() && self.missing.len() >= MAX_MISSING {
+                break;
             }
         }
-        Ok(())
+        first_missing.map_or(Ok(()), |digest| Err(PushError::Missing(digest)))
     }
 
-    async fn adopt_blob(
-        &self,
-        call: &mut Call,
-        upstream: &Remote,
-        repository: &Repository,
-        digest: &Digest,
-    ) -> Result<(), PushError> {
-        let name = &upstream.name;
-        if self.adopt_held_blob(repository, digest, None, Some(name.clone())).await? {
-            return Ok(());
+    async fn adopt_child(&mut self, digest: &Digest, depth: usize) -> Result<bool, PushError> {
+        let (puller, name) = (&self.pusher.puller, &self.upstream.name);
+        if self.children.iter().any(|child| child.digest == *digest) {
+            return Ok(true);
         }
-        let missing = || PushError::Missing(digest.clone());
+        // A HEAD that finds it also caches it.
+        let Some(child) = puller.held_manifest(name, digest).await else { return Ok(false) };
+        match Box::pin(self.gather(&child, depth + 1)).await {
+            Ok(()) => self.children.push(child),
+            Err(PushError::Missing(_)) => {
+                puller.withdraw(name, digest);
+                return Ok(false);
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(true)
+    }
+
+    /// `is_in_child` says that a HEAD for the manifest around it has vouched for it.
+    async fn adopt_blob(&mut self, part: &Part, is_in_child: bool) -> Result<bool, PushError> {
+        let (pusher, name, digest) = (self.pusher, &self.upstream.name, &part.digest);
+        if pusher.adopt_held_blob(self.repository, digest, None, Some(name.clone())).await? {
+            return Ok(true);
+        }
         // Where no HEAD can have found it, the client has simply left it out.
-        if !self.puller.may_have_vouched_for(upstream, digest) {
-            return Err(missing());
+        if !(is_in_child || pusher.puller.may_have_vouched_for(self.upstream, digest)) {
+            return Ok(false);
         }
-        let intent = Intent { is_partial: true, ..Intent::WHOLE };
-        let blob = self.puller.fetch_blob(call, name, digest, intent).await.map_err(|error| {
-            tracing::warn!(%repository, %digest, %error, "cannot fetch a blob that a push left out");
-            missing()
-        })?;
+        let is_downloaded = !self.is_upstream_down && self.download(part).await?;
+        if !is_downloaded && !part.foreign {
+            pusher.puller.withdraw(name, digest);
+        }
+        Ok(is_downloaded)
+    }
+
+    async fn download(&mut self, Part { digest, foreign, .. }: &Part) -> Result<bool, PushError> {
+        let (repository, intent) = (self.repository, Intent { is_partial: true, ..Intent::WHOLE });
+        let blob = match self.pusher.puller.fetch_blob(self.call, &self.upstream.name, digest, intent).await {
+            Ok(blob) => blob,
+            Err(error) => {
+                tracing::warn!(%repository, %digest, %error, "cannot fetch a blob that a push left out");
+                self.is_upstream_down = !foreign && !error.is_absence();
+                return Ok(false);
+            }
+        };
         let whole = blob.whole();
-        match self.put_blob(repository, digest, blob.read(whole)).await {
-            Err(PushError::Body(_)) => Err(missing()),
-            result => result,
+        match self.pusher.put_blob(repository, digest, blob.read(whole)).await {
+            Err(PushError::Body(_)) => Ok(false),
+            result => result.map(|()| true),
         }
     }
 }

@@ -230,3 +230,51 @@ fn a_refused_index_does_not_make_the_repository_local() {
     site.gate.repo(APP).put_manifest("both", &index).is_error(400).mentions(&[&absent.digest]);
     site.gate.repo(APP).pull("v1", &site.image);
 }
+
+#[test]
+fn a_refused_push_hides_nothing_that_can_be_pulled() {
+    let site = Site::start().warmed();
+    let (app, absent, later) = (site.gate.repo(APP), Image::small("absent"), Image::small("later"));
+    let index = Index::listing([&absent, &site.image, &later].map(|it| it.manifest.descriptor()).into());
+    app.put_manifest("multi", &index).has_error(400, "MANIFEST_BLOB_UNKNOWN");
+    let wrong = Index::listing(vec![site.image.manifest.descriptor()]);
+    app.put_manifest("multi", &wrong.edited(|json| json["manifests"][0]["size"] = 1.into())).is_error(400);
+
+    site.upstream.add_image(APP, "later", &later);
+    app.pull_manifest("later", &later.manifest);
+    let image = Image::new(absent.config, later.layers.clone());
+    app.put_manifest("v2", &image.manifest).has_error(400, "MANIFEST_BLOB_UNKNOWN");
+    for (tag, image) in [("v1", &site.image), ("later", &later)] {
+        app.head_manifest(&image.manifest.digest).has_status(200);
+        image.blobs().for_each(|blob| _ = app.head_blob(blob).has_status(200));
+        app.pull(tag, image);
+    }
+}
+
+#[test]
+fn one_retry_of_an_index_succeeds_however_many_of_its_parts_could_not_be_had() {
+    for is_down in [false, true] {
+        let site = Site::with_flags(&["--no-prefetch"]).warmed();
+        let (app, [first, last]) = (site.gate.repo(APP), ["first", "last"].map(Image::small));
+        for image in [&first, &last] {
+            site.upstream.add_manifest(APP, &image.manifest.digest, &image.manifest);
+            app.head_manifest(&image.manifest.digest).has_status(200);
+        }
+        if is_down {
+            site.upstream.stop();
+        }
+        let index = Index::new([("arm64", first), ("amd64", site.image.clone()), ("s390x", last)]);
+        app.put_manifest("multi", &index.manifest).has_error(400, "MANIFEST_BLOB_UNKNOWN");
+
+        let is_found = |image: &Image| app.head_manifest(&image.manifest.digest).status == 200;
+        assert_eq!(index.images.iter().map(is_found).collect::<Vec<_>>(), [false, true, false]);
+        for image in [&index.images[0], &index.images[2]] {
+            image.blobs().for_each(|blob| _ = app.head_blob(blob).has_status(404));
+        }
+        for image in [&index.images[0], &index.images[2]] {
+            app.push_by_digest(image);
+        }
+        app.put_manifest("multi", &index.manifest).has_status(201);
+        app.pull_index("multi", &index);
+    }
+}

@@ -240,3 +240,28 @@ fn a_manifest_whose_subject_is_missing_is_accepted_and_answered_with_oci_subject
     pusher.mine.put_manifest("index", &index).has_status(201).has_header("oci-subject", &subject.digest);
     assert_ne!(pusher.mine.referrers(&subject).json()["manifests"], json!([]));
 }
+
+#[test]
+fn a_manifest_that_gives_a_wrong_size_is_refused_with_both_sizes() {
+    let (Pusher { mine, gate: _gate, .. }, image) = (Pusher::start(), Image::small("sized"));
+    mine.push_by_digest(&image);
+    let index = Index::listing(vec![image.manifest.descriptor()]);
+    let twice = image.manifest.edited(|json| json["layers"][1] = json["layers"][0].clone());
+    for (manifest, pointer, part) in [
+        (&image.manifest, "/config/size", &image.config),
+        (&image.manifest, "/layers/1/size", &image.layers[1]),
+        (&twice, "/layers/1/size", &image.layers[0]),
+        (&index, "/manifests/0/size", &image.manifest),
+    ] {
+        for stated in [0, part.size() - 1, part.size() + 1] {
+            let wrong = manifest.edited(|json| *json.pointer_mut(pointer).unwrap() = json!(stated));
+            let sizes = format!("as {stated} bytes, but it has {}", part.size());
+            mine.put_manifest("v1", &wrong)
+                .has_error(400, "MANIFEST_INVALID")
+                .mentions(&[&part.digest, &sizes]);
+            mine.manifest(&wrong.digest).is_error(404);
+        }
+    }
+    mine.manifest("v1").is_error(404);
+    mine.put_manifest("v1", &index).has_status(201);
+}
