@@ -1,11 +1,14 @@
 //! HTTP in and out: routes, headers and errors.
 
+mod blobs;
 mod body;
 mod browser;
 mod error;
 mod exchange;
 mod gate;
+mod hints;
 mod listings;
+mod multipart;
 mod observe;
 mod query;
 mod range;
@@ -219,7 +222,7 @@ impl Api {
             match self.read(context, resource).await {
                 // An endpoint has turned out to be this process, so the name now resolves differently.
                 Err(error) if error.found_loop() && passes < MAX_LOOP_DISCOVERIES => {}
-                result => return result,
+                result => return result.map_err(|error| self.with_hint(context, error)),
             }
         }
     }

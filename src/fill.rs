@@ -25,7 +25,7 @@ pub use self::reader::Reader;
 use crate::nearby::Nearby;
 use crate::oci::{Digest, RemoteName};
 use crate::store::Store;
-use crate::upstream::{Plan, Upstreams};
+use crate::upstream::{Demand, DemandGuard, Failures, Plan, Upstreams};
 
 /// Running or waiting for a connection.
 pub const MAX_FILLS: usize = 1024;
@@ -39,7 +39,21 @@ pub struct Order {
     /// What a manifest said the size is.
     pub described_size: Option<u64>,
     /// False for a prefetch that no client has caught up with.
-    pub asked_for: AtomicBool,
+    asked_for: AtomicBool,
+    /// Who is reading it now.
+    demand: Demand,
+}
+
+impl Order {
+    pub fn new(name: &RemoteName, digest: &Digest, plan: Plan, described_size: Option<u64>) -> Self {
+        let (name, digest) = (name.clone(), digest.clone());
+        Self { name, digest, plan, described_size, asked_for: false.into(), demand: Demand::default() }
+    }
+
+    fn add_reader(&self) -> DemandGuard {
+        self.asked_for.store(true, Relaxed);
+        self.demand.add_reader()
+    }
 }
 
 pub struct Fill {
@@ -52,6 +66,15 @@ impl Fill {
     /// Waits until the blob has been filed, or the fill has ended some other way.
     pub async fn retired(&self) {
         self.retired.cancelled().await;
+    }
+
+    /// As [`Self::retired`], with the reason if it failed.
+    pub async fn outcome(&self) -> Result<(), Failures> {
+        self.retired().await;
+        match &self.progress.borrow().end {
+            Some(End::Failed(failures)) => Err(failures.clone()),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -138,6 +161,18 @@ impl Fills {
 
     pub fn running_for(&self, name: &RemoteName, digest: &Digest) -> Option<Arc<Fill>> {
         self.running.get(digest)?.iter().find(|fill| fill.order.name == *name).cloned()
+    }
+
+    /// For any repository.
+    pub fn is_running(&self, digest: &Digest) -> bool {
+        self.running.contains_key(digest)
+    }
+
+    /// Waits until the digest is not being fetched for any repository.
+    pub async fn wait_for_all(&self, digest: &Digest) {
+        while let Some(fill) = self.running.get(digest).and_then(|fills| fills.first().cloned()) {
+            fill.retired().await;
+        }
     }
 
     /// The size of a blob that is being downloaded for this repository.

@@ -86,13 +86,16 @@ impl Peers {
         self.upstream_timeout / 2
     }
 
-    /// Passes on what this node's own download of the blob has lately heard.
+    /// What this node's own download of the blob has lately heard from the peer that it waits for.
+    fn heard_of(&self, blob: &BlobKey) -> Option<Idle> {
+        self.idle.get(blob).filter(|(when, _)| when.elapsed() < 3 * HEARTBEAT).map(|(_, idle)| idle)
+    }
+
+    /// Passes that on.
     fn heartbeat(&self, blob: Option<&BlobKey>) -> Answer {
-        let heard =
-            blob.and_then(|key| self.idle.get(key)).filter(|(when, _)| when.elapsed() < 3 * HEARTBEAT);
-        match heard {
-            Some((_, Idle::Checking(bytes))) => Answer::Checking(bytes),
-            Some((_, Idle::WaitingOn(chain))) => Answer::Waiting([vec![self.members.me], chain].concat()),
+        match blob.and_then(|key| self.heard_of(key)) {
+            Some(Idle::Checking(bytes)) => Answer::Checking(bytes),
+            Some(Idle::WaitingOn(chain)) => Answer::Waiting([vec![self.members.me], chain].concat()),
             None => Answer::Waiting(vec![self.members.me]),
         }
     }

@@ -1,5 +1,6 @@
 //! What to do for a read: serve what is held, check it, or fetch it.
 
+mod blob_head;
 mod blobs;
 mod flights;
 mod for_peer;
@@ -13,7 +14,10 @@ mod pointers;
 mod prefetch;
 mod pushed;
 mod recent;
+mod referrers;
 mod replica;
+mod skipped;
+mod waiting;
 
 use std::io;
 use std::sync::Arc;
@@ -26,8 +30,8 @@ pub use self::for_peer::ForPeer;
 use crate::config::Watched;
 use crate::fill::{DownloadReport, Fills};
 use crate::nearby::Source;
-use crate::oci::{Host, Invalid, RemoteName, Repository};
-use crate::resolve::{Asked, Facts, Remote, Resolver, Target, Unroutable};
+use crate::oci::{Digest, Host, Invalid, RemoteName, Repository};
+use crate::resolve::{Asked, Facts, Remote, Resolver, Route, Target, Unroutable};
 use crate::store::Store;
 use crate::upstream::{Failures, Plan, Upstreams};
 
@@ -58,6 +62,8 @@ pub struct Trace {
     pub trouble: Option<String>,
     /// This is the first request for a blob that was fetched ahead of it.
     pub was_prefetched: bool,
+    /// When the client must have its headers, once it has had to wait.
+    pub headers_due: Option<tokio::time::Instant>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,8 +121,10 @@ pub struct Puller {
     /// The registries that running commands name.
     named: parking_lot::Mutex<Vec<Host>>,
     manifest_fetches: flights::Flights<manifests::Wanted, manifests::Fetched>,
+    size_probes: flights::Flights<Digest, (Option<u64>, Route)>,
     tag_lists: listings::TagLists,
     prefetcher: prefetch::Prefetcher,
+    skipped: skipped::SkippedParts,
     replica: Option<replica::Replica>,
 }
 
@@ -149,6 +157,8 @@ impl Puller {
             manifest_fetches: flights::Flights::default(),
             tag_lists: listings::TagLists::default(),
             prefetcher: prefetch::Prefetcher::default(),
+            size_probes: flights::Flights::default(),
+            skipped: skipped::SkippedParts::default(),
             replica: None,
             store,
             upstreams,
@@ -162,6 +172,11 @@ impl Puller {
         let target = self.resolver.get().resolve(&call.asked, self)?;
         call.trace.target = Some(target.clone());
         Ok(target)
+    }
+
+    /// A pushed repository that this name could be mistaken for.
+    pub fn pushed_namesake(&self, name: &RemoteName) -> Option<Repository> {
+        self.pushed_stand_ins(name).into_iter().next()
     }
 
     pub fn is_known_as(&self, host: &Host) -> bool {
@@ -203,15 +218,5 @@ impl Puller {
             return Err(PullError::Offline(name.clone()));
         }
         Ok(Plan { routes: self.resolver.get().routes(name, self)?, via: via.clone() })
-    }
-
-    /// Waits for a fetch for as long as a client can be expected to. The fetch itself goes on.
-    async fn within_patience<T>(
-        &self,
-        plan: &Plan,
-        fetch: impl Future<Output = Result<T, Failures>>,
-    ) -> Result<T, PullError> {
-        let patience = self.upstreams.client_patience();
-        Ok(tokio::time::timeout(patience, fetch).await.unwrap_or_else(|_| Err(plan.unanswered(patience)))?)
     }
 }

@@ -53,7 +53,7 @@ pub enum ChosenBy {
 }
 
 /// One place to ask for a repository.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Route {
     pub endpoint: Endpoint,
     /// The name to ask for there.
@@ -175,8 +175,12 @@ impl Resolver {
         if let Some(registry) = asked.namespace.clone().map(Host::canonical)
             && !self.is_our_name(&registry, asked, facts)
         {
-            return match local {
-                Some(local) if self.is_sent_back_to_us(&registry, facts) => Ok(local),
+            return match (local, &asked.name) {
+                (Some(local), _) if self.is_sent_back_to_us(&registry, facts) => Ok(local),
+                // A mirror's URL may end in the registry, and containerd sends `ns` all the same.
+                (_, Name::Hosted { host, rest, .. }) if host.clone().canonical() == registry => {
+                    remote(registry, rest.clone(), ChosenBy::Namespace, None)
+                }
                 _ => remote(registry, as_repository()?, ChosenBy::Namespace, None),
             };
         }

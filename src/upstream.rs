@@ -6,15 +6,20 @@ mod challenge;
 mod credentials;
 mod dns;
 mod examine;
+mod failover;
 mod failure;
 mod guard;
 mod health;
+mod incidents;
 mod listings;
 mod loops;
 mod manifests;
 mod proxy;
+mod rate_limits;
 mod reply;
 mod report;
+mod slots;
+mod stall;
 mod tls;
 mod token;
 mod transport;
@@ -25,16 +30,18 @@ use std::time::Duration;
 
 use http::HeaderValue;
 use quick_cache::sync::Cache;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::Instant;
 
-pub use self::blobs::BlobBody;
+pub use self::blobs::{BlobBody, BlobRequest};
 pub use self::dns::Dns;
 pub use self::examine::is_pullgate;
 pub use self::failure::{Cause, Failure, Failures, chain};
-use self::health::{Condition, Health};
+use self::health::Health;
+pub use self::incidents::Subject;
 pub use self::loops::{LOOP_HEADER, Loops, Passage};
 pub use self::proxy::Proxies;
 pub use self::report::EndpointReport;
+pub use self::slots::{Demand, DemandGuard};
 pub use self::transport::Transport;
 pub use self::visit::Visit;
 #[cfg(any(test, fuzzing))]
@@ -48,13 +55,12 @@ use crate::resolve::{Resolver, Route};
 
 /// How long a tag check may take while a held copy could be served instead.
 pub const CHECK_DEADLINE: Duration = Duration::from_secs(2);
-/// containerd ignores `Retry-After`, so a short one is better waited out here.
-const MAX_INLINE_WAIT: Duration = Duration::from_secs(3);
-const RETRY_PAUSE: Duration = Duration::from_millis(150);
+/// How long a client that may be about to push waits to hear whether the upstream has a blob.
+pub const PROBE_DEADLINE: Duration = Duration::from_secs(1);
 /// Clients can name any number of registries.
 const MAX_REMEMBERED_ENDPOINTS: usize = 1024;
 
-/// The longest that a client waits for headers. By default just under containerd's 30 s.
+/// The longest wait for a fetch to begin: one endpoint's time-out, and the last one's double.
 pub fn client_patience(upstream_timeout: Duration) -> Duration {
     upstream_timeout * 5 / 2
 }
@@ -67,6 +73,12 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// The plan's endpoints after `route`.
+    pub fn after(&self, route: &Route) -> Self {
+        let later = self.routes.iter().skip_while(|other| *other != route).skip(1);
+        Self { routes: later.cloned().collect(), via: self.via.clone() }
+    }
+
     /// For a wait that was given up on while the endpoints were still being asked.
     pub fn unanswered(&self, waited: Duration) -> Failures {
         let urls: Vec<_> =
@@ -82,6 +94,8 @@ pub enum Need {
     Miss,
     /// A held copy will do, so endpoints that are down are left alone.
     Check,
+    /// "Not found" will do, so only endpoints that are likely to answer at once are asked.
+    Probe,
 }
 
 pub struct Upstreams {
@@ -120,6 +134,7 @@ impl Upstreams {
             via: via.clone(),
             health,
             patience: self.timeout,
+            is_last_resort: false,
         }
     }
 
@@ -131,76 +146,18 @@ impl Upstreams {
             .any(|it| it.answered_within(time))
     }
 
-    /// Counts as wanting them, so that they are probed until they are back.
-    pub fn are_all_down(&self, plan: &Plan) -> bool {
-        let is_down = |health: Arc<Health>| !matches!(health.condition(), Condition::Up);
-        plan.routes.iter().all(|route| self.health.get(&route.endpoint).is_some_and(is_down))
+    /// Whether any of the plan's endpoints has shown a sign of life, even if only to a ping.
+    pub fn has_had_contact_since(&self, plan: &Plan, since: Instant) -> bool {
+        let mut known = plan.routes.iter().filter_map(|route| self.health.get(&route.endpoint));
+        known.any(|health| health.has_had_contact_since(since))
     }
 
-    /// Runs `operation` at each endpoint in turn, until it succeeds.
-    pub async fn first_success<T, F>(
-        self: &Arc<Self>,
-        plan: &Plan,
-        need: Need,
-        operation: impl Fn(Visit) -> F,
-    ) -> Result<(T, Route), Failures>
-    where
-        F: Future<Output = Result<T, Failure>>,
-    {
-        let mut failures = Vec::new();
-        let (mut queue, mut down) = (Vec::new(), Vec::new());
-        for visit in plan.routes.iter().map(|route| self.visit(route, &plan.via)) {
-            match (visit.health.condition(), need) {
-                (Condition::Up, _) => queue.push(visit),
-                (Condition::Down(_), Need::Miss) => down.push(visit),
-                (Condition::Down(cause), _) => failures.push((visit.skipped(cause), None)),
-                (Condition::Waiting(cause), _) => failures.push((visit.skipped(cause), Some(visit))),
-            }
-        }
-        let trusted = queue.len();
-        queue.append(&mut down);
-
-        let count = queue.len();
-        for (index, mut visit) in queue.into_iter().enumerate() {
-            if index + 1 == count {
-                visit.patience *= 2;
-            }
-            match visit.watch(need, operation(visit.clone())).await {
-                Ok(value) => {
-                    if plan.routes.first().is_some_and(|first| first.endpoint != visit.route.endpoint) {
-                        visit.report_fallback(failures.iter().map(|(failure, _)| failure));
-                    }
-                    return Ok((value, visit.route));
-                }
-                Err(failure) if failure.cause == Cause::Loop => return Err(Failures(vec![failure])),
-                Err(failure) => failures.push((failure, (index < trusted).then_some(visit))),
-            }
-        }
-
-        // One more try where the trouble looks momentary, but not at an endpoint known to be down.
-        for (failure, visit) in &mut failures {
-            let (Need::Miss, Some(visit)) = (need, visit) else { continue };
-            match failure.cause {
-                Cause::Broken => sleep(RETRY_PAUSE).await,
-                Cause::Throttled { until } if until <= Instant::now() + MAX_INLINE_WAIT => {
-                    sleep_until(until).await
-                }
-                _ => continue,
-            }
-            // Those who waited go one at a time, so that a second 429 stops the rest.
-            let _turn = match failure.cause {
-                Cause::Throttled { .. } => visit.health.turn_after_wait().await,
-                _ => None,
-            };
-            if let Condition::Waiting(cause) = visit.health.condition() {
-                *failure = visit.skipped(cause);
-                continue;
-            }
-            match visit.watch(need, operation(visit.clone())).await {
-                Ok(value) => return Ok((value, visit.route.clone())),
-                Err(again) => *failure = again,
-            }
-        }
-        Err(Failures(failures.into_iter().map(|(failure, _)| failure).collect()))
+    /// Counts as wanting them, so that they are pinged until they are back.
+    pub fn are_all_down(&self, plan: &Plan) -> bool {
+        let is_down = |health: Arc<Health>| {
+            health.note_wanted();
+            health.down().is_some()
+        };
+        plan.routes.iter().all(|route| self.health.get(&route.endpoint).is_some_and(is_down))
     }
 }

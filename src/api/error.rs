@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind};
 
 use http::header::{ALLOW, RANGE, RETRY_AFTER, SERVER};
 use http::{HeaderName, HeaderValue, Method, StatusCode};
+use hyper::ext::ReasonPhrase;
 
 use super::route::BadRoute;
 use super::{JSON, Response, document, header_value};
@@ -24,16 +25,29 @@ pub struct ApiError {
     message: String,
     headers: Vec<(HeaderName, HeaderValue)>,
     found_loop: bool,
+    hint: Option<String>,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, code: Code, message: impl Display) -> Self {
-        Self { status, code, message: message.to_string(), headers: Vec::new(), found_loop: false }
+        Self {
+            status,
+            code,
+            message: message.to_string(),
+            headers: Vec::new(),
+            found_loop: false,
+            hint: None,
+        }
     }
 
     pub fn with(mut self, name: HeaderName, value: HeaderValue) -> Self {
         self.headers.push((name, value));
         self
+    }
+
+    /// The hint goes first, since a pullgate in front of this one passes on only the start of a message.
+    pub fn with_hint(self, hint: String) -> Self {
+        Self { message: format!("{hint}: {}", self.message), hint: Some(hint), ..self }
     }
 
     pub fn found_loop(&self) -> bool {
@@ -48,6 +62,12 @@ impl ApiError {
         let errors = serde_json::json!({"errors": [{"code": self.code, "message": self.message}]});
         let mut response = document(JSON, errors.to_string());
         *response.status_mut() = self.status;
+        // A reply to HEAD has no body, and Go's clients print its status line.
+        let phrase =
+            self.hint.zip(self.status.canonical_reason()).map(|(hint, usual)| format!("{usual} ({hint})"));
+        if let Some(Ok(phrase)) = phrase.map(ReasonPhrase::try_from) {
+            response.extensions_mut().insert(phrase);
+        }
         response.headers_mut().extend(self.headers);
         response.headers_mut().insert(SERVER, HeaderValue::from_static("pullgate"));
         response
@@ -127,8 +147,7 @@ fn verdict(failures: &Failures, unknown: Code, by_default: bool) -> (StatusCode,
         (StatusCode::SERVICE_UNAVAILABLE, Code::Unavailable)
     } else if failures.any(Cause::Unsupported) {
         (StatusCode::BAD_REQUEST, Code::ManifestInvalid)
-    } else if failures.any(Cause::NotFound) || (by_default && !failures.any(Cause::LoginRefused)) {
-        // Docker Hub answers 401 for a repository that does not exist.
+    } else if failures.means_not_found(by_default) {
         (StatusCode::NOT_FOUND, unknown)
     } else {
         // Never 401: the client's login is not the one that was refused.

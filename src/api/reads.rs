@@ -2,19 +2,15 @@
 
 use std::fmt::Write;
 
-use http::header::{
-    ACCEPT_RANGES, CACHE_STATUS, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, ETAG, IF_NONE_MATCH, IF_RANGE,
-    RANGE, X_CONTENT_TYPE_OPTIONS,
-};
-use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode, Version};
+use http::header::{CACHE_STATUS, CONTENT_LENGTH, CONTENT_TYPE, ETAG, IF_NONE_MATCH};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 
 use super::body::Body;
 use super::error::ApiError;
-use super::range::ByteRange;
 use super::route::{Resource, Route};
 use super::{Api, Context, Response, header_value};
 use crate::oci::{Code, Digest, MANIFEST_TYPES, Manifest, Reference};
-use crate::pull::{Intent, Outcome, PullError};
+use crate::pull::{Outcome, PullError};
 use crate::resolve::{ChosenBy, Remote, Target};
 
 pub const CONTENT_DIGEST: HeaderName = HeaderName::from_static("docker-content-digest");
@@ -47,12 +43,7 @@ impl Api {
     async fn manifest(&self, context: &mut Context<'_>, reference: &Reference) -> Result<Response, ApiError> {
         let is_head = context.head.method == Method::HEAD;
         let manifest = self.puller.manifest(context.call, reference, is_head).await;
-        self.puller.note_manifest(
-            context.call,
-            reference,
-            is_head,
-            manifest.as_ref().ok().map(|it| &it.digest),
-        );
+        self.puller.note_manifest(context.call, reference, is_head, manifest.as_ref().ok());
         let manifest = manifest.map_err(|error| context.refusal(error, Code::ManifestUnknown))?;
         if context.matches(IF_NONE_MATCH, &manifest.digest) == Some(true) {
             let mut response = content(&manifest.digest);
@@ -62,53 +53,6 @@ impl Api {
         }
         let mut response = Response::new(Body::Full(manifest.bytes.clone()));
         *response.headers_mut() = manifest.reply_headers.get_or_init(|| manifest_headers(&manifest)).clone();
-        Ok(response)
-    }
-
-    async fn blob(&self, context: &mut Context<'_>, digest: &Digest) -> Result<Response, ApiError> {
-        let is_head = context.head.method == Method::HEAD;
-        let range =
-            context.head.headers.get(RANGE).and_then(|header| ByteRange::parse(header.to_str().ok()?));
-        let range = range.filter(|_| !is_head && context.matches(IF_RANGE, digest) != Some(false));
-        let intent = Intent {
-            is_head,
-            is_partial: range.is_some_and(|range| !range.is_everything()),
-            // Without a length, HTTP/1.0 cannot tell an aborted reply from a whole one.
-            needs_size: is_head || range.is_some() || context.head.version == Version::HTTP_10,
-        };
-        let blob = self.puller.blob(context.call, digest, intent).await;
-        if blob.is_err() && !is_head {
-            self.puller.note_missing_blob(context.call, digest);
-        }
-        let blob = blob.map_err(|error| context.refusal(error, Code::BlobUnknown))?;
-
-        if blob.size.is_none() && context.head.version == Version::HTTP_10 {
-            let message = "a blob of unknown size that does not fit the cache needs HTTP/1.1";
-            return Err(ApiError::new(StatusCode::HTTP_VERSION_NOT_SUPPORTED, Code::Unsupported, message));
-        }
-
-        let mut response = content(digest);
-        let headers = response.headers_mut();
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/octet-stream"));
-        headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-        headers.insert(ACCEPT_RANGES, HeaderValue::from_static("bytes"));
-        let mut selected = blob.whole();
-        if let Some(size) = blob.size {
-            // An empty blob has no range, and containerd asks for `0-` of everything.
-            if let Some(range) = range.filter(|range| size > 0 || !range.is_everything()) {
-                selected = range.within(size).ok_or_else(|| unsatisfiable(size))?;
-                *response.status_mut() = StatusCode::PARTIAL_CONTENT;
-                let extent = format_args!("bytes {}-{}/{size}", selected.start, selected.end - 1);
-                response.headers_mut().insert(CONTENT_RANGE, header_value(extent));
-            }
-            response.headers_mut().insert(CONTENT_LENGTH, (selected.end - selected.start).into());
-        }
-        if !is_head {
-            *response.body_mut() = Body::Stream(match context.mappings {
-                Some(mappings) => blob.send(selected, mappings),
-                None => blob.read(selected),
-            });
-        }
         Ok(response)
     }
 }
@@ -129,7 +73,7 @@ impl Context<'_> {
     }
 
     /// Whether a conditional header names this content, if the request has that header.
-    fn matches(&self, condition: HeaderName, digest: &Digest) -> Option<bool> {
+    pub(super) fn matches(&self, condition: HeaderName, digest: &Digest) -> Option<bool> {
         let tags = self.head.headers.get(condition)?.to_str().unwrap_or_default();
         Some(tags.split([',', '"', ' ']).any(|tag| tag.parse().as_ref() == Ok(digest)))
     }
@@ -153,7 +97,7 @@ impl Context<'_> {
 }
 
 /// The start of a reply that carries content with this digest.
-fn content(digest: &Digest) -> Response {
+pub(super) fn content(digest: &Digest) -> Response {
     let mut quoted = String::with_capacity(160);
     let _ = write!(quoted, "\"{digest}\"");
     let quoted = bytes::Bytes::from(quoted);
@@ -173,15 +117,6 @@ fn manifest_headers(manifest: &Manifest) -> HeaderMap {
     headers.insert(CONTENT_LENGTH, manifest.bytes.len().into());
     headers.insert(CACHE_STATUS, cache_status(Outcome::Hit));
     headers
-}
-
-fn unsatisfiable(size: u64) -> ApiError {
-    ApiError::new(
-        StatusCode::RANGE_NOT_SATISFIABLE,
-        Code::SizeInvalid,
-        format!("the range selects none of the blob's {size} bytes"),
-    )
-    .with(CONTENT_RANGE, header_value(format_args!("bytes */{size}")))
 }
 
 /// RFC 9211.

@@ -1,14 +1,15 @@
-//! `--bandwidth-limit`: one budget for all downloads, in which asked-for blobs go first.
+//! `--bandwidth-limit`: one budget for all downloads, in which those that have a reader go first.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
 
+use crate::upstream::Demand;
+
 /// Unused time that may be made up, so that timer rounding does not lower the rate.
 const BURST: Duration = Duration::from_millis(50);
-/// A prefetch goes on once no asked-for blob has used the link for this long.
+/// A download without readers goes on once none that has one has used the link for this long.
 const QUIET: Duration = Duration::from_millis(100);
 
 pub struct Bandwidth {
@@ -33,15 +34,15 @@ impl Bandwidth {
     }
 
     /// Waits for as long as `bytes` take.
-    pub async fn spend(&self, bytes: usize, asked_for: &AtomicBool) {
-        while !asked_for.load(Relaxed) && self.state.lock().reserved_until > Instant::now() {
+    pub async fn spend(&self, bytes: usize, demand: &Demand) {
+        while !demand.is_wanted() && self.state.lock().reserved_until > Instant::now() {
             sleep(QUIET).await;
         }
         let until = {
             let mut state = self.state.lock();
             let cost = Duration::from_secs_f64(bytes as f64 / self.bytes_per_second as f64);
             state.booked_until = state.booked_until.max(Instant::now() - BURST) + cost;
-            if asked_for.load(Relaxed) {
+            if demand.is_wanted() {
                 state.reserved_until = state.booked_until + QUIET;
             }
             state.booked_until
@@ -57,9 +58,11 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn an_asked_for_blob_gets_the_whole_rate_and_a_prefetch_what_is_left() {
         let (bandwidth, began) = (Bandwidth::new(1000), Instant::now());
-        let download = async |asked_for| {
+        let download = async |asked_for: bool| {
+            let demand = Demand::default();
+            let _reader = asked_for.then(|| demand.add_reader());
             for _ in 0..100 {
-                bandwidth.spend(50, &AtomicBool::new(asked_for)).await;
+                bandwidth.spend(50, &demand).await;
             }
             began.elapsed().as_secs()
         };

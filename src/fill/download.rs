@@ -10,17 +10,18 @@ use tokio::time::{Instant, sleep};
 
 use super::connection::{Body, Connection};
 use super::doubts::Doubt;
-use super::request::Request;
+use super::request::{RedirectTarget, Request};
 use super::{Fills, Order};
 use crate::nearby::{Place, Search, Source, Supply, When, upstream_or};
 use crate::oci::Digest;
 use crate::resolve::Route;
-use crate::upstream::{Cause, Failure, Failures, Need, Plan};
+use crate::upstream::{Cause, Failure, Failures, Need, Plan, Subject};
 
 /// Before each new connection, while none has brought a new byte. When they run out, so has hope.
 const PAUSES_IN_MILLIS: [u64; 6] = [0, 100, 400, 1000, 2000, 4000];
 /// However the pauses go, this many time-outs without a new byte are the end.
 const MAX_IDLE_TIMEOUTS: u32 = 6;
+const REAL_PROGRESS_BYTES: u64 = 1 << 20;
 
 pub struct Download {
     fills: Arc<Fills>,
@@ -44,6 +45,11 @@ pub struct Download {
     pub is_spliced: bool,
     /// A client sets the pace, so this download must not keep others from the endpoint.
     pub is_paced_by_client: bool,
+    /// It comes from a pullgate that is still downloading it.
+    is_relayed: bool,
+    redirect_target: RedirectTarget,
+    /// Connections given up for being too slow, since one last made real progress.
+    slow_connections: usize,
     fruitless_tries: usize,
     last_progress: Instant,
 }
@@ -67,6 +73,9 @@ impl Download {
             looks_wrong: false,
             is_spliced: position > 0,
             is_paced_by_client: false,
+            is_relayed: false,
+            redirect_target: RedirectTarget::default(),
+            slow_connections: 0,
             fruitless_tries: 0,
             last_progress: Instant::now(),
         }
@@ -80,6 +89,7 @@ impl Download {
             search: None,
             source: self.source.clone(),
             size: self.size,
+            redirect_target: self.redirect_target.clone(),
             ..Self::new(self.fills.clone(), self.order.clone(), plan, range.start)
         }
     }
@@ -95,6 +105,7 @@ impl Download {
         self.fills.parallel_ranges
             && self.decoding.is_none()
             && !self.looks_wrong
+            && !self.is_relayed
             && self.route().is_some_and(has_spare)
     }
 
@@ -106,8 +117,8 @@ impl Download {
 
     pub async fn connect(&mut self) -> Result<(), Failures> {
         let (request, position, described) = (self.request(), self.position, self.order.described_size);
-        let upstream =
-            self.fills.upstreams.first_success(&self.plan, Need::Miss, |visit| request.clone().send(visit));
+        let (subject, send) = (Subject::blob(&self.order.digest), |visit| request.clone().send(visit));
+        let upstream = self.fills.upstreams.first_success(&self.plan, Need::Miss, &subject, send);
         let (search, size) = (&mut self.search, self.size.or(described));
         let opened = match open_nearby(search, position, size, When::BeforeUpstream).await {
             Some(found) => Either::Right(found),
@@ -117,7 +128,7 @@ impl Download {
             }
         };
         self.is_spliced |= position > 0;
-        let ((body, decoding), route) = match opened {
+        let ((mut body, decoding), route) = match opened {
             Either::Left(opened) => opened,
             Either::Right((supply, place)) => {
                 (self.size, self.looks_wrong, self.decoding) = (size.or(supply.size), false, None);
@@ -130,6 +141,9 @@ impl Download {
         self.looks_wrong = body.is_web_page
             || described.is_some_and(|size| Some(size) != self.size)
             || (decoding.is_some() && described.is_none());
+        self.is_relayed = body.is_being_fetched;
+        // When every endpoint has been too slow, it is the link, and slow is better than never.
+        body.timer.needs_speed = self.slow_connections < self.plan.routes.len();
         let start = body.start;
         self.connection = Some(Connection::new(Body::Upstream(body), start));
         (self.source, self.decoding) = (Some(Source::Upstream(route)), decoding);
@@ -145,6 +159,7 @@ impl Download {
             range_end: self.range_end,
             size: self.size,
             decoding: self.decoding,
+            redirect_target: self.redirect_target.clone(),
         }
     }
 
@@ -200,7 +215,7 @@ impl Download {
             let mut length = connection.pending.len().min(usize::try_from(wanted).unwrap_or(usize::MAX));
             if let Some(bandwidth) = bandwidth {
                 length = length.min(bandwidth.step());
-                bandwidth.spend(length, &self.order.asked_for).await;
+                bandwidth.spend(length, &self.order.demand).await;
             }
             connection.offset += length as u64;
             if is_repeat || length == 0 {
@@ -221,7 +236,12 @@ impl Download {
             return Ok(());
         }
         let patience = self.fills.upstreams.timeout * MAX_IDLE_TIMEOUTS;
-        let was_connected = self.connection.take().is_some();
+        let connection = self.connection.take();
+        let was_connected = connection.is_some();
+        if let Some(Connection { body: Body::Upstream(body), offset, .. }) = connection {
+            let earlier = if offset - body.start < REAL_PROGRESS_BYTES { self.slow_connections } else { 0 };
+            self.slow_connections = earlier + usize::from(body.timer.is_too_slow());
+        }
         // A range has the main download to fall back on.
         let is_hopeless =
             !trouble.is_outage() || trouble.any(Cause::Loop) || (self.range_end.is_some() && !was_connected);
@@ -239,8 +259,8 @@ impl Download {
             return Err(trouble);
         };
         tracing::info!(digest = %self.order.digest, offset = self.position, error = %trouble, "resuming a download");
-        if self.fruitless_tries > 0 || self.position == 0 {
-            // This endpoint brought nothing, so the others go first.
+        if self.fruitless_tries > 0 || self.position == 0 || self.slow_connections > 0 {
+            // This endpoint brought little or nothing, so the others go first.
             let last = self.source.as_ref().and_then(Source::route);
             self.plan.routes.sort_by_key(|route| Some(route) == last);
         }

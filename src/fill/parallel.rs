@@ -8,11 +8,13 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use tokio::sync::watch;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::download::Download;
@@ -26,6 +28,8 @@ const MIN_BLOB_BYTES: u64 = 64 << 20;
 const HELPERS: usize = 4;
 /// Long enough to outweigh a request, short enough to keep readers fed.
 const SEGMENT_BYTES: Range<u64> = 8 << 20..32 << 20;
+/// A cache that is itself fetching the blob may hold a range back, while the open connection would go on.
+const FIRST_RANGE_WAIT: Duration = Duration::from_secs(1);
 
 struct Segment {
     range: Range<u64>,
@@ -67,7 +71,7 @@ pub async fn fetch(download: &mut Download, writer: Writer) -> (Writer, Result<(
     let lead = async {
         let _stop_helpers = crew.stop.drop_guard_ref();
         match pump(download.until(boundary), writer).await {
-            (writer, Ok(())) if crew.ranges_work().await => {
+            (writer, Ok(())) if timeout(FIRST_RANGE_WAIT, crew.ranges_work()).await == Ok(true) => {
                 download.seek(boundary);
                 let (writer, result) = crew.follow(writer).await;
                 download.seek(writer.length);

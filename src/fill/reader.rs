@@ -18,7 +18,7 @@ use crate::nearby::Source;
 use crate::oci::Hasher;
 use crate::store::read_chunk;
 use crate::task::blocking;
-use crate::upstream::Failures;
+use crate::upstream::{Cause, DemandGuard, Failures, Plan};
 use crate::zero_copy::Mappings;
 
 pub struct Reader {
@@ -29,18 +29,21 @@ pub struct Reader {
     attempt: Option<Arc<Attempt>>,
     pub origin: Origin,
     pub size: Option<u64>,
+    /// Its client has been given headers, though it is not open yet.
+    is_deferred: bool,
+    _demand: DemandGuard,
 }
 
 impl Reader {
     pub(super) fn new(fills: Arc<Fills>, fill: Arc<Fill>, joined: bool) -> Self {
-        fill.order.asked_for.store(true, std::sync::atomic::Ordering::Relaxed);
+        let _demand = fill.order.add_reader();
         let news = fill.progress.subscribe();
         let origin = match (joined, &news.borrow().end) {
             (false, _) => Origin::Downloaded,
             (true, Some(End::Verified)) => Origin::Held,
             (true, _) => Origin::Joined,
         };
-        Self { fills, fill, news, attempt: None, origin, size: None }
+        Self { fills, fill, news, attempt: None, origin, size: None, is_deferred: false, _demand }
     }
 
     /// Waits until there is something to promise a client. With `needs_size`, a blob of unknown
@@ -77,6 +80,32 @@ impl Reader {
             self.attempt = progress.attempt;
             return Ok(());
         }
+    }
+
+    /// Promises a blob of `size`, and leaves the opening to the first read.
+    pub fn defer(&mut self, size: Option<u64>) {
+        (self.size, self.is_deferred) = (size, true);
+    }
+
+    async fn open_as_promised(&mut self) -> io::Result<()> {
+        let promised = self.size;
+        self.open(promised.is_some()).await.map_err(io::Error::other)?;
+        if promised.is_some() && self.size != promised {
+            return Err(io::Error::other("the blob does not have the size that its manifest gave"));
+        }
+        (self.size, self.is_deferred) = (promised, false);
+        Ok(())
+    }
+
+    /// Whether the fill that this joined failed for a reason that would not hold for a new one under `plan`.
+    pub fn is_worth_restarting(&self, plan: &Plan, failures: &Failures) -> bool {
+        failures.any(Cause::Preempted) || self.fill.order.plan.routes != plan.routes
+    }
+
+    /// Whether the fill has found somewhere to get the bytes.
+    pub fn has_begun(&self) -> impl Fn() -> bool + use<> {
+        let fill = self.fill.clone();
+        move || fill.progress.borrow().attempt.is_some()
     }
 
     pub fn source(&self) -> Option<&Source> {
@@ -145,6 +174,9 @@ struct Cursor {
 
 impl Cursor {
     async fn next(&mut self) -> io::Result<Option<Bytes>> {
+        if self.reader.is_deferred {
+            Box::pin(self.reader.open_as_promised()).await?;
+        }
         while let Some(mut chunk) = self.next_unverified().await? {
             self.range.start += chunk.len() as u64;
             if let Some(held_back) = self.last_byte.take() {

@@ -2,9 +2,16 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+use url::Url;
+
 use super::doubts::Doubt;
 use super::{Fills, Order};
-use crate::upstream::{BlobBody, Cause, Failure, Visit};
+use crate::resolve::Route;
+use crate::upstream::{BlobBody, BlobRequest, Cause, Failure, Visit};
+
+/// Where an endpoint last redirected a download. Its ranges share this, and so spare the registry a request each.
+pub type RedirectTarget = Arc<Mutex<Option<(Route, Url)>>>;
 
 #[derive(Clone)]
 pub struct Request {
@@ -14,6 +21,7 @@ pub struct Request {
     pub range_end: Option<u64>,
     pub size: Option<u64>,
     pub decoding: Option<bool>,
+    pub redirect_target: RedirectTarget,
 }
 
 impl Request {
@@ -26,18 +34,25 @@ impl Request {
         };
         // Offsets into compressed bytes are no use.
         let offset = if decode == Some(true) { 0 } else { self.position };
+        let known = self.redirect_target.lock().clone();
+        let known = known.filter(|(route, _)| self.range_end.is_some() && *route == visit.route);
+        let blob = BlobRequest {
+            digest: &order.digest,
+            demand: &order.demand,
+            redirect_target: known.map(|it| it.1),
+        };
         let mut body = match self.range_end {
-            None => visit.blob(&order.digest, offset, self.size.or(order.described_size)).await?,
+            None => visit.blob(&blob, offset, self.size.or(order.described_size)).await?,
             Some(end) => {
-                let body = visit
-                    .blob_range(&order.digest, offset, Some(end))
-                    .await?
-                    .filter(|body| body.start == offset);
+                let body =
+                    visit.blob_range(&blob, offset, Some(end)).await?.filter(|body| body.start == offset);
                 body.ok_or_else(|| {
                     Failure::new(Cause::Rejected, &visit.route.endpoint, "it does not serve ranges")
                 })?
             }
         };
+        *self.redirect_target.lock() =
+            body.redirect_target(&order.digest).map(|url| (visit.route.clone(), url));
         // A server that compresses on the fly cannot know the length, or gives another than the manifest's.
         let seems_compressed =
             body.size.is_none_or(|size| order.described_size.is_some_and(|described| described != size));

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt};
 use rustls::ServerConfig;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::members::Subject;
 use super::tree::{Asker, Trees};
@@ -149,8 +149,19 @@ impl Answers {
                 return out.say(Answer::Follow(relay)).await;
             }
         }
-        out.blob = Some(key);
-        let blob = out.while_waiting(asked.open_blob(found, &digest)).await??;
+        out.blob = Some(key.clone());
+        let is_cut_off = asked.is_cut_off(&found);
+        let cut_off = async {
+            sleep(HEARTBEAT).await;
+            while self.peers.heard_of(&key).is_some() || !is_cut_off() {
+                sleep(HEARTBEAT).await;
+            }
+        };
+        let blob = tokio::select! {
+            biased;
+            opened = out.while_waiting(asked.open_blob(found, &digest)) => opened??,
+            () = cut_off => return Err(Stop::because("its endpoints are down")),
+        };
         if blob.size.is_some_and(|size| offset > size) {
             return Err(Stop::because("the blob ends before that offset"));
         }

@@ -9,7 +9,7 @@ use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::feed::{Feed, Opened};
 use super::link::Trouble;
@@ -107,13 +107,22 @@ impl BlobSearch {
         self.pending = JoinSet::new();
         let quest = self.quest.clone();
         let peers = &quest.peers;
+        let give_up = Instant::now() + 2 * peers.upstream_timeout;
         while self.owners_left > 0 {
             let Some(owner) = peers.members.above(&quest.subject).into_iter().find(|&it| quest.claim(it))
             else {
                 return self.ask_next_in_rank(offset).await;
             };
             self.pending.spawn(quest.clone().ask(owner, offset, true));
-            match timeout(peers.patience(), self.pending.join_next()).await {
+            // An owner that cannot reach the upstream says so. One that waits for slow headers gets all its time.
+            let time_left = give_up.saturating_duration_since(Instant::now());
+            let limit = if self.owners_left == MAX_FRUITLESS_OWNERS {
+                time_left
+            } else {
+                peers.patience().min(time_left)
+            };
+            match timeout(limit, self.pending.join_next()).await {
+                Err(_) if limit == time_left => self.owners_left = 0,
                 Ok(Some(Ok(Ok(offer)))) => return Some(offer),
                 Ok(Some(Ok(Err(Trouble::Silent)))) => peers.call_roll(&quest.subject).await,
                 Ok(Some(Ok(Err(Trouble::Broken(_) | Trouble::Circular)))) => {}

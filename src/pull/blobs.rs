@@ -8,14 +8,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
+use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{Call, Outcome, PullError, Puller};
 use crate::fill::{Order, Origin, Reader};
-use crate::nearby::{Source, unless_out};
 use crate::oci::{Digest, MAX_BLOB_BYTES, RemoteName, Repository};
-use crate::resolve::{ChosenBy, Remote, Target};
+use crate::resolve::{Remote, Target};
 use crate::store::{Store, StoredBlob, read_chunk};
-use crate::upstream::{Need, Plan, Visit};
+use crate::upstream::Plan;
 use crate::zero_copy::Mappings;
 
 /// What a client wants of a blob.
@@ -100,6 +100,7 @@ impl Puller {
         intent: Intent,
     ) -> Result<Blob, PullError> {
         let (target, key) = (self.resolve(call)?, digest.clone());
+        call.start_header_clock();
         if let (Target::Local(repository), Some(_)) = (&target, self.bucket()) {
             let found = Box::pin(self.pushed_blob(call, repository, digest, intent)).await?;
             return found.ok_or_else(|| not_in(repository, digest));
@@ -134,7 +135,10 @@ impl Puller {
                 if let Some(blob) = Box::pin(self.blob_in_journal(call, &remote, digest, intent)).await? {
                     return Ok(blob);
                 }
-                admitted?;
+                admitted.map_err(|refusal| match intent.is_head && self.may_be_pushing_to(&remote) {
+                    true => PullError::Unknown(refusal.to_string()),
+                    false => refusal.into(),
+                })?;
                 Box::pin(self.missing_blob(call, &remote, digest, intent)).await
             }
         }
@@ -157,36 +161,13 @@ impl Puller {
         {
             return Ok(Blob { size, source: BlobSource::Elsewhere });
         }
-        if intent.is_head && !self.policy.offline {
-            let size = match self.fills.size(name, digest) {
-                Some(size) => Some(size),
-                // Clients ask this before each upload, and a push must not wait for the upstream.
-                None if remote.chosen_by == ChosenBy::Default => Some(
-                    self.described_size(name, digest)
-                        .ok_or_else(|| PullError::Unknown(format!("{digest} is not known here")))?,
-                ),
-                None => self.upstream_size(call, &self.plan(name, &call.via)?, digest).await?,
-            };
-            if size.is_some() {
-                return Ok(Blob { size, source: BlobSource::Elsewhere });
-            }
+        if intent.is_head
+            && !self.policy.offline
+            && let size @ Some(_) = self.blob_size(call, remote, digest).await?
+        {
+            return Ok(Blob { size, source: BlobSource::Elsewhere });
         }
         self.fetch_blob(call, name, digest, intent).await
-    }
-
-    /// `None` if it takes a download to tell.
-    async fn upstream_size(
-        &self,
-        call: &mut Call,
-        plan: &Plan,
-        digest: &Digest,
-    ) -> Result<Option<u64>, PullError> {
-        let ask = |visit: Visit| async move { visit.blob_size(digest).await };
-        let asking = self.upstreams.first_success(plan, Need::Miss, ask);
-        let answer = unless_out(asking, self.fills.nearby.is_some());
-        let Some((size, route)) = self.within_patience(plan, answer).await? else { return Ok(None) };
-        call.trace.source = Some(Source::Upstream(route));
-        Ok(size)
     }
 
     /// Reads a blob of an upstream repository, behind its fill.
@@ -222,16 +203,29 @@ impl Puller {
         intent: Intent,
     ) -> Result<Blob, PullError> {
         let described_size = self.described_size(name, digest);
-        let order = Order {
-            name: name.clone(),
-            digest: digest.clone(),
-            plan: plan.clone(),
-            described_size,
-            asked_for: true.into(),
+        let follow = || {
+            let order = Order::new(name, digest, plan.clone(), described_size);
+            self.fills.read(order).map_err(|_| PullError::Busy)
         };
-        let mut reader = self.fills.read(order).map_err(|_| PullError::Busy)?;
+        let (mut reader, began) = (follow()?, Instant::now());
         self.prefetch_layers_after(name, digest, &call.via, intent);
-        self.within_patience(&plan, reader.open(intent.needs_size)).await?;
+        self.link_for_others(name, digest);
+        let limit = self.wait_limit(call);
+        let mut opened = timeout(limit, reader.open(intent.needs_size)).await;
+        if matches!(&opened, Ok(Err(failures)) if reader.is_worth_restarting(&plan, failures)) {
+            reader = follow()?;
+            opened = timeout_at(began + limit, reader.open(intent.needs_size)).await;
+        }
+        // An upstream that is alive has been given longer than a client waits for headers, but not for a body.
+        let size = described_size.filter(|&size| size > 0);
+        let may_defer = limit + Duration::from_secs(1) < self.upstreams.client_patience()
+            && (size.is_some() || !intent.needs_size)
+            && self.upstreams.has_had_contact_since(&plan, began);
+        match opened {
+            Ok(opened) => opened?,
+            Err(_) if may_defer => reader.defer(size),
+            Err(_) => return Err(plan.unanswered(limit).into()),
+        }
         call.trace.source = reader.source().cloned();
         call.trace.outcome = Some(match reader.origin {
             Origin::Downloaded => Outcome::Miss,
@@ -250,15 +244,6 @@ impl Puller {
             .flat_map(|manifest| manifest.blobs())
             .find(|part| part.digest == *digest && !part.foreign)?;
         Some(part.size).filter(|&size| size <= MAX_BLOB_BYTES && (size > 0 || digest.matches(b"")))
-    }
-
-    /// Whether a HEAD for a blob that is not held could have said 200.
-    pub fn may_have_vouched_for(&self, remote: &Remote, digest: &Digest) -> bool {
-        // Another replica may have answered it.
-        self.policy.offline
-            || self.bucket().is_some()
-            || remote.chosen_by != ChosenBy::Default
-            || self.described_size(&remote.name, digest).is_some()
     }
 
     /// Stops telling clients that they need not push this.

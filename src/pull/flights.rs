@@ -9,15 +9,27 @@ use tokio::sync::{Semaphore, watch};
 use tokio::time::Instant;
 
 use super::PullError;
-use crate::upstream::{Cause, Failure, Failures};
+use crate::oci::RemoteName;
+use crate::resolve::Route;
+use crate::upstream::{Cause, Failure, Failures, Plan};
 
 /// Each may hold a connection and a document.
 const MAX_FLIGHTS: usize = 1024;
 
 type Answer<V> = Option<Result<V, Failures>>;
 
+/// It holds the routes, so that no request joins a fetch that began under an earlier configuration.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct FlightKey<K>(RemoteName, Vec<Route>, K);
+
+impl<K> FlightKey<K> {
+    pub fn new(name: &RemoteName, plan: &Plan, wanted: K) -> Self {
+        Self(name.clone(), plan.routes.clone(), wanted)
+    }
+}
+
 pub struct Flights<K, V> {
-    running: Arc<DashMap<K, Flight<V>>>,
+    running: Arc<DashMap<FlightKey<K>, Flight<V>>>,
     slots: Arc<Semaphore>,
 }
 
@@ -40,7 +52,7 @@ where
     V: Clone + Send + Sync + 'static,
 {
     /// Joins the flight for `key` if it is younger than `max_age`, and else starts `fetch` as a new one.
-    pub fn join<F>(&self, key: K, max_age: Duration, fetch: F) -> Result<Flight<V>, PullError>
+    pub fn join<F>(&self, key: FlightKey<K>, max_age: Duration, fetch: F) -> Result<Flight<V>, PullError>
     where
         F: Future<Output = Result<V, Failures>> + Send + 'static,
     {

@@ -81,9 +81,22 @@ impl ForPeer<'_> {
             Err(_) if may_begin => {}
             found => return found,
         }
-        let (name, digest, plan) = (self.name.clone(), digest.clone(), self.plan()?);
-        let order = Order { name, digest, plan, described_size, asked_for: true.into() };
+        let order = Order::new(&self.name, digest, self.plan()?, described_size);
         self.puller.fills.read(order).map(Blob::from).map_err(|_| PullError::Busy)
+    }
+
+    /// Tells whether what was found is still waiting for endpoints that have all turned out to be down.
+    pub fn is_cut_off(&self, found: &Blob) -> impl Fn() -> bool + use<> {
+        let (upstreams, plan) =
+            (self.puller.upstreams.clone(), self.puller.plan(&self.name, &self.call.via).ok());
+        let has_begun =
+            if let BlobSource::Filling(reader) = &found.source { Some(reader.has_begun()) } else { None };
+        move || {
+            has_begun
+                .as_ref()
+                .zip(plan.as_ref())
+                .is_some_and(|(has_begun, plan)| !has_begun() && upstreams.are_all_down(plan))
+        }
     }
 
     /// Waits until what was found can be read.

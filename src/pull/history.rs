@@ -1,21 +1,31 @@
 //! Which of the clients' requests go into the store's record of pulls and misses.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Call, Outcome, Puller};
-use crate::oci::{Digest, ImageName, Reference, Tag};
+use crate::oci::{Digest, ImageName, Manifest, Reference, Tag};
 use crate::resolve::{ChosenBy, Target};
 
 impl Puller {
     /// Records how a client's request for a manifest ended. Never waits.
-    pub fn note_manifest(&self, call: &Call, reference: &Reference, is_head: bool, given: Option<&Digest>) {
+    pub fn note_manifest(
+        self: &Arc<Self>,
+        call: &Call,
+        reference: &Reference,
+        is_head: bool,
+        given: Option<&Arc<Manifest>>,
+    ) {
         let Some(Target::Remote(remote)) = &call.trace.target else { return };
         let history = self.store.history();
         let image = ImageName { name: remote.name.clone(), reference: reference.clone() };
         let is_referrers_tag = |subject| *reference == Reference::Tag(Tag::for_referrers_of(&subject));
         match given {
             Some(_) if call.trace.outcome == Some(Outcome::Local) => drop(history.forget_miss(&image)),
-            Some(digest) => history.note_pull(image, digest),
+            Some(manifest) => {
+                history.note_pull(image, &manifest.digest);
+                self.link_skipped_parts(&remote.name, manifest, &call.via);
+            }
             // Clients ask these before a push, and to learn that there are no referrers.
             None if is_head && remote.chosen_by == ChosenBy::Default => {}
             None if image.attached_to().is_some_and(is_referrers_tag) => {}

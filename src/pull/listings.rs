@@ -1,4 +1,4 @@
-//! Tag lists and referrers.
+//! Tag lists.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,13 +7,12 @@ use quick_cache::Weighter;
 use quick_cache::sync::Cache;
 use tokio::time::{Instant, timeout};
 
-use super::flights::Flights;
+use super::flights::{FlightKey, Flights};
 use super::{Call, Outcome, PullError, Puller};
 use crate::nearby::Source;
-use crate::oci::{Digest, Index, RemoteName, Tag};
+use crate::oci::{RemoteName, Tag};
 use crate::resolve::{Route, Target};
-use crate::store::Pointer;
-use crate::upstream::{CHECK_DEADLINE, Failures, Need, Plan, Visit};
+use crate::upstream::{CHECK_DEADLINE, Failures, Need, Plan, Subject, Visit};
 
 /// The upstream's pages are gathered once for a client that pages through them within this time.
 const PAGING_TIME: Duration = Duration::from_secs(60);
@@ -24,15 +23,15 @@ type TagList = Arc<[Tag]>;
 #[derive(Clone)]
 struct BySize;
 
-impl Weighter<RemoteName, (Instant, TagList)> for BySize {
-    fn weight(&self, _: &RemoteName, (_, tags): &(Instant, TagList)) -> u64 {
+impl Weighter<FlightKey<()>, (Instant, TagList)> for BySize {
+    fn weight(&self, _: &FlightKey<()>, (_, tags): &(Instant, TagList)) -> u64 {
         tags.iter().map(|tag| tag.as_str().len() as u64 + 48).sum::<u64>() + 1024
     }
 }
 
 pub struct TagLists {
-    fetches: Flights<RemoteName, (TagList, Route)>,
-    being_paged: Cache<RemoteName, (Instant, TagList), BySize>,
+    fetches: Flights<(), (TagList, Route)>,
+    being_paged: Cache<FlightKey<()>, (Instant, TagList), BySize>,
 }
 
 impl Default for TagLists {
@@ -74,11 +73,11 @@ impl Puller {
             return Ok(merged(&[], &kept).into());
         }
         self.admit(&name)?;
-        if let Some((_, tags)) = self
-            .tag_lists
-            .being_paged
-            .get(&name)
-            .filter(|(when, _)| is_next_page && when.elapsed() < PAGING_TIME)
+        call.start_header_clock();
+        if is_next_page
+            && let Ok(plan) = self.plan(&name, &call.via)
+            && let Some((when, tags)) = self.tag_lists.being_paged.get(&FlightKey::new(&name, &plan, ()))
+            && when.elapsed() < PAGING_TIME
         {
             call.trace.outcome = Some(Outcome::Hit);
             return Ok(tags);
@@ -121,8 +120,11 @@ impl Puller {
     ) -> Result<TagList, PullError> {
         let plan = self.plan(name, &call.via)?;
         let fetch = self.clone().fetch_tags(plan.clone(), name.clone());
-        let mut flight =
-            self.tag_lists.fetches.join(name.clone(), self.upstreams.client_patience(), fetch)?;
+        let mut flight = self.tag_lists.fetches.join(
+            FlightKey::new(name, &plan, ()),
+            self.upstreams.client_patience(),
+            fetch,
+        )?;
         // A long list takes many round trips, so only silence is a reason to give the few tags held.
         if has_fallback
             && timeout(CHECK_DEADLINE, flight.answer()).await.is_err()
@@ -130,7 +132,7 @@ impl Puller {
         {
             return Err(plan.unanswered(CHECK_DEADLINE).into());
         }
-        let (tags, route) = self.within_patience(&plan, flight.answer()).await?;
+        let (tags, route) = self.within_patience(call, &plan, flight.answer()).await?;
         call.trace.outcome = Some(Outcome::of_fetch(flight.joined));
         call.trace.source = Some(Source::Upstream(route));
         Ok(tags)
@@ -138,39 +140,9 @@ impl Puller {
 
     async fn fetch_tags(self: Arc<Self>, plan: Plan, name: RemoteName) -> Result<(TagList, Route), Failures> {
         let list = |visit: Visit| async move { visit.tags().await };
-        let (tags, route) = self.upstreams.first_success(&plan, Need::Miss, list).await?;
-        let tags = TagList::from(merged(&tags, &self.store.kept().tags(&name)));
-        self.tag_lists.being_paged.insert(name, (Instant::now(), tags.clone()));
-        Ok((tags, route))
-    }
-
-    pub async fn referrers(self: &Arc<Self>, call: &mut Call, subject: &Digest) -> Result<Index, PullError> {
-        let name = match self.resolve(call)? {
-            Target::Remote(remote) => remote.name,
-            Target::Local(repository) => {
-                call.trace.outcome = Some(Outcome::Local);
-                return Ok(Index { manifests: self.pushed_referrers(&repository, subject).await? });
-            }
-        };
-        let kept = self.store.kept().referrers(&name, subject);
-        if !kept.is_empty() && self.permits(&name) {
-            call.trace.outcome = Some(Outcome::Hit);
-            return Ok(Index { manifests: kept });
-        }
-        self.admit(&name)?;
-        match self.by_pointer(call, &name, Pointer::Referrers(subject.clone()), false).await {
-            Ok(index) => Ok(serde_json::from_slice(&index.bytes).map_err(std::io::Error::other)?),
-            Err(PullError::Offline(name)) => {
-                for repository in self.pushed_stand_ins(&name) {
-                    let manifests = self.pushed_referrers(&repository, subject).await?;
-                    if !manifests.is_empty() {
-                        call.trace.outcome = Some(Outcome::Local);
-                        return Ok(Index { manifests });
-                    }
-                }
-                Err(self.offline_miss(name).await)
-            }
-            Err(error) => Err(error),
-        }
+        let found = self.upstreams.list(&plan, Need::Miss, &Subject::tags(), list).await?;
+        let tags = TagList::from(merged(&found.entries, &self.store.kept().tags(&name)));
+        self.tag_lists.being_paged.insert(FlightKey::new(&name, &plan, ()), (Instant::now(), tags.clone()));
+        Ok((tags, found.route))
     }
 }

@@ -5,18 +5,18 @@ use std::sync::Arc;
 use futures_util::future::Either;
 use tokio::time::timeout;
 
-use super::flights::Flight;
+use super::flights::{Flight, FlightKey};
 use super::{Call, Outcome, PullError, Puller};
 use crate::nearby::{Content, Source, When, upstream_or};
 use crate::oci::{Digest, Manifest, Reference, RemoteName};
 use crate::resolve::{ChosenBy, Remote, Target};
 use crate::store::Pointer;
-use crate::upstream::{CHECK_DEADLINE, Cause, Failures, Need, Plan, Visit};
+use crate::upstream::{CHECK_DEADLINE, Cause, Failures, Need, Plan, Subject, Visit};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Wanted {
-    Digest(RemoteName, Digest),
-    Pointer(RemoteName, Pointer),
+    Digest(Digest),
+    Pointer(Pointer),
 }
 
 #[derive(Clone)]
@@ -69,6 +69,7 @@ impl Puller {
         reference: Reference,
         is_head: bool,
     ) -> Result<Arc<Manifest>, PullError> {
+        call.start_header_clock();
         let remote = match target {
             Target::Remote(remote) => remote,
             Target::Local(repository) => {
@@ -141,10 +142,19 @@ impl Puller {
             return Ok(manifest);
         }
         let plan = self.plan(name, &call.via)?;
-        let fetch = self.clone().fetch_by_digest(plan.clone(), name.clone(), digest.clone());
-        let wanted = Wanted::Digest(name.clone(), digest.clone());
-        let flight = self.manifest_fetches.join(wanted, self.upstreams.client_patience(), fetch)?;
+        let flight = self.fetch_manifest(&plan, name, digest)?;
         self.await_miss(call, &plan, flight, is_probe).await
+    }
+
+    pub(super) fn fetch_manifest(
+        self: &Arc<Self>,
+        plan: &Plan,
+        name: &RemoteName,
+        digest: &Digest,
+    ) -> Result<Flight<Fetched>, PullError> {
+        let fetch = self.clone().fetch_by_digest(plan.clone(), name.clone(), digest.clone());
+        let wanted = FlightKey::new(name, plan, Wanted::Digest(digest.clone()));
+        self.manifest_fetches.join(wanted, self.upstreams.client_patience(), fetch)
     }
 
     async fn fetch_by_digest(
@@ -159,7 +169,8 @@ impl Puller {
         let answer = match nearby(When::BeforeUpstream).await {
             Some(found) => Either::Right(found),
             None => {
-                let upstream = self.upstreams.first_success(&plan, Need::Miss, get);
+                let subject = Subject::manifest(reference);
+                let upstream = self.upstreams.first_success(&plan, Need::Miss, &subject, get);
                 upstream_or(upstream, nearby(When::InOutage)).await?
             }
         };
@@ -179,6 +190,7 @@ impl Puller {
         }
         self.prefetch_config(plan, name, &fetched.manifest);
         saved.await;
+        self.link_for_others(name, &fetched.manifest.digest);
     }
 
     pub(super) async fn await_miss(
@@ -205,7 +217,7 @@ impl Puller {
                 }
             }
         };
-        let fetched = self.within_patience(plan, answer).await?;
+        let fetched = self.within_patience(call, plan, answer).await?;
         if fetched.is_stale {
             let trouble =
                 format!("the upstream did not confirm it, so this is the copy of {}", fetched.source.label());

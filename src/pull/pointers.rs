@@ -6,15 +6,16 @@ use std::time::Instant;
 use futures_util::future::Either;
 use tokio::time::timeout_at;
 
+use super::flights::FlightKey;
 use super::held::HeldTag;
 use super::manifests::{Fetched, Wanted};
 use super::{Call, Outcome, PullError, Puller};
 use crate::clock::seconds_now;
 use crate::nearby::{Place, Source, Tagged, When, upstream_or};
-use crate::oci::{Algorithm, Digest, INDEX, Manifest, Reference, RemoteName, Repository, Tag};
+use crate::oci::{Manifest, Reference, RemoteName, Repository, Tag};
 use crate::resolve::Route;
 use crate::store::{Pointer, TagRecord};
-use crate::upstream::{CHECK_DEADLINE, Cause, Failure, Failures, Need, Plan, Visit};
+use crate::upstream::{CHECK_DEADLINE, Cause, Failure, Failures, Need, Plan, Subject, Visit};
 
 /// A manifest from the upstream, and whether it had to be fetched.
 type Answer = (Arc<Manifest>, bool);
@@ -52,9 +53,11 @@ impl Puller {
             return Ok(manifest);
         }
         let plan = self.plan(name, &call.via)?;
-        let wanted = Wanted::Pointer(name.clone(), pointer.clone());
+        let wanted = FlightKey::new(name, &plan, Wanted::Pointer(pointer.clone()));
         let detour = self.fills.nearby.as_ref().map(|nearby| nearby.check_delay(name, &pointer));
-        let deadline = CHECK_DEADLINE + detour.unwrap_or_default();
+        let max_age = CHECK_DEADLINE + detour.unwrap_or_default();
+        let deadline =
+            self.upstreams.check_deadline(&plan, &subject_of(&pointer)) + detour.unwrap_or_default();
         let tag = held.as_ref().map(|(tag, _)| tag.clone());
         let check = Check { plan: plan.clone(), name: name.clone(), pointer, rewritten, held: tag };
         let check = self.clone().check(check);
@@ -63,7 +66,7 @@ impl Puller {
             return self.await_miss(call, &plan, flight, is_probe).await;
         };
 
-        let trouble = match self.manifest_fetches.join(wanted, deadline, check) {
+        let trouble = match self.manifest_fetches.join(wanted, max_age, check) {
             Err(busy) => busy,
             Ok(mut flight) => match timeout_at(flight.began + deadline, flight.answer()).await {
                 Ok(Ok(fetched)) => {
@@ -182,16 +185,21 @@ impl Puller {
 
     async fn ask_upstream(&self, check: &Check) -> Result<(Answer, Route), Failures> {
         let Check { plan, name, pointer, held, .. } = check;
+        let tag = match pointer {
+            Pointer::Tag(tag) => tag,
+            Pointer::Referrers(subject) => {
+                let cached = held.as_ref().map(|held| &held.record.digest);
+                let (list, route) = self.fetch_referrers(plan, name, subject, cached).await?;
+                let unchanged = self.held.manifest(name, &list.digest).await;
+                return Ok((unchanged.map_or((Arc::new(list), true), |list| (list, false)), route));
+            }
+        };
         // In a repository that we know nothing of, a HEAD could only be followed by a GET.
         let key = name.clone();
         let may_be_held = held.is_some() || self.store.run(move |store| store.has_held_tags(&key)).await;
-        let ask = |visit: Visit| async {
-            match pointer {
-                Pointer::Tag(tag) => self.ask_for_tag(visit, name, tag, may_be_held).await,
-                Pointer::Referrers(subject) => self.ask_for_referrers(visit, name, subject).await,
-            }
-        };
-        self.upstreams.first_success(plan, if held.is_some() { Need::Check } else { Need::Miss }, ask).await
+        let ask = |visit: Visit| self.ask_for_tag(visit, name, tag, may_be_held);
+        let need = if held.is_some() { Need::Check } else { Need::Miss };
+        self.upstreams.first_success(plan, need, &subject_of(pointer), ask).await
     }
 
     async fn ask_for_tag(
@@ -213,23 +221,12 @@ impl Puller {
         }
         visit.manifest(&Reference::Tag(tag.clone())).await.map(|manifest| (Arc::new(manifest), true))
     }
+}
 
-    /// The list is itself an index, so it is held as any other.
-    async fn ask_for_referrers(
-        &self,
-        visit: Visit,
-        name: &RemoteName,
-        subject: &Digest,
-    ) -> Result<Answer, Failure> {
-        let bytes = visit.referrers(subject).await?.to_bytes();
-        let digest = Digest::of(Algorithm::Sha256, &bytes);
-        if let Some(unchanged) = self.held.manifest(name, &digest).await {
-            return Ok((unchanged, false));
-        }
-        let index = Manifest::parse(bytes, digest, Some(INDEX));
-        index
-            .map(|index| (Arc::new(index), true))
-            .map_err(|error| Failure::new(Cause::Nonsense, &visit.route.endpoint, error))
+fn subject_of(pointer: &Pointer) -> Subject {
+    match pointer {
+        Pointer::Tag(tag) => Subject::manifest(tag),
+        Pointer::Referrers(subject) => Subject::referrers(subject),
     }
 }
 

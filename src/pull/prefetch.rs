@@ -16,7 +16,7 @@ use crate::upstream::Plan;
 const MAX_RUNNING: usize = 16;
 const MAX_WAITING_IMAGES: usize = 256;
 /// A client that has had a manifest for longer than this is not pulling its image.
-const PULL_TIME: Duration = Duration::from_secs(600);
+pub const PULL_TIME: Duration = Duration::from_secs(600);
 /// A blob is considered at most once in this time, so that hits stay cheap.
 const RECONSIDER_AFTER: Duration = Duration::from_secs(5);
 /// An image's config is a few kilobytes. An artifact's could be anything.
@@ -97,7 +97,7 @@ impl Puller {
         }
     }
 
-    async fn start_in_order(&self, plan: Plan, name: RemoteName, mut parts: Vec<Part>) {
+    async fn start_in_order(self: &Arc<Self>, plan: Plan, name: RemoteName, mut parts: Vec<Part>) {
         let key = name.clone();
         let lacking = self.store.run(move |store| {
             parts.retain(|part| !store.holds(&key, &part.digest));
@@ -107,17 +107,11 @@ impl Puller {
             // The fill starts only once it may run. Until then, a client that asks starts its own at once.
             let Ok(turn) = self.prefetcher.running.clone().acquire_owned().await else { return };
             let described_size = self.described_size(&name, &part.digest);
-            let order = Order {
-                name: name.clone(),
-                digest: part.digest,
-                plan: plan.clone(),
-                described_size,
-                asked_for: false.into(),
-            };
-            let key = (name.clone(), order.digest.clone());
+            let order = Order::new(&name, &part.digest, plan.clone(), described_size);
             let Ok((fill, joined)) = self.fills.join(order) else { return };
             if !joined {
-                self.prefetcher.unclaimed.insert(key, ());
+                self.link_for_others(&name, &part.digest);
+                self.prefetcher.unclaimed.insert((name.clone(), part.digest), ());
             }
             tokio::spawn(async move {
                 fill.retired().await;

@@ -12,7 +12,9 @@ use crate::oci::{Digest, Manifest, RemoteName};
 
 const MAX_REPOSITORIES: usize = 1024;
 const MAX_MANIFESTS_PER_REPOSITORY: usize = 32;
-const MAX_WITHDRAWN: usize = 4096;
+const MAX_BLOBS: usize = 4096;
+/// Long enough for the layers of one push.
+const DENIAL_MEMORY: Duration = Duration::from_secs(30);
 
 type Served = Arc<Mutex<VecDeque<(Digest, Instant)>>>;
 
@@ -20,11 +22,20 @@ pub struct Recent {
     served: Cache<RemoteName, Served>,
     /// Content that a push relied on and that could not be had.
     withdrawn: Cache<(RemoteName, Digest), ()>,
+    /// Blobs that a HEAD found upstream, and that a push may therefore leave out.
+    reported: Cache<(RemoteName, Digest), ()>,
+    /// Repositories that the upstream denied to such a HEAD, as Docker Hub does for names that it does not know.
+    denied: Cache<RemoteName, Instant>,
 }
 
 impl Default for Recent {
     fn default() -> Self {
-        Self { served: Cache::new(MAX_REPOSITORIES), withdrawn: Cache::new(MAX_WITHDRAWN) }
+        Self {
+            served: Cache::new(MAX_REPOSITORIES),
+            withdrawn: Cache::new(MAX_BLOBS),
+            reported: Cache::new(MAX_BLOBS),
+            denied: Cache::new(MAX_REPOSITORIES),
+        }
     }
 }
 
@@ -48,6 +59,26 @@ impl Recent {
             .filter(|(_, when)| when.elapsed() < within)
             .map(|(digest, _)| digest.clone())
             .collect()
+    }
+
+    pub fn has_served(&self, name: &RemoteName) -> bool {
+        self.served.contains_key(name)
+    }
+
+    pub fn note_denied(&self, name: &RemoteName) {
+        self.denied.insert(name.clone(), Instant::now());
+    }
+
+    pub fn was_denied(&self, name: &RemoteName) -> bool {
+        self.denied.get(name).is_some_and(|when| when.elapsed() < DENIAL_MEMORY) && !self.has_served(name)
+    }
+
+    pub fn note_reported(&self, name: &RemoteName, digest: &Digest) {
+        self.reported.insert((name.clone(), digest.clone()), ());
+    }
+
+    pub fn was_reported(&self, name: &RemoteName, digest: &Digest) -> bool {
+        self.reported.contains_key(&(name.clone(), digest.clone()))
     }
 
     pub fn withdraw(&self, name: &RemoteName, digest: &Digest) {

@@ -30,6 +30,8 @@ pub enum Cause {
     Nonsense,
     /// pullgate is at one of its own limits.
     Crowded,
+    /// Nobody was waiting for the download, and its connection was needed for another.
+    Preempted,
     /// The endpoint is this process.
     Loop,
 }
@@ -40,6 +42,7 @@ impl Cause {
         matches!(self, Self::NotFound | Self::Denied | Self::LoginRefused | Self::Guarded | Self::Unsupported)
     }
 
+    /// Whether the whole endpoint may be down. One such failure does not prove it.
     pub fn is_endpoint_down(self) -> bool {
         matches!(self, Self::Broken | Self::Silent | Self::Nonsense)
     }
@@ -49,13 +52,27 @@ impl Cause {
 pub struct Failure {
     pub cause: Cause,
     pub status: Option<StatusCode>,
+    /// The wait that the reply asked for.
+    pub retry_after: Option<Duration>,
+    /// False if the request was held back here.
+    pub was_sent: bool,
     /// What was asked and what came of it. Holds no secret.
     message: String,
 }
 
 impl Failure {
     pub fn new(cause: Cause, subject: impl fmt::Display, result: impl fmt::Display) -> Self {
-        Self { cause, status: None, message: format!("{subject}: {result}") }
+        Self {
+            cause,
+            status: None,
+            retry_after: None,
+            was_sent: true,
+            message: format!("{subject}: {result}"),
+        }
+    }
+
+    pub fn unsent(self) -> Self {
+        Self { was_sent: false, ..self }
     }
 
     pub fn at(url: &Url, cause: Cause, result: impl fmt::Display) -> Self {
@@ -104,6 +121,14 @@ impl Failures {
     /// Whether some endpoint might have had it.
     pub fn is_outage(&self) -> bool {
         self.0.iter().any(|failure| !failure.cause.is_verdict())
+    }
+
+    /// Whether a client is told that there is no such thing. `by_default` says that its request named no
+    /// registry: Docker Hub answers 401 for a repository that does not exist.
+    pub fn means_not_found(&self, by_default: bool) -> bool {
+        !self.is_outage()
+            && !self.any(Cause::Unsupported)
+            && (self.any(Cause::NotFound) || (by_default && !self.any(Cause::LoginRefused)))
     }
 
     /// How long until an endpoint that asked us to wait may be asked again.

@@ -1,45 +1,52 @@
-//! What is known about one endpoint: whether it is up, and its habits.
+//! What is known about one endpoint: whether it is up, which requests fail there, and its habits.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use http::StatusCode;
 use parking_lot::Mutex;
 use quick_cache::sync::Cache;
-use tokio::sync::{MutexGuard, Semaphore};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, sleep_until};
 use url::{Origin, Url};
 
+use super::failover::RETRY_PAUSE;
 use super::failure::{Cause, Failure};
+use super::incidents::{Incidents, Kind, REPOSITORIES_FOR_REGISTRY, Scope, Subject};
+use super::rate_limits::RateLimits;
+use super::slots::Slots;
 use super::transport::Request;
 use super::visit::Visit;
-use super::{CHECK_DEADLINE, Need, reply};
+use super::{CHECK_DEADLINE, Need, PROBE_DEADLINE, reply};
 use crate::config::Endpoint;
 use crate::oci::Host;
 
-/// Blob downloads at once from one endpoint.
-pub const MAX_DOWNLOADS: usize = 64;
-const FIRST_PROBE_DELAY: Duration = Duration::from_secs(1);
-const MAX_PROBE_DELAY: Duration = Duration::from_secs(8);
-/// Probing stops when no request has wanted the endpoint for this long.
+const MIN_PING_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_PING_INTERVAL: Duration = Duration::from_secs(8);
+/// Pinging stops when no request has wanted the endpoint for this long.
 const INTEREST_TIME: Duration = Duration::from_secs(300);
-/// Ends just before the client's own wait, so that its next request finds the endpoint marked.
-const SLOW_CHECK: Duration = CHECK_DEADLINE.saturating_sub(Duration::from_millis(100));
+/// A mark is set this long before the client's own wait ends, so that its next request finds it.
+const MARGIN: Duration = Duration::from_millis(100);
+/// An endpoint that answers neither a miss nor a ping in this time is down. The miss goes on.
+const SILENT_MISS: Duration = Duration::from_secs(3);
+/// How long a time-out counts against requests like the one that had it.
+const SUSPECT_TIME: Duration = Duration::from_secs(30);
+const TIMEOUTS_FOR_REPOSITORY: usize = 2;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Condition {
     Up,
+    /// The endpoint is up, but requests like this one have timed out.
+    Suspect,
+    /// It does not answer a ping either.
     Down(Cause),
-    /// It asked us to wait.
-    Waiting(Cause),
 }
 
 pub struct Health {
     /// Its scheme, host and port. A client can name a host that no URL can have.
     pub home: Option<Origin>,
     state: Mutex<State>,
-    turn: tokio::sync::Mutex<()>,
-    pub downloads: Arc<Semaphore>,
+    pub rate_limits: Mutex<RateLimits>,
+    pub slots: Arc<Slots>,
     pub wants_basic: AtomicBool,
     /// The values of `ns` that it answers with 400.
     pub refused_namespaces: Cache<Host, ()>,
@@ -49,13 +56,32 @@ pub struct Health {
 #[derive(Default)]
 struct State {
     down: Option<Cause>,
-    wait_until: Option<Instant>,
+    timeouts: Incidents,
     /// Outages since a real request last succeeded.
     strikes: u32,
-    probing: bool,
+    /// A task is finding out whether it is down.
+    is_diagnosing: bool,
+    /// A task is waiting for it to come back.
+    is_awaiting_recovery: bool,
+    /// How many operations are under way, and since when there have been any.
+    operations: (usize, Option<Instant>),
     last_up: Option<Instant>,
+    last_recovery: Option<Instant>,
+    last_diagnosis: Option<Instant>,
+    /// To a real request.
     last_answer: Option<Instant>,
+    /// Any byte at all, a ping's answer included.
+    last_contact: Option<Instant>,
     last_wanted: Option<Instant>,
+}
+
+/// Counts an operation as under way.
+struct Operation<'a>(&'a Health);
+
+impl Drop for Operation<'_> {
+    fn drop(&mut self) {
+        self.0.state.lock().operations.0 -= 1;
+    }
 }
 
 impl Health {
@@ -63,34 +89,51 @@ impl Health {
         Self {
             home: endpoint.as_str().parse().ok().map(|url: Url| url.origin()),
             state: Mutex::default(),
-            turn: Default::default(),
-            downloads: Arc::new(Semaphore::new(MAX_DOWNLOADS)),
+            rate_limits: Mutex::default(),
+            slots: Arc::default(),
             wants_basic: AtomicBool::new(false),
             refused_namespaces: Cache::new(16),
             refuses_blob_head: AtomicBool::new(false),
         }
     }
 
-    pub fn condition(&self) -> Condition {
-        self.state.lock().last_wanted = Some(Instant::now());
-        self.peek()
+    /// Why the whole endpoint is down, if it is.
+    pub fn down(&self) -> Option<Cause> {
+        self.state.lock().down
     }
 
-    /// The condition, without counting as a reason to keep probing.
-    pub fn peek(&self) -> Condition {
-        let (now, state) = (Instant::now(), self.state.lock());
-        match (state.wait_until, state.down) {
-            (Some(until), _) if now < until => Condition::Waiting(Cause::Throttled { until }),
-            (_, Some(cause)) => Condition::Down(cause),
-            _ => Condition::Up,
+    /// Keeps an endpoint that is down being pinged.
+    pub fn note_wanted(&self) {
+        self.state.lock().last_wanted = Some(Instant::now());
+    }
+
+    /// Counts as wanting the endpoint.
+    pub fn condition_for(&self, scope: &Scope) -> Condition {
+        let (now, mut state) = (Instant::now(), self.state.lock());
+        state.last_wanted = Some(now);
+        let timeouts = &mut state.timeouts;
+        let is_suspect = timeouts.own(scope, now).is_some_and(|own| now < own.until)
+            || timeouts.against_repository(scope, now) >= TIMEOUTS_FOR_REPOSITORY
+            || timeouts.against_registry(scope, now).len() >= REPOSITORIES_FOR_REGISTRY;
+        match state.down {
+            Some(cause) => Condition::Down(cause),
+            None if is_suspect => Condition::Suspect,
+            None => Condition::Up,
         }
     }
 
-    /// The right to be the first to ask after a wait, or `None` once someone has been answered.
-    pub async fn turn_after_wait(&self) -> Option<MutexGuard<'_, ()>> {
-        let turn = self.turn.lock().await;
-        let state = self.state.lock();
-        (state.last_up < state.wait_until).then_some(turn)
+    /// Whether it has already left requests unanswered for as long as a probe would wait.
+    pub fn is_overdue(&self) -> bool {
+        let State { operations: (count, since), last_contact, .. } = *self.state.lock();
+        count > 0 && last_contact < since && since.is_some_and(|it| it.elapsed() >= PROBE_DEADLINE - MARGIN)
+    }
+
+    pub fn note_contact(&self) {
+        self.state.lock().last_contact = Some(Instant::now());
+    }
+
+    pub fn has_had_contact_since(&self, since: Instant) -> bool {
+        self.state.lock().last_contact >= Some(since)
     }
 
     pub fn note_answer(&self) {
@@ -100,6 +143,30 @@ impl Health {
     pub fn answered_within(&self, time: Duration) -> bool {
         self.state.lock().last_answer.is_some_and(|answered| answered.elapsed() < time)
     }
+
+    pub fn note_timeout(&self, scope: &Scope, sent: Instant) {
+        let mut state = self.state.lock();
+        // An outage of the whole endpoint explains it, and is over when the endpoint is back.
+        if state.down.is_none() && state.last_recovery < Some(sent) {
+            state.timeouts.record(scope, SUSPECT_TIME, Instant::now());
+        }
+    }
+
+    pub fn note_delivery(&self, scope: &Scope, sent: Instant) {
+        let timeouts = &mut self.state.lock().timeouts;
+        timeouts.record_success(scope, sent);
+        // It may have been noted as slow while it ran.
+        timeouts.remove(scope);
+    }
+
+    fn begin_operation(&self) -> Operation<'_> {
+        let (count, since) = &mut self.state.lock().operations;
+        if *count == 0 {
+            *since = Some(Instant::now());
+        }
+        *count += 1;
+        Operation(self)
+    }
 }
 
 impl Visit {
@@ -107,28 +174,77 @@ impl Visit {
     pub(super) async fn watch<T>(
         &self,
         need: Need,
+        subject: &Subject,
         operation: impl Future<Output = Result<T, Failure>>,
     ) -> Result<T, Failure> {
-        let began = Instant::now();
+        let (began, scope) = (Instant::now(), Scope::new(&self.route, subject.clone()));
+        let _counted = self.health.begin_operation();
         let mut operation = Box::pin(operation);
         let result = tokio::select! {
             result = &mut operation => result,
-            () = sleep(SLOW_CHECK), if need == Need::Check => {
-                self.mark_down(began, &Failure::new(Cause::Silent, &self.route.endpoint, "no answer to a tag check"));
-                operation.await
-            }
+            () = self.watch_for_silence(need, &scope, began) => operation.await,
         };
-        self.count_result(result.as_ref().err());
-        match &result {
-            Err(Failure { cause: Cause::Throttled { until }, .. }) => self.mark_waiting(*until),
-            Err(failure) if failure.cause.is_endpoint_down() => self.mark_down(began, failure),
-            Err(Failure { cause: Cause::Crowded, .. }) => {}
-            _ => {
+        let failure = result.as_ref().err();
+        self.count_result(failure);
+        match failure.map(|failure| failure.cause) {
+            Some(Cause::Throttled { .. } | Cause::Crowded | Cause::Preempted) => {}
+            Some(cause) if cause.is_endpoint_down() => {
+                if cause == Cause::Silent {
+                    self.health.note_timeout(&scope, began);
+                }
+                // Late enough for a retry that succeeds to make it needless.
+                self.diagnose_after(2 * RETRY_PAUSE);
+            }
+            cause => {
                 self.health.state.lock().strikes = 0;
                 self.mark_up();
+                // A blob's headers prove little: its body reports for itself.
+                if cause.is_some() || subject.kind != Kind::BlobGet {
+                    self.health.note_delivery(&scope, began);
+                }
             }
         }
         result
+    }
+
+    /// Tells an endpoint that is silent from a request that is slow, by a ping beside the request.
+    async fn watch_for_silence(&self, need: Need, scope: &Scope, began: Instant) {
+        let limit = if need == Need::Miss { SILENT_MISS } else { CHECK_DEADLINE - MARGIN };
+        let limit = limit.min(self.upstreams.timeout * 9 / 10);
+        sleep(limit / 2).await;
+        if !self.health.has_had_contact_since(began) {
+            self.diagnose_after(Duration::ZERO);
+        }
+        sleep_until(began + limit).await;
+        if !self.health.has_had_contact_since(began) {
+            let result = format!("no answer to a request or a ping in {limit:?}");
+            self.mark_down(began, &Failure::new(Cause::Silent, &self.route.endpoint, result));
+        } else if need != Need::Miss {
+            self.health.note_timeout(scope, began);
+        }
+    }
+
+    /// Finds out in the background whether the whole endpoint is down, unless a request succeeds first.
+    fn diagnose_after(&self, delay: Duration) {
+        let (now, mut state) = (Instant::now(), self.health.state.lock());
+        if state.down.is_some() || std::mem::replace(&mut state.is_diagnosing, true) {
+            return;
+        }
+        let earliest = state.last_diagnosis.filter(|_| !delay.is_zero()).map(|it| it + MIN_PING_INTERVAL);
+        let due = earliest.unwrap_or(now).max(now + delay);
+        let visit = Visit { patience: self.upstreams.timeout.min(MAX_PING_INTERVAL), ..self.clone() };
+        tokio::spawn(async move {
+            sleep_until(due).await;
+            if visit.health.state.lock().last_up < Some(now) {
+                match visit.try_ping().await {
+                    Ok(()) => visit.mark_up(),
+                    Err(failure) if failure.cause.is_endpoint_down() => visit.mark_down(due, &failure),
+                    Err(_) => {}
+                }
+            }
+            let mut state = visit.health.state.lock();
+            (state.is_diagnosing, state.last_diagnosis) = (false, Some(due));
+        });
     }
 
     /// Stands for a request that was not sent.
@@ -139,24 +255,17 @@ impl Visit {
             }
             _ => "not asked, because it is down",
         };
-        Failure::new(cause, format!("{}/{}", self.route.endpoint, self.route.repository), why)
+        Failure::new(cause, format!("{}/{}", self.route.endpoint, self.route.repository), why).unsent()
     }
 
     fn mark_up(&self) {
         let mut state = self.health.state.lock();
         state.last_up = Some(Instant::now());
         if state.down.take().is_some() {
+            state.last_recovery = state.last_up;
+            state.timeouts.clear();
             tracing::info!(endpoint = %self.route.endpoint, "endpoint is back in use");
         }
-    }
-
-    fn mark_waiting(&self, until: Instant) {
-        let mut state = self.health.state.lock();
-        let now = Instant::now();
-        if state.wait_until.is_none_or(|earlier| earlier <= now) {
-            tracing::warn!(endpoint = %self.route.endpoint, seconds = (until - now).as_secs(), "endpoint asked us to wait");
-        }
-        state.wait_until = state.wait_until.max(Some(until));
     }
 
     fn mark_down(&self, began: Instant, failure: &Failure) {
@@ -169,13 +278,13 @@ impl Visit {
             state.strikes += 1;
             tracing::warn!(endpoint = %self.route.endpoint, error = %failure, "endpoint is down");
         }
-        if !std::mem::replace(&mut state.probing, true) {
-            let delay = (FIRST_PROBE_DELAY * (1 << (state.strikes.clamp(1, 4) - 1))).min(MAX_PROBE_DELAY);
-            tokio::spawn(self.clone().probe_until_up(delay));
+        if !std::mem::replace(&mut state.is_awaiting_recovery, true) {
+            let delay = (MIN_PING_INTERVAL * (1 << (state.strikes.clamp(1, 4) - 1))).min(MAX_PING_INTERVAL);
+            tokio::spawn(self.clone().ping_until_up(delay));
         }
     }
 
-    async fn probe_until_up(mut self, mut delay: Duration) {
+    async fn ping_until_up(mut self, mut delay: Duration) {
         loop {
             sleep(delay).await;
             {
@@ -185,32 +294,37 @@ impl Visit {
                     state.down = None;
                 }
                 if state.down.is_none() {
-                    state.probing = false;
+                    state.is_awaiting_recovery = false;
                     return;
                 }
-                if state.wait_until > Some(Instant::now()) {
-                    continue;
-                }
             }
-            // Short at first, since a probe that hangs delays the next.
+            // Short at first, since a ping that hangs delays the next.
             self.patience = self.upstreams.timeout.min(CHECK_DEADLINE + delay);
             if self.ping().await {
                 self.mark_up();
             }
-            delay = (delay * 2).min(MAX_PROBE_DELAY);
+            delay = (delay * 2).min(MAX_PING_INTERVAL);
         }
     }
 
     /// Whether something like a registry answers. Also finds out if the endpoint is this process.
     pub async fn ping(&self) -> bool {
-        let Ok(url) = self.route.endpoint.ping_url().parse() else { return false };
-        let Ok(mut response) = self.send_once(Request::get(url)).await else { return false };
+        self.try_ping().await.is_ok()
+    }
+
+    async fn try_ping(&self) -> Result<(), Failure> {
+        let text = self.route.endpoint.ping_url();
+        let url: Url = text.parse().map_err(|error| Failure::new(Cause::NotFound, &text, error))?;
+        let mut response = self.transmit(Request::get(url.clone())).await?;
+        if self.is_loop(&response) {
+            return Err(Failure::at(&url, Cause::Loop, "it leads back to this pullgate"));
+        } else if response.status().is_server_error() {
+            return Err(reply::failure(response, &[]).await);
+        }
         reply::drain(&mut response).await;
-        let status = response.status();
-        let login_page = status.is_success() && reply::is_html(response.headers());
-        !(self.is_loop(&response)
-            || status.is_server_error()
-            || status == StatusCode::TOO_MANY_REQUESTS
-            || login_page)
+        match response.status().is_success() && reply::is_html(response.headers()) {
+            true => Err(Failure::at(&url, Cause::Nonsense, "a web page (text/html), perhaps a login")),
+            false => Ok(()),
+        }
     }
 }

@@ -1,18 +1,23 @@
 //! Tag lists and referrers, gathered from all their pages.
 
 use std::collections::HashSet;
+use std::pin::pin;
+use std::sync::Arc;
 
 use http::header::{ACCEPT, LINK};
-use http::{HeaderMap, HeaderValue, Method};
+use http::{HeaderMap, HeaderValue};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use tokio::time::timeout;
 
-use super::failure::{Cause, Failure};
-use super::reply;
+use super::failure::{Cause, Failure, Failures};
+use super::incidents::{Kind, Subject};
 use super::transport::Request;
 use super::visit::Visit;
+use super::{CHECK_DEADLINE, Need, Plan, Upstreams, reply};
 use crate::buffer::Buffer;
-use crate::oci::{Digest, INDEX, Index, MAX_MANIFEST_BYTES, Reference, Tag};
+use crate::oci::{Descriptor, Digest, INDEX, Index, MAX_MANIFEST_BYTES, Reference, Tag};
+use crate::resolve::Route;
 
 /// Room for a few hundred thousand tags.
 const MAX_TAG_LIST_BYTES: usize = 16 << 20;
@@ -20,27 +25,83 @@ const MAX_TAG_LIST_BYTES: usize = 16 << 20;
 const MAX_ENTRIES: usize = 300_000;
 const MAX_PAGES: usize = 5000;
 
+/// One endpoint's list.
+pub struct Listing<T> {
+    pub entries: Vec<T>,
+    /// It comes from a pullgate that could not reach its own upstream.
+    is_stale: bool,
+}
+
+/// What a plan's endpoints list together.
+pub struct MergedListing<T> {
+    pub entries: Vec<T>,
+    /// The last that added to it.
+    pub route: Route,
+    /// Why later endpoints, which might have had more, added nothing.
+    pub failures: Failures,
+}
+
+impl Upstreams {
+    /// The first endpoint's list. One that is empty or stale may be only what a cache has, so the next adds to it.
+    pub async fn list<T, F>(
+        self: &Arc<Self>,
+        plan: &Plan,
+        need: Need,
+        subject: &Subject,
+        operation: impl Fn(Visit) -> F,
+    ) -> Result<MergedListing<T>, Failures>
+    where
+        F: Future<Output = Result<Listing<T>, Failure>>,
+    {
+        let (Listing { entries, mut is_stale }, route) =
+            self.first_success(plan, need, subject, &operation).await?;
+        let mut rest = plan.after(&route);
+        let mut merged = MergedListing { entries, route, failures: Failures::default() };
+        while (is_stale || merged.entries.is_empty()) && !rest.routes.is_empty() {
+            // There is an answer already, so an endpoint that says nothing is not waited for.
+            let next = {
+                let mut next = pin!(self.first_success(&rest, Need::Check, subject, &operation));
+                match timeout(CHECK_DEADLINE, &mut next).await {
+                    Ok(next) => next,
+                    Err(_) if self.has_answered_within(&rest, CHECK_DEADLINE) => next.await,
+                    Err(_) => Err(rest.unanswered(CHECK_DEADLINE)),
+                }
+            };
+            let (listing, route) = match next {
+                Ok(found) => found,
+                Err(failures) => return Ok(MergedListing { failures, ..merged }),
+            };
+            merged.entries.extend(listing.entries);
+            (is_stale, merged.route) = (listing.is_stale, route);
+            rest = plan.after(&merged.route);
+        }
+        Ok(merged)
+    }
+}
+
 impl Visit {
-    /// Sorted.
-    pub async fn tags(&self) -> Result<Vec<Tag>, Failure> {
+    pub async fn tags(&self) -> Result<Listing<Tag>, Failure> {
         #[derive(Deserialize)]
         struct Page {
             /// `null` when there are none, but never absent.
             #[serde(deserialize_with = "Option::deserialize")]
             tags: Option<Vec<String>>,
         }
-        let pages: Vec<Page> = self.pages("tags/list", "application/json", MAX_TAG_LIST_BYTES).await?;
-        let names = pages.into_iter().filter_map(|page| page.tags).flatten();
-        let mut tags: Vec<Tag> = names.filter_map(|name| name.parse().ok()).collect();
-        tags.sort();
-        tags.dedup();
-        Ok(tags)
+        let pages: Listing<Page> = self.pages("tags/list", "application/json", MAX_TAG_LIST_BYTES).await?;
+        let names = pages.entries.into_iter().filter_map(|page| page.tags).flatten();
+        Ok(Listing {
+            entries: names.filter_map(|name| name.parse().ok()).collect(),
+            is_stale: pages.is_stale,
+        })
     }
 
     /// Unfiltered. Where the API is missing, they come from the tag that stands in for it.
-    pub async fn referrers(&self, subject: &Digest) -> Result<Index, Failure> {
+    pub async fn referrers(&self, subject: &Digest) -> Result<Listing<Descriptor>, Failure> {
         match self.pages::<Index>(&format!("referrers/{subject}"), INDEX, MAX_MANIFEST_BYTES).await {
-            Ok(pages) => Ok(Index { manifests: pages.into_iter().flat_map(|page| page.manifests).collect() }),
+            Ok(Listing { entries, is_stale }) => Ok(Listing {
+                entries: entries.into_iter().flat_map(|page| page.manifests).collect(),
+                is_stale,
+            }),
             // GHCR redirects to a web page, and others answer 400, 403, 405 or 406.
             Err(Failure {
                 cause: Cause::NotFound | Cause::Denied | Cause::Rejected | Cause::Nonsense,
@@ -49,6 +110,7 @@ impl Visit {
                 let tag = Tag::for_referrers_of(subject);
                 let manifest = self.manifest(&Reference::Tag(tag.clone())).await?;
                 serde_json::from_slice(&manifest.bytes)
+                    .map(|index: Index| Listing { entries: index.manifests, is_stale: false })
                     .map_err(|_| Failure::new(Cause::NotFound, tag, "not an index"))
             }
             Err(failure) => Err(failure),
@@ -60,15 +122,16 @@ impl Visit {
         resource: &str,
         accept: &'static str,
         limit: usize,
-    ) -> Result<Vec<P>, Failure> {
+    ) -> Result<Listing<P>, Failure> {
         let headers = HeaderMap::from_iter([(ACCEPT, HeaderValue::from_static(accept))]);
-        let mut response = self.ask(Method::GET, resource, headers.clone()).await?;
+        let mut response = self.ask(Kind::List, resource, headers.clone()).await?;
+        let is_stale = reply::has_cache_status(response.headers(), "detail=stale");
         let (mut pages, mut seen) = (Buffer::new(limit), HashSet::new());
         loop {
-            reply::read_document(&mut response, &mut pages, self.patience).await?;
+            reply::read_document(&mut response, &mut pages, self).await?;
             let nonsense = |why: &str| Failure::at(response.url(), Cause::Nonsense, why);
             let Some(link) = reply::lines(response.headers(), LINK).find_map(next_link) else {
-                return parse_pages(pages.as_slice()).map_err(nonsense);
+                return Ok(Listing { entries: parse_pages(pages.as_slice()).map_err(nonsense)?, is_stale });
             };
             let mut url = response.url().join(link).map_err(|_| nonsense("its Link is not a URL"))?;
             // Behind a proxy a registry may not know its own scheme or host; only the path and query count.
@@ -85,9 +148,8 @@ impl Visit {
             {
                 return Err(nonsense("its pages never end"));
             }
-            response = self
-                .ask_url(Request { method: Method::GET, url, headers: headers.clone(), body: None })
-                .await?;
+            let request = Request { headers: headers.clone(), ..Request::get(url) };
+            response = self.within_rate_limit(Kind::List, self.ask_url(request)).await?;
         }
     }
 }

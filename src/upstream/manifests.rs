@@ -1,9 +1,10 @@
 //! Fetching manifests and checking tags.
 
 use http::header::{ACCEPT, CONTENT_TYPE};
-use http::{HeaderMap, HeaderValue, Method};
+use http::{HeaderMap, HeaderValue};
 
 use super::failure::{Cause, Failure};
+use super::incidents::Kind;
 use super::reply;
 use super::visit::Visit;
 use crate::buffer::Buffer;
@@ -24,7 +25,7 @@ fn claimed_digest(headers: &HeaderMap) -> Option<Digest> {
 impl Visit {
     /// Where a tag points, by a HEAD, which costs no quota. `None` means that only a GET can tell.
     pub async fn tag_digest(&self, tag: &Tag) -> Result<Option<Digest>, Failure> {
-        match self.ask(Method::HEAD, &format!("manifests/{tag}"), accept()).await {
+        match self.ask(Kind::ManifestHead, &format!("manifests/{tag}"), accept()).await {
             Ok(response) => Ok(claimed_digest(response.headers())),
             // Nexus has answered HEAD with 404 and 405, and CentOS's registry with 403.
             Err(Failure { status: Some(status), .. }) if matches!(status.as_u16(), 400 | 403..=405 | 501) => {
@@ -35,9 +36,9 @@ impl Visit {
     }
 
     pub async fn manifest(&self, reference: &Reference) -> Result<Manifest, Failure> {
-        let mut response = self.ask(Method::GET, &format!("manifests/{reference}"), accept()).await?;
+        let mut response = self.ask(Kind::ManifestGet, &format!("manifests/{reference}"), accept()).await?;
         let mut buffer = Buffer::new(MAX_MANIFEST_BYTES);
-        reply::read_document(&mut response, &mut buffer, self.patience).await?;
+        reply::read_document(&mut response, &mut buffer, self).await?;
         let bytes = buffer.to_bytes();
         self.fetched_bytes().inc_by(bytes.len() as u64);
         let (url, headers) = (response.url(), response.headers());

@@ -9,25 +9,26 @@ use async_compression::tokio::bufread::GzipDecoder;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 use http::header::{
-    AsHeaderName, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, SERVER, WWW_AUTHENTICATE,
+    AsHeaderName, CACHE_STATUS, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER, SERVER,
+    WWW_AUTHENTICATE,
 };
 use http::{HeaderMap, HeaderName, StatusCode};
 use reqwest::Response;
 use serde_json::Value;
-use tokio::time::error::Elapsed;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, timeout};
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::challenge::Challenge;
 use super::failure::{Cause, Failure, chain};
+use super::rate_limits::BACKOFF;
+use super::stall::StallTimer;
+use super::visit::Visit;
 use crate::buffer::{Buffer, Full};
 use crate::oci::{MAX_BLOB_BYTES, excerpt};
 
 const MAX_ERROR_BODY_BYTES: usize = 16 << 10;
 /// The status is what matters; the body only adds colour.
 const ERROR_BODY_TIME: Duration = Duration::from_millis(500);
-/// For a 429 that does not say.
-const DEFAULT_WAIT: Duration = Duration::from_secs(5);
 /// So that one absurd header does not silence an endpoint until the next restart.
 const MAX_WAIT: Duration = Duration::from_secs(3600);
 /// A small document that drips for this many time-outs is not coming.
@@ -61,36 +62,43 @@ pub fn claims_gzip(headers: &HeaderMap) -> bool {
     header(headers, CONTENT_ENCODING).is_some_and(|text| text.to_ascii_lowercase().ends_with("gzip"))
 }
 
+/// Whether the reply comes from another pullgate, and its `Cache-Status` has this parameter.
+pub fn has_cache_status(headers: &HeaderMap, parameter: &str) -> bool {
+    lines(headers, CACHE_STATUS).flat_map(|line| line.split(',')).any(|entry| {
+        let mut words = entry.split(';').map(str::trim);
+        words.next() == Some("pullgate") && words.any(|word| word == parameter)
+    })
+}
+
 /// Reads a JSON document onto the end of `buffer`. One that was compressed although we asked for
 /// `identity` is decoded.
 pub async fn read_document(
     response: &mut Response,
     buffer: &mut Buffer,
-    patience: Duration,
+    visit: &Visit,
 ) -> Result<(), Failure> {
     let url = response.url().clone();
-    let give_up = Instant::now() + patience * MAX_TIMEOUTS_PER_DOCUMENT;
     let mut chunks = pin!(chunks(response).peekable());
+    let stalled = || Failure::at(&url, Cause::Silent, "the reply stalled");
     let read = async {
-        let first = timeout(patience, chunks.as_mut().peek()).await?;
+        let first = timeout(visit.patience, chunks.as_mut().peek()).await.map_err(|_| stalled())?;
         let mut chunks =
             match first.is_some_and(|chunk| chunk.as_ref().is_ok_and(|chunk| chunk.starts_with(&[0x1f]))) {
                 true => gunzip(chunks).left_stream(),
                 false => chunks.right_stream(),
             };
-        while let Some(chunk) = timeout_at(give_up.min(Instant::now() + patience), chunks.next()).await? {
-            match chunk.map(|chunk| buffer.extend(&chunk)) {
-                Ok(Ok(())) => {}
-                Ok(Err(full @ Full::TooLarge(_))) => {
-                    return Ok(Err(Failure::at(&url, Cause::Nonsense, full)));
-                }
-                Ok(Err(full @ Full::Crowded)) => return Ok(Err(Failure::at(&url, Cause::Crowded, full))),
-                Err(error) => return Ok(Err(Failure::at(&url, Cause::Broken, error))),
-            }
+        let mut timer = StallTimer::new(visit.patience, !visit.is_last_resort);
+        let too_slow = |stall| Failure::at(&url, Cause::Silent, format!("the reply {stall}"));
+        while let Some(chunk) = timer.next(&mut chunks).await.map_err(too_slow)? {
+            let chunk = chunk.map_err(|error| Failure::at(&url, Cause::Broken, error))?;
+            buffer.extend(&chunk).map_err(|full| match full {
+                Full::TooLarge(_) => Failure::at(&url, Cause::Nonsense, full),
+                Full::Crowded => Failure::at(&url, Cause::Crowded, full),
+            })?;
         }
-        Ok(Ok(()))
+        Ok(())
     };
-    read.await.unwrap_or_else(|_: Elapsed| Err(Failure::at(&url, Cause::Silent, "the reply stalled")))
+    timeout(visit.patience * MAX_TIMEOUTS_PER_DOCUMENT, read).await.unwrap_or_else(|_| Err(stalled()))
 }
 
 pub fn chunks(response: impl BorrowMut<Response>) -> impl Stream<Item = io::Result<Bytes>> {
@@ -130,7 +138,7 @@ pub async fn failure(mut response: Response, secrets: &[String]) -> Failure {
     let cause = match status.as_u16() {
         401 | 403 => Cause::Denied,
         404 | 410 => Cause::NotFound,
-        429 => Cause::Throttled { until: Instant::now() + wait.unwrap_or(DEFAULT_WAIT) },
+        429 => Cause::Throttled { until: Instant::now() + wait.unwrap_or(*BACKOFF.start()) },
         407 | 408 | 500.. => Cause::Broken,
         // From another pullgate this is about the content. Asking again without `ns` would name another registry.
         400 if header(response.headers(), SERVER) == Some("pullgate") => Cause::Unsupported,
@@ -147,7 +155,7 @@ pub async fn failure(mut response: Response, secrets: &[String]) -> Failure {
     }
     let said = if said.is_empty() { status.to_string() } else { format!("{status} ({})", excerpt(&said)) };
     let mut failure = Failure::at(response.url(), cause, said);
-    failure.status = Some(status);
+    (failure.status, failure.retry_after) = (Some(status), wait);
     failure
 }
 

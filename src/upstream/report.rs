@@ -4,7 +4,6 @@ use http::HeaderMap;
 use prometheus_client::metrics::counter::Counter;
 
 use super::failure::{Cause, Failure};
-use super::health::Condition;
 use super::visit::Visit;
 use super::{Upstreams, reply};
 use crate::config::Endpoint;
@@ -39,14 +38,15 @@ impl Upstreams {
         endpoints.sort_by_cached_key(|endpoint| (!is_labelled(endpoint), endpoint.to_string()));
         endpoints.dedup();
         let report = |endpoint: Endpoint| {
-            let (is_up, state) = match self.health.peek(&endpoint).map(|health| health.peek()) {
+            let health = self.health.peek(&endpoint);
+            let (is_up, state) = match health.map(|it| (it.down(), it.rate_limits.lock().is_any_open())) {
                 _ if self.loops.is_this_process(&endpoint) => (None, "this pullgate"),
                 None => (None, "not asked yet"),
-                Some(Condition::Up) => (Some(true), "up"),
-                Some(Condition::Waiting(_)) => (Some(false), "rate limited"),
-                Some(Condition::Down(Cause::Silent)) => (Some(false), "silent"),
-                Some(Condition::Down(Cause::Nonsense)) => (Some(false), "wrong answers"),
-                Some(Condition::Down(_)) => (Some(false), "down"),
+                Some((None, false)) => (Some(true), "up"),
+                Some((None, true)) => (Some(false), "rate limited"),
+                Some((Some(Cause::Silent), _)) => (Some(false), "silent"),
+                Some((Some(Cause::Nonsense), _)) => (Some(false), "wrong answers"),
+                Some((Some(_), _)) => (Some(false), "down"),
             };
             EndpointReport { is_labelled: is_labelled(&endpoint), endpoint, is_up, state }
         };
@@ -61,7 +61,9 @@ impl Visit {
 
     pub(super) fn count_result(&self, failure: Option<&Failure>) {
         let result = match failure.map(|failure| failure.cause) {
+            _ if failure.is_some_and(|failure| !failure.was_sent) => return,
             None => "ok",
+            Some(Cause::Preempted) => return,
             Some(Cause::NotFound) => "not_found",
             Some(Cause::Denied | Cause::LoginRefused) => "denied",
             Some(Cause::Throttled { .. }) => "throttled",

@@ -86,7 +86,7 @@ pub async fn fetch(
             return Err(failure);
         }
         let mut body = Buffer::new(MAX_REPLY_BYTES);
-        reply::read_document(&mut response, &mut body, visit.patience).await?;
+        reply::read_document(&mut response, &mut body, visit).await?;
         parse(body.as_slice())
             .ok_or_else(|| Failure::at(response.url(), Cause::Nonsense, "the reply holds no token"))
     };

@@ -11,6 +11,7 @@ use url::Url;
 use super::credentials::Answer;
 use super::failure::{Cause, Failure};
 use super::health::Health;
+use super::incidents::Kind;
 use super::transport::{Path, Request};
 use super::{Upstreams, auth, reply};
 use crate::config::{Credentials, TlsSettings};
@@ -27,19 +28,27 @@ pub struct Visit {
     pub(super) health: Arc<Health>,
     /// How long each hop may take to answer.
     pub(super) patience: Duration,
+    /// No other endpoint is left to ask, so a slow reply is better than none.
+    pub(super) is_last_resort: bool,
 }
 
 impl Visit {
     /// Asks for `resource` under the repository, such as `manifests/latest`. Only a 2xx is `Ok`.
     pub(super) async fn ask(
         &self,
-        method: Method,
+        kind: Kind,
         resource: &str,
         headers: HeaderMap,
     ) -> Result<Response, Failure> {
+        let method =
+            if matches!(kind, Kind::ManifestHead | Kind::BlobHead) { Method::HEAD } else { Method::GET };
         let text = format!("{}/{}/{resource}", self.route.endpoint, self.route.repository);
         let url: Url = text.parse().map_err(|error| Failure::new(Cause::NotFound, text, error))?;
-        let request = Request { method, url, headers, body: None };
+        self.within_rate_limit(kind, self.ask_with_namespace(Request { method, url, headers, body: None }))
+            .await
+    }
+
+    async fn ask_with_namespace(&self, request: Request) -> Result<Response, Failure> {
         let Some(namespace) =
             self.route.namespace.as_ref().filter(|ns| !self.health.refused_namespaces.contains_key(*ns))
         else {
@@ -72,6 +81,11 @@ impl Visit {
             }
         }
         result.map_err(|failure| self.with_advice(failure, &login))
+    }
+
+    /// Asks at a URL that the endpoint redirected to earlier. A refusal there says nothing about the login.
+    pub(super) async fn ask_redirect_target(&self, request: Request) -> Result<Response, Failure> {
+        self.ask_as(request, self.upstreams.credentials(&self.route, false).await.credentials.as_ref()).await
     }
 
     /// Credentials go only to the endpoint's own scheme, host and port, decided anew at each hop.
@@ -130,12 +144,16 @@ impl Visit {
         Err(too_many_redirects(&asked))
     }
 
-    pub(super) async fn send_once(&self, mut request: Request) -> Result<Response, Failure> {
+    pub(super) async fn send_once(&self, request: Request) -> Result<Response, Failure> {
+        self.transmit(request).await.inspect(|_| self.health.note_answer())
+    }
+
+    pub(super) async fn transmit(&self, mut request: Request) -> Result<Response, Failure> {
         let (endpoint, tls) = (&self.route.endpoint, self.tls_for(&request.url));
         request.headers.insert(VIA, self.via.clone());
         let path = Path { tls, guarded: self.route.guarded, patience: self.patience };
         let response = self.upstreams.transport.send(request, &path).await?;
-        self.health.note_answer();
+        self.health.note_contact();
         self.note_quota(response.headers());
         if self.is_loop(&response) && !self.route.guarded && self.is_home(response.url()) {
             self.upstreams.loops.remember(endpoint);

@@ -8,6 +8,7 @@ mod k3d;
 mod logins;
 mod monitoring;
 mod page;
+mod partial_pulls;
 mod peers;
 mod pulls;
 mod pushes;

@@ -54,6 +54,7 @@ mod peers {
 
 /// Names, tags, manifests and blobs on their way to a client.
 mod pull {
+    mod failure_scope;
     mod fills;
     mod listings;
     mod manifests;
@@ -63,6 +64,9 @@ mod pull {
     mod parallel_ranges;
     mod prefetch;
     mod ranges;
+    mod sequences;
+    mod skipped_parts;
+    mod slow_upstreams;
     mod tags;
 }
 

@@ -1,7 +1,6 @@
 //! Spares a download where another repository has brought, or is bringing, the same bytes.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::time::timeout;
@@ -11,7 +10,7 @@ use crate::fill::Fill;
 use crate::fill::progress::{Attempt, Backing, End, Progress};
 use crate::nearby::{Source, unless_out};
 use crate::resolve::Route;
-use crate::upstream::{Failures, Need, Plan, Visit};
+use crate::upstream::{Cause, Failures, Need, Plan, Subject, Visit};
 
 /// How long to wait for another repository's fill to say where its bytes come from.
 const LEADER_WAIT: Duration = Duration::from_secs(2);
@@ -58,12 +57,18 @@ impl Job {
             via: all.via.clone(),
         };
         let ask = |visit: Visit| async move { visit.blob_size(&self.order().digest).await };
-        let asking = self.fills.upstreams.first_success(&plan, Need::Miss, ask);
+        let subject = Subject::blob_size(&self.order().digest);
+        let asking = self.fills.upstreams.first_success(&plan, Need::Miss, &subject, ask);
         match unless_out(asking, self.fills.nearby.is_some()).await {
             Ok(Some((confirmed, route))) => {
                 Ok((confirmed.is_some() && confirmed == size).then_some(Source::Upstream(route)))
             }
-            Err(failures) if plan.routes.len() == all.routes.len() && self.fills.nearby.is_none() => {
+            // A HEAD's quick failure says nothing about a GET.
+            Err(failures)
+                if plan.routes.len() == all.routes.len()
+                    && self.fills.nearby.is_none()
+                    && (!failures.is_outage() || failures.any(Cause::Silent)) =>
+            {
                 Err(failures)
             }
             _ => Ok(None),
@@ -87,7 +92,7 @@ impl Job {
         let Some(confirmed) = self.confirm(|it| supplier.as_deref() == Some(it), attempt.size).await? else {
             return Ok(None);
         };
-        leader.order.asked_for.store(true, Relaxed);
+        let _following = leader.order.add_reader();
         loop {
             let progress = news.borrow_and_update().clone();
             let end = progress.end.clone();

@@ -185,3 +185,18 @@ fn a_frozen_owner_does_not_turn_dockers_probe_for_a_tag_into_not_found() {
     cluster.nodes[owner].freeze();
     cluster.nodes[asker].repo(APP).head_manifest("v1").describes(&cluster.image.manifest);
 }
+
+#[test]
+fn an_owner_whose_upstream_is_slow_to_send_headers_is_waited_for() {
+    let cluster = Cluster::launched(6, |_, launch| launch.args(["--upstream-timeout", "5s"]));
+    let headers = cluster.upstream.hold_headers(cluster.layer());
+    let waiting: Vec<_> =
+        (0..6).map(|node| cluster.app(node).blob_call("GET", cluster.layer()).begin()).collect();
+    // Longer than one time-out, and shorter than the two that the last endpoint has.
+    std::thread::sleep(std::time::Duration::from_millis(6500));
+    headers.open();
+    for mut client in waiting {
+        client.response().delivers(cluster.layer());
+    }
+    assert_eq!(cluster.upstream_offsets(), [0]);
+}

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use testkit::media_type::OCI_INDEX;
 use testkit::{FakeRegistry, Image, Index, Reply};
 
-use crate::site::{APP, Site, hub};
+use crate::site::{APP, MINE, NEVER_GIVE_UP, Site, hub, pullgate, registry_with};
 use crate::yaml;
 
 const SIGNATURE: &str = "application/vnd.test.signature";
@@ -183,4 +183,80 @@ fn a_filter_is_announced_only_if_it_was_applied() {
     let listing =
         site.app().get(&format!("referrers/{}?artifactType={SIGNATURE}", site.image.manifest.digest));
     assert_eq!(listing.headers.get("oci-filters-applied").is_some(), digests(&listing.json()).is_empty());
+}
+
+#[test]
+fn a_manifest_without_referrers_has_an_empty_index_whatever_the_upstream_lacks() {
+    let mut site = Site::start().warmed();
+    let (known, unknown) = (site.image.manifest.clone(), Image::small("unknown").manifest);
+    let assert_empty = |response: testkit::Response| {
+        assert_eq!(
+            response.has_status(200).has_header("content-type", OCI_INDEX).json()["manifests"],
+            json!([])
+        );
+    };
+    site.upstream.answer("/referrers/", Reply::status(404));
+    site.upstream.answer(MINE, Reply::error(401, "UNAUTHORIZED"));
+    assert_empty(site.app().referrers(&known));
+    assert_empty(site.app().referrers(&unknown));
+    assert_empty(hub(&site.gate, "team/unknown").referrers(&unknown));
+    assert_empty(site.gate.repo(MINE).referrers(&unknown));
+    hub(&site.gate, MINE).referrers(&unknown).is_error(403);
+
+    site.upstream.stop();
+    assert_empty(site.app().referrers(&known).has_cache_status("hit; detail=stale"));
+    site.gate.restart_with(|launch| launch.arg("--offline"));
+    assert_empty(site.app().referrers(&unknown));
+    assert_empty(pullgate().start().repo(MINE).referrers(&unknown));
+}
+
+#[test]
+fn offline_the_cached_fallback_tag_still_gives_the_referrers() {
+    let mut site = Site::start().warmed();
+    let (subject, tag) = (site.image.manifest.clone(), site.image.manifest.digest.replace(':', "-"));
+    let signature = Image::referring_to(&subject, SIGNATURE).manifest;
+    let list = Index::listing(vec![signature.descriptor()]);
+    site.upstream.add_manifest(APP, &tag, &list);
+    site.app().pull_manifest(&tag, &list);
+    site.gate.restart_with(|launch| launch.arg("--offline"));
+    assert_eq!(digests(&site.app().referrers(&subject).json()), [&signature.digest]);
+}
+
+#[test]
+fn an_empty_list_from_the_first_endpoint_does_not_hide_the_next_ones() {
+    let image = Image::small("app");
+    let cache = registry_with(&image);
+    cache.answer("/tags/list", Reply::json(200, &json!({ "name": APP, "tags": [] })));
+    let site = Site::launched(image, |launch, origin| launch.registries(yaml::hub_at(&[&cache, origin])));
+    let signature = Image::referring_to(&site.image.manifest, SIGNATURE);
+    site.upstream.add_image(APP, &signature.manifest.digest, &signature);
+    let referrers = || site.app().referrers(&site.image.manifest).has_status(200).json();
+    assert_eq!(site.app().get("tags/list").json()["tags"], json!(["v1"]));
+    assert_eq!(digests(&referrers()), [&signature.manifest.digest]);
+
+    site.upstream.stop();
+    assert_eq!(digests(&referrers()), [&signature.manifest.digest]);
+}
+
+#[test]
+fn an_empty_list_stands_when_the_next_endpoint_is_silent_and_a_full_one_is_not_added_to() {
+    let (image, silent) = (Image::small("app"), FakeRegistry::start());
+    silent.fall_silent();
+    let site = Site::launched(image, |launch, first| {
+        launch.registries(yaml::hub_at(&[first, &silent])).args(NEVER_GIVE_UP)
+    });
+    assert_eq!(site.app().get("tags/list").json()["tags"], json!(["v1"]));
+    assert_eq!(silent.connections(), 0);
+    assert_eq!(site.app().referrers(&site.image.manifest).has_status(200).json()["manifests"], json!([]));
+}
+
+#[test]
+fn the_stale_list_of_a_pullgate_in_an_outage_is_completed_by_the_next_endpoint() {
+    let outer = Site::start().warmed();
+    outer.upstream.stop();
+    let origin = FakeRegistry::start();
+    origin.add_image(APP, "v2", &outer.image);
+    let endpoints = [format!("http://{}", outer.gate.addr()), origin.url("")];
+    let inner = pullgate().registries(yaml::mirror("docker.io", &endpoints)).start();
+    assert_eq!(hub(&inner, APP).get("tags/list").json()["tags"], json!(["v1", "v2"]));
 }

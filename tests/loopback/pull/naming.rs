@@ -240,3 +240,102 @@ fn unknown_routes_and_methods_get_errors_that_clients_can_parse() {
     site.app().manifest("missing").has_error(404, "MANIFEST_UNKNOWN");
     site.app().blob(&Blob::seeded("missing", 1)).has_error(404, "BLOB_UNKNOWN");
 }
+
+#[test]
+fn a_registry_named_both_in_the_path_and_in_ns_is_named_once() {
+    let Registries { gate, hub, a, b, .. } = &three_registries();
+    gate.repo("a.test/team/app").ns("a.test").pull("v1", a);
+    gate.repo("b.test:5000/team/app").ns("b.test:5000").pull("v1", b);
+    gate.repo("index.docker.io/team/app").ns("docker.io").pull("v1", hub);
+}
+
+#[test]
+fn a_request_after_a_reload_does_not_join_a_fetch_under_the_old_rewrite() {
+    let site = Site::with_flags(crate::site::NEVER_GIVE_UP);
+    let new = Image::small("new");
+    site.upstream.add_image("new/app", "v1", &new);
+    site.upstream.add_image("new/app", "v2", &new);
+    let paths = [
+        "manifests/v1",
+        "tags/list",
+        &format!("manifests/{}", new.manifest.digest),
+        &format!("blobs/{}", new.layers[0].digest),
+    ];
+    let old_answers = site.upstream.hold_headers("/team/");
+    let _early = paths.map(|path| site.app().call("GET", path).begin());
+    testkit::wait_until("the early requests", || site.upstream.count("/team/") == paths.len());
+
+    site.gate.launch().write(
+        "registries.yaml",
+        yaml::hub_at(&[&site.upstream]) + &yaml::rewrite(&[("^team/(.*)", "new/$1")]),
+    );
+    site.gate.wait_for_log(&["reloaded"]);
+    site.app().pull_manifest(&new.manifest.digest, &new.manifest);
+    site.app().pull_manifest("v1", &new.manifest);
+    assert_eq!(site.app().get("tags/list").json()["tags"], serde_json::json!(["v1", "v2"]));
+    // A blob has one download at a time, so this waits for the old one to fail.
+    let mut layer = site.app().blob_call("GET", &new.layers[0]).begin();
+    crate::site::let_background_work_run();
+    old_answers.open();
+    layer.response().delivers(&new.layers[0]);
+}
+
+#[test]
+fn the_head_of_a_cold_blob_agrees_with_its_get_under_a_name_without_a_registry() {
+    let mut site = Site::start();
+    let app = site.gate.repo(APP);
+    // On a busy machine the first answer can take longer than a HEAD waits.
+    testkit::wait_until("the HEAD to succeed", || app.head_blob(site.layer()).status == 200);
+    app.head_blob(&Blob::seeded("missing", 1)).has_status(404);
+    assert_eq!(site.upstream.count("GET /blobs/"), 0);
+
+    // A push that relies on that answer gets the layer.
+    let image = Image::of_layers("derived", vec![site.layer().clone()]);
+    app.upload(&image.config).has_status(201);
+    app.put_manifest("derived", &image.manifest).has_status(201);
+    site.upstream.stop();
+    site.gate.restart();
+    site.gate.repo(APP).pull("derived", &image);
+}
+
+#[test]
+fn a_push_to_a_name_that_looks_like_a_registry_s_works_or_is_told_about_local() {
+    let (site, image) = (Site::start(), Image::small("mine"));
+    let mine = site.gate.repo("my.team/app");
+    let mut probe = site.gate.client().connect().unwrap();
+    probe.write("HEAD /v2/my.team/app/manifests/v1 HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n");
+    let reply = String::from_utf8(probe.wait_for_close()).unwrap();
+    testkit::assert_mentions(reply.lines().next().unwrap(), &["403", "--local my.team"]);
+    site.gate.wait_for_log(&["status=403", "--local my.team"]);
+
+    mine.head_blob(&image.config).has_status(404);
+    mine.push("v1", &image);
+    mine.pull("v1", &image);
+}
+
+#[test]
+fn through_a_chain_the_error_names_the_image_that_was_pushed_to_the_outer_pullgate() {
+    let (site, image) = (Site::start(), Image::small("mine"));
+    site.gate.repo("dev/mine").push("v1", &image);
+    let outer = site.gate.addr().to_string();
+    let inner = pullgate().registries(yaml::mirror("*", &[format!("http://{outer}")])).start();
+    let client = inner.client().host("inner.test");
+    let working_name = format!("{outer}/dev/mine");
+    client.repo("dev/mine").manifest("v1").is_error(404).mentions(&[&working_name]);
+    client.repo(&working_name).pull("v1", &image);
+}
+
+#[test]
+fn the_heads_of_a_push_stop_asking_an_upstream_that_denies_the_name_is_silent_or_is_down() {
+    for failure in [Reply::error(401, "UNAUTHORIZED"), Reply::silence(), Reply::status(503)] {
+        let site = Site::with_flags(crate::site::NEVER_GIVE_UP);
+        site.upstream.answer("", failure);
+        let mut layers = (0..).map(|number| Blob::seeded(&format!("layer {number}"), 1));
+        testkit::wait_until("a HEAD that is not sent on", || {
+            let layer = layers.next().unwrap();
+            site.gate.repo("dev/mine").head_blob(&layer).has_status(404);
+            site.upstream.count(layer.digest.as_str()) == 0
+        });
+        assert!(site.upstream.count("HEAD /blobs/") > 0);
+    }
+}

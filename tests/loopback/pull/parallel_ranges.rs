@@ -1,10 +1,12 @@
 //! Large blobs are fetched as several ranges at once.
 
-use std::sync::LazyLock;
+use std::collections::HashMap;
+use std::sync::{LazyLock, Mutex};
 
 use testkit::{Image, MIB, Ranges, Reply, Request, wait_until};
 
-use crate::site::{NEVER_GIVE_UP, Site};
+use crate::site::{APP, NEVER_GIVE_UP, Site, hub, pullgate};
+use crate::yaml;
 
 /// The smallest size that is fetched in parallel.
 const LARGE: usize = 64 * MIB;
@@ -98,5 +100,50 @@ fn a_parallel_download_with_holes_survives_a_kill() {
     crate::site::let_background_work_run();
     site.gate.restart();
     rest.open();
+    site.pull_layer();
+}
+
+#[test]
+fn ranges_go_straight_to_the_storage_service_until_it_refuses_the_signature() {
+    for (uses_per_signature, requests_to_the_registry) in [(usize::MAX, 1..=1), (3, 2..=8)] {
+        let site = large_layer(&[]);
+        let (storage, uses) = (site.storage_service(), Mutex::new(HashMap::<_, usize>::new()));
+        storage.on("", move |request, reply| {
+            let mut uses = uses.lock().unwrap();
+            let count = uses.entry(request.parameter("signature")).or_default();
+            *count += 1;
+            if *count > uses_per_signature { Reply::status(403) } else { reply }
+        });
+        // The first segment ends only after the ranges have begun.
+        let first_segment = testkit::Gate::default();
+        let held = first_segment.clone();
+        storage.once("", move |_, reply| reply.hold_at(MIB, &held));
+        let download = site.app().blob_call("GET", site.layer()).open();
+        wait_until("every range", || {
+            storage.requests("").iter().any(|it| it.range().is_some_and(|it| it.0 == LARGE - 8 * MIB))
+        });
+        first_segment.open();
+        download.finish().delivers(site.layer());
+        let asked = site.upstream.count(site.layer());
+        assert!(requests_to_the_registry.contains(&asked), "{asked} requests to the registry");
+    }
+}
+
+#[test]
+fn a_chain_of_pullgates_streams_a_large_cold_layer_as_it_arrives() {
+    let site = large_layer(&["--no-parallel-ranges", "--upstream-timeout", "10m"]);
+    let outer = [format!("http://{}", site.gate.addr())];
+    let inner = pullgate().registries(yaml::mirror("*", &outer)).args(NEVER_GIVE_UP).start();
+    let rest = site.upstream.hold(site.layer(), 40 * MIB);
+    let download = hub(&inner, APP).blob_call("GET", site.layer()).open().read_to(39 * MIB);
+    rest.open();
+    download.finish().delivers(site.layer());
+}
+
+#[test]
+fn a_server_that_holds_ranges_back_does_not_stop_the_open_connection() {
+    let site = large_layer(NEVER_GIVE_UP);
+    site.upstream
+        .on(site.layer(), |request, reply| if starts_later(request) { Reply::silence() } else { reply });
     site.pull_layer();
 }

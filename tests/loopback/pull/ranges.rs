@@ -1,6 +1,6 @@
 //! `Range` on cold, filling and cached blobs.
 
-use testkit::{Call, KIB, MIB};
+use testkit::{Call, KIB, MIB, Response};
 
 use crate::site::{NEVER_GIVE_UP, Site, in_parallel};
 
@@ -75,9 +75,9 @@ fn a_request_for_a_slice_caches_the_whole_blob() {
 }
 
 #[test]
-fn a_range_that_cannot_be_understood_or_has_several_parts_never_gets_a_wrong_slice() {
+fn a_range_that_cannot_be_understood_never_gets_a_wrong_slice() {
     let site = Site::with_layer(64 * KIB, &[]).warmed();
-    for header in ["lines=1-2", "bytes=a-b", "bytes=9-1", "bytes=0-9,20-29", "bytes=99999999999999999999-"] {
+    for header in ["lines=1-2", "bytes=a-b", "bytes=9-1", "bytes=99999999999999999999-"] {
         let response = ranged(&site, header).send();
         if response.status != 416 {
             response.delivers(site.layer());
@@ -97,4 +97,64 @@ fn pipelined_requests_on_one_connection_get_their_own_bytes() {
         connection.response().delivers_range(site.layer(), start..end);
         connection.response().delivers(&site.image.manifest);
     }
+}
+
+/// Asserts that the reply is `multipart/byteranges` with exactly these parts.
+#[track_caller]
+fn assert_parts(site: &Site, response: Response, parts: &[(usize, usize)]) {
+    let response = response.has_status(206);
+    let boundary = response.header("content-type").strip_prefix("multipart/byteranges; boundary=").unwrap();
+    let mut expected = Vec::new();
+    for &(first, last) in parts {
+        let extent = format!("Content-Range: bytes {first}-{last}/{}", site.layer().size());
+        expected.extend(
+            format!("--{boundary}\r\nContent-Type: application/octet-stream\r\n{extent}\r\n\r\n").bytes(),
+        );
+        expected.extend([&site.layer().bytes[first..=last], b"\r\n"].concat());
+    }
+    expected.extend(format!("--{boundary}--\r\n").bytes());
+    assert!(response.body == expected, "wrong parts in {response:?}");
+}
+
+#[test]
+fn several_ranges_come_as_one_part_each_whether_the_blob_is_cold_or_cached() {
+    let site = Site::with_layer(SIZE, NEVER_GIVE_UP);
+    let mut parts = vec![(3, 3), (4, 9), (MIB, 4 * MIB)];
+    parts.extend((0..1000).map(|number| 5 * MIB + number * 3000).map(|first| (first, first + 999)));
+    let list: Vec<_> = parts.iter().map(|(first, last)| format!("{first}-{last}")).collect();
+    let call = ranged(&site, &format!("bytes={}", list.join(",")));
+
+    let rest = site.upstream.hold(site.layer(), 6 * MIB);
+    let download = call.open().read_to(3 * MIB + 100 * KIB);
+    rest.open();
+    assert_parts(&site, download.finish(), &parts);
+    site.gate.wait_until_cached(site.layer());
+    assert_parts(&site, call.send().has_cache_status("hit"), &parts);
+    assert_eq!(site.upstream.count(site.layer()), 1);
+}
+
+#[test]
+fn ranges_that_overlap_or_lie_beyond_the_end_are_joined_or_left_out() {
+    let site = Site::with_layer(100, &[]);
+    assert_parts(&site, ranged(&site, "bytes=-10,0-9,5-19,500-").send(), &[(0, 19), (90, 99)]);
+    ranged(&site, "bytes=0-9,500-600").send().delivers_range(site.layer(), 0..10);
+    ranged(&site, "bytes=0-,0-,0-").send().delivers_range(site.layer(), 0..100);
+    ranged(&site, "bytes=100-,500-600").send().has_status(416);
+}
+
+#[test]
+fn several_ranges_of_wrong_bytes_never_complete() {
+    let site = Site::with_layer(SIZE, &[]);
+    site.upstream.on(site.layer(), |_, reply| reply.corrupt());
+    assert!(!ranged(&site, "bytes=0-9,20-29").send().is_clean_success());
+}
+
+#[test]
+fn ollama_is_told_where_to_fetch_its_ranges() {
+    let site = Site::start();
+    let call = site.gate.repo("docker.io/team/app").blob_call("GET", site.layer());
+    let response =
+        call.header("user-agent", "ollama/0.24.0 (amd64 linux) Go/go1.25").send().delivers(site.layer());
+    let part = site.gate.client().call("GET", response.header("location")).header("range", "bytes=1-9");
+    part.send().delivers_range(site.layer(), 1..10);
 }

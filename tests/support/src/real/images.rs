@@ -25,10 +25,16 @@ pub struct Layer {
 impl Layer {
     /// A layer with one file, at a relative `path`.
     pub fn of_file(path: &str, contents: impl AsRef<[u8]>) -> Self {
+        Self::of_files([(path, contents)])
+    }
+
+    pub fn of_files(files: impl IntoIterator<Item = (impl AsRef<Path>, impl AsRef<[u8]>)>) -> Self {
         Self::build(|root| {
-            let file = root.join(path);
-            fs::create_dir_all(file.parent().unwrap()).unwrap();
-            fs::write(file, contents).unwrap();
+            for (path, contents) in files {
+                let file = root.join(path);
+                fs::create_dir_all(file.parent().unwrap()).unwrap();
+                fs::write(file, contents).unwrap();
+            }
         })
     }
 

@@ -1,0 +1,186 @@
+//! Completes an image whose client skips what it already has from another repository.
+//!
+//! Those bytes are cached, but not for this repository, so the image could not be pulled in an outage. They are
+//! fetched for it as if the client had asked: confirmed by the endpoint that supplied them, or else downloaded.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use dashmap::DashSet;
+use futures_util::future::join_all;
+use http::HeaderValue;
+use parking_lot::Mutex;
+use quick_cache::sync::Cache;
+use tokio::sync::Semaphore;
+use tokio::time::sleep;
+
+use super::prefetch::PULL_TIME;
+use super::{PullError, Puller};
+use crate::fill::Order;
+use crate::memo::Memo;
+use crate::oci::{Digest, Manifest, Part, RemoteName};
+use crate::upstream::{Cause, Failure, Failures};
+
+/// A manifest is looked into at most this often, so that hits stay cheap.
+const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_REVIEWS: usize = 256;
+const MAX_CONCURRENT_FETCHES: usize = 8;
+/// More than any real image has, with all its platforms.
+const MAX_PARTS: usize = 512;
+const MAX_REPOSITORIES_PER_PART: usize = 64;
+const RETRY_PAUSES: [Duration; 3] =
+    [Duration::from_secs(1), Duration::from_secs(10), Duration::from_secs(60)];
+
+/// A part of an image that was lately served.
+#[derive(Clone)]
+struct Mention {
+    name: RemoteName,
+    part: Part,
+    via: HeaderValue,
+    at: Instant,
+}
+
+pub struct SkippedParts {
+    reviewed: Cache<(RemoteName, Digest), Instant>,
+    /// For content that arrives only after the manifest, as when a client pulls two images at once.
+    mentions: Cache<Digest, Arc<Mutex<Vec<Mention>>>>,
+    /// What the upstream would not give for a repository, so that it is not asked at every pull.
+    refused: Cache<(RemoteName, Digest), Instant>,
+    /// Parts for which a task is already waiting on a download.
+    awaited: DashSet<(RemoteName, Digest)>,
+    tasks: Arc<Semaphore>,
+    retries: Semaphore,
+    fetches: Semaphore,
+}
+
+impl Default for SkippedParts {
+    fn default() -> Self {
+        Self {
+            reviewed: Cache::new(1024),
+            mentions: Cache::new(4096),
+            refused: Cache::new(1024),
+            tasks: Arc::new(Semaphore::new(MAX_REVIEWS)),
+            awaited: DashSet::new(),
+            retries: Semaphore::new(MAX_REVIEWS),
+            fetches: Semaphore::new(MAX_CONCURRENT_FETCHES),
+        }
+    }
+}
+
+impl SkippedParts {
+    fn note(&self, mention: &Mention) {
+        let mentions = self.mentions.get_or_make(&mention.part.digest, Arc::default);
+        let mut mentions = mentions.lock();
+        mentions.retain(|other| other.name != mention.name && other.at.elapsed() < PULL_TIME);
+        mentions.truncate(MAX_REPOSITORIES_PER_PART - 1);
+        mentions.insert(0, mention.clone());
+    }
+}
+
+impl Puller {
+    /// A client has been given `manifest`. Never waits.
+    pub(super) fn link_skipped_parts(
+        self: &Arc<Self>,
+        name: &RemoteName,
+        manifest: &Arc<Manifest>,
+        via: &HeaderValue,
+    ) {
+        let key = (name.clone(), manifest.digest.clone());
+        if !self.policy.offline
+            && self.skipped.reviewed.get(&key).is_none_or(|at| at.elapsed() > REVIEW_INTERVAL)
+        {
+            self.skipped.reviewed.insert(key, Instant::now());
+            self.complete_in_background(mentions_in(manifest, name, via).collect());
+        }
+    }
+
+    /// `digest` is being fetched for `name`. Other repositories' images may be waiting for it. Never waits.
+    pub(super) fn link_for_others(self: &Arc<Self>, name: &RemoteName, digest: &Digest) {
+        let Some(mentions) = self.skipped.mentions.get(digest) else { return };
+        let is_waiting = |other: &&Mention| other.name != *name && other.at.elapsed() < PULL_TIME;
+        let others = mentions.lock().iter().filter(is_waiting).cloned().collect();
+        self.complete_in_background(others);
+    }
+
+    fn complete_in_background(self: &Arc<Self>, mentions: Vec<Mention>) {
+        if !mentions.is_empty()
+            && let Ok(place) = self.skipped.tasks.clone().try_acquire_owned()
+        {
+            let puller = self.clone();
+            tokio::spawn(async move {
+                let mut failed = puller.complete(mentions).await;
+                drop(place);
+                let Ok(_place) = puller.skipped.retries.try_acquire() else { return };
+                for pause in RETRY_PAUSES {
+                    if !failed.is_empty() {
+                        sleep(pause).await;
+                        failed = puller.complete(failed).await;
+                    }
+                }
+            });
+        }
+    }
+
+    /// Links each part whose bytes are here, and in turn the parts of each child. Returns those worth another try.
+    async fn complete(self: &Arc<Self>, mut mentions: Vec<Mention>) -> Vec<Mention> {
+        let (mut failed, mut budget) = (Vec::new(), MAX_PARTS);
+        while !mentions.is_empty() {
+            mentions.truncate(budget);
+            budget -= mentions.len();
+            // Noted first, so that a download which begins after the look finds it.
+            mentions.iter().for_each(|mention| self.skipped.note(mention));
+            let link = async |mention: Mention| (self.link_if_stored(&mention).await, mention);
+            for (result, mention) in join_all(mentions.split_off(0).into_iter().map(link)).await {
+                match result {
+                    Ok(Some(child)) => mentions.extend(mentions_in(&child, &mention.name, &mention.via)),
+                    Ok(None) => {}
+                    Err(error) if error.is_absence() => {
+                        self.skipped.refused.insert((mention.name, mention.part.digest), Instant::now())
+                    }
+                    Err(_) => failed.push(mention),
+                }
+            }
+        }
+        failed
+    }
+
+    /// Returns the part, if it is a manifest that the repository now has.
+    async fn link_if_stored(self: &Arc<Self>, mention: &Mention) -> Result<Option<Arc<Manifest>>, PullError> {
+        let Mention { name, part: Part { digest, is_manifest, .. }, via, .. } = mention;
+        let key = (name.clone(), digest.clone());
+        if self.skipped.refused.get(&key).is_some_and(|at| at.elapsed() < PULL_TIME) {
+            return Ok(None);
+        }
+        if self.fills.is_running(digest) {
+            if !self.skipped.awaited.insert(key.clone()) {
+                return Ok(None);
+            }
+            self.fills.wait_for_all(digest).await;
+            self.skipped.awaited.remove(&key);
+        }
+        // Finding it counts as a use, so the parts of an image are evicted together.
+        let look = self.store.run(move |store| {
+            store.find(&key.1).map(|found| found.map(|blob| store.serves(&key.0, &key.1, &blob)))
+        });
+        let Ok(Some(is_linked)) = look.await else { return Ok(None) };
+        if is_linked {
+            return Ok(if *is_manifest { self.held.manifest(name, digest).await } else { None });
+        }
+        let _turn = self.skipped.fetches.acquire().await;
+        let plan = self.plan(name, via)?;
+        if self.upstreams.are_all_down(&plan) {
+            return Err(Failures::from(Failure::new(Cause::Broken, name, "its endpoints are down")).into());
+        }
+        if *is_manifest {
+            return Ok(Some(self.fetch_manifest(&plan, name, digest)?.answer().await?.manifest));
+        }
+        let order = Order::new(name, digest, plan, self.described_size(name, digest));
+        let (fill, _) = self.fills.join(order).map_err(|_| PullError::Busy)?;
+        Ok(fill.outcome().await.map(|()| None)?)
+    }
+}
+
+fn mentions_in(manifest: &Manifest, name: &RemoteName, via: &HeaderValue) -> impl Iterator<Item = Mention> {
+    let parts = manifest.distinct_parts().map(|(part, _)| part).filter(|part| !part.foreign).take(MAX_PARTS);
+    parts.map(|part| Mention { name: name.clone(), part, via: via.clone(), at: Instant::now() })
+}

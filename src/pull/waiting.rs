@@ -1,0 +1,38 @@
+//! How long a request waits for a fetch. The fetch itself always goes on.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout_at};
+
+use super::{Call, PullError, Puller};
+use crate::upstream::{Failures, Plan};
+
+/// containerd 2.3 leaves after 30 s without headers.
+const MAX_HEADER_WAIT: Duration = Duration::from_secs(25);
+
+impl Call {
+    /// Limits all the waits of a client's read together. Commands, peers and pushes have no such limit.
+    pub(super) fn start_header_clock(&mut self) {
+        self.trace.headers_due.get_or_insert_with(|| Instant::now() + MAX_HEADER_WAIT);
+    }
+}
+
+impl Puller {
+    pub(super) async fn within_patience<T>(
+        &self,
+        call: &Call,
+        plan: &Plan,
+        fetch: impl Future<Output = Result<T, Failures>>,
+    ) -> Result<T, PullError> {
+        let limit = self.wait_limit(call);
+        let answer = timeout_at(Instant::now() + limit, fetch).await;
+        Ok(answer.unwrap_or_else(|_| Err(plan.unanswered(limit)))?)
+    }
+
+    pub(super) fn wait_limit(&self, call: &Call) -> Duration {
+        let left = call.trace.headers_due.map(|due| due.saturating_duration_since(Instant::now()));
+        // Whole seconds, for the message.
+        let left = left.map(|left| Duration::from_secs(left.as_secs_f64().round() as u64));
+        self.upstreams.client_patience().min(left.unwrap_or(Duration::MAX))
+    }
+}
