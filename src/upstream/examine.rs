@@ -52,7 +52,7 @@ impl Examination<'_> {
     async fn run(&mut self) -> Step<()> {
         let proxy = self.visit.upstreams.transport.proxies.choose(&self.url);
         if let Some(proxy) = proxy {
-            let proxy = proxy.origin().ascii_serialization();
+            let proxy = super::proxy::label(proxy);
             self.checks.push(Check::ok("proxy", format!("{proxy} does the dialling, as NO_PROXY allows")));
         }
         let first_hop = proxy.unwrap_or(&self.url).clone();

@@ -1,4 +1,4 @@
-//! `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY`, decided for each hop.
+//! `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY` and `NO_PROXY`, decided for each hop.
 //!
 //! reqwest has its own reading of them, but it ignores ports and does not say what it chose, which
 //! the address guard must know.
@@ -7,9 +7,11 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use ipnet::IpNet;
-use url::Url;
+use url::{Position, Url};
 
 use crate::oci::Host;
+
+const SOCKS_PORT: u16 = 1080;
 
 #[derive(Default)]
 pub struct Proxies {
@@ -21,11 +23,17 @@ pub struct Proxies {
 impl Proxies {
     pub fn from_env() -> Result<Self> {
         let exempt = variable("NO_PROXY").unwrap_or_default();
-        let proxies =
-            Self { https: proxy("HTTPS_PROXY")?, http: proxy("HTTP_PROXY")?, exempt: NoProxy::new(&exempt) };
+        // Docker and containerd ignore this one, so a value meant for another program stops nothing.
+        let all = proxy("ALL_PROXY").inspect_err(|error| tracing::warn!("{error}; it is ignored"));
+        let all = all.unwrap_or_default();
+        let proxies = Self {
+            https: proxy("HTTPS_PROXY")?.or(all.clone()),
+            http: proxy("HTTP_PROXY")?.or(all),
+            exempt: NoProxy::new(&exempt),
+        };
         for (scheme, proxy) in [("https", &proxies.https), ("http", &proxies.http)] {
             if let Some(proxy) = proxy {
-                let proxy = proxy.origin().ascii_serialization();
+                let proxy = label(proxy);
                 tracing::info!(scheme, proxy, except = exempt, "using an outbound proxy");
             }
         }
@@ -45,10 +53,29 @@ fn variable(name: &str) -> Option<String> {
 
 fn proxy(name: &str) -> Result<Option<Url>> {
     let Some(text) = variable(name) else { return Ok(None) };
-    let text = if text.contains("://") { text } else { format!("http://{}", text.trim()) };
     // The value is not shown: it may hold a password.
-    let url = Url::parse(&text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-    url.map(Some).with_context(|| format!("{name} must be an http:// or https:// URL"))
+    let url = parse(text.trim());
+    url.map(Some).with_context(|| format!("{name} must be an http://, https://, socks5:// or socks5h:// URL"))
+}
+
+fn parse(text: &str) -> Option<Url> {
+    let (scheme, rest) = text.split_once("://").unwrap_or(("http", text));
+    match scheme.to_ascii_lowercase().as_str() {
+        "http" | "https" => Url::parse(&format!("{scheme}://{rest}")).ok(),
+        // The proxy resolves names under either scheme, as it does for Docker and containerd.
+        // Desktops write `socks`.
+        "socks5" | "socks5h" | "socks" => {
+            let mut url = Url::parse(&format!("socks5h://{rest}")).ok()?;
+            url.set_port(url.port().or(Some(SOCKS_PORT))).ok()?;
+            Some(url)
+        }
+        _ => None,
+    }
+}
+
+/// A proxy's URL without its login.
+pub fn label(proxy: &Url) -> String {
+    format!("{}://{}", proxy.scheme(), &proxy[Position::BeforeHost..Position::AfterPort])
 }
 
 #[derive(Default)]
@@ -89,6 +116,20 @@ impl NoProxy {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_proxy_is_http_or_socks5_and_is_shown_without_its_login() {
+        for (text, expected) in [
+            ("proxy.test:3128", Some("http://proxy.test:3128")),
+            ("https://user:secret@proxy.test/", Some("https://proxy.test")),
+            ("SOCKS5://user:secret@proxy.test", Some("socks5h://proxy.test:1080")),
+            ("socks://[::1]:9050/", Some("socks5h://[::1]:9050")),
+            ("socks5://", None),
+            ("ftp://proxy.test", None),
+        ] {
+            assert_eq!(parse(text).as_ref().map(label).as_deref(), expected, "{text}");
+        }
+    }
 
     #[test]
     fn exemptions_take_suffixes_ports_and_networks() {

@@ -57,6 +57,8 @@ pub struct Transport {
     clients: Cache<ClientKey, Client>,
     pub proxies: Proxies,
     pub dns: Dns,
+    /// For the guard's look at a name that a proxy will dial.
+    proxied_dns: Dns,
     connect_timeout: Duration,
 }
 
@@ -67,6 +69,7 @@ impl Transport {
             clients: Cache::new(MAX_CLIENTS),
             proxies,
             dns: Dns::new(connect_timeout * 4 / 5),
+            proxied_dns: Dns::new(PROXIED_LOOKUP_TIME),
             connect_timeout,
         }
     }
@@ -79,7 +82,7 @@ impl Transport {
         }
         let client =
             self.client(path, proxy).map_err(|error| Failure::at(url, Cause::Broken, chain(&*error)))?;
-        let proxy_name = proxy.map(|proxy| proxy.origin().ascii_serialization());
+        let proxy_name = proxy.map(super::proxy::label);
         tracing::debug!(method = %request.method, url = super::failure::without_secrets(url), proxy = proxy_name, "asking");
 
         let once = || {
@@ -118,7 +121,7 @@ impl Transport {
         // The proxy does the dialling. A name that does not resolve here is left to it.
         if proxied
             && let Some(name) = url.domain()
-            && let Ok(Ok(addresses)) = timeout(PROXIED_LOOKUP_TIME, self.dns.lookup(name)).await
+            && let Ok(addresses) = self.proxied_dns.lookup(name).await
         {
             guard::check_addresses(&addresses)?;
         }

@@ -12,6 +12,9 @@ use tempfile::TempDir;
 
 use crate::poll::{wait_for, wait_until};
 
+/// A file that exists only inside a sandbox.
+pub(crate) const SANDBOX_MARK: &str = "/run/pullgate-sandbox";
+
 /// How to start `pullgate serve`. Clones share the scratch directory, and so the store.
 #[derive(Clone)]
 #[must_use]
@@ -91,6 +94,8 @@ impl Launch {
         command.envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
         command.env("HOME", self.scratch.path()).env("PULLGATE_DATA_DIR", &self.data_dir);
         command.env("PULLGATE_ENV_FILE", "/dev/null");
+        // Outside a sandbox, the machine's name servers are not the test's own.
+        command.envs((!Path::new(SANDBOX_MARK).exists()).then_some(("RES_OPTIONS", "attempts:0")));
         command.envs(
             self.registries.iter().map(|yaml| ("PULLGATE_REGISTRIES", self.write("registries.yaml", yaml))),
         );

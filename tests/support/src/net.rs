@@ -1,10 +1,14 @@
-//! Loopback ports and plain TCP plumbing.
+//! Loopback ports, plain TCP plumbing, and a name server.
+
+mod name_server;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddr, TcpStream};
 use std::thread;
 
 use socket2::{Domain, Socket, Type};
+
+pub use self::name_server::NameServer;
 
 /// A port that no other test can be given. It refuses connections until a server that sets
 /// `SO_REUSEADDR` listens on it, and again afterwards.

@@ -51,6 +51,7 @@ impl Sandbox {
         system(&format!("ip address add {}/32 dev lo", Self::ADDRESS));
 
         let sandbox = Self { not_send: PhantomData };
+        sandbox.write(crate::launch::SANDBOX_MARK, "");
         sandbox.write("/etc/hosts", "127.0.0.1 localhost\n");
         sandbox.write("/etc/resolv.conf", format!("nameserver {}\n", Self::ADDRESS));
         sandbox
