@@ -1,13 +1,16 @@
 //! Asks clients for a login where one is required, and gives out tokens.
 
+mod forwarded;
+
 use http::header::{AUTHORIZATION, CACHE_CONTROL, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::request::Parts;
 use http::{HeaderValue, Method, StatusCode};
 
+pub use self::forwarded::{public_host, scheme_of};
 use super::body::RequestBody;
 use super::error::ApiError;
 use super::query::Query;
-use super::{Api, JSON, Response, document, header_value, host_of};
+use super::{Api, JSON, Response, document, header_value};
 use crate::access::{Access, Login, TOKEN_LIFETIME};
 use crate::listen::Client;
 use crate::oci::Code;
@@ -132,7 +135,7 @@ async fn demand_login(
 
 /// The realm is the one place where we must say what the client calls us.
 fn bearer_challenge(head: &Parts, client: &Client, login: &Login) -> HeaderValue {
-    let Some(host) = host_of(head) else { return BASIC };
+    let Some(host) = public_host(head) else { return BASIC };
     let error = match login {
         Login::Anonymous => ",error=\"insufficient_scope\"",
         Login::Wrong => ",error=\"invalid_token\"",
@@ -142,11 +145,6 @@ fn bearer_challenge(head: &Parts, client: &Client, login: &Login) -> HeaderValue
         "Bearer realm=\"{}://{host}/v2/token\",service=\"pullgate\"{error}",
         scheme_of(head, client)
     ))
-}
-
-pub fn scheme_of(head: &Parts, client: &Client) -> &'static str {
-    let is_behind_tls = head.headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https");
-    if client.is_encrypted || is_behind_tls { "https" } else { "http" }
 }
 
 fn refusal(login: &Login, challenge: HeaderValue) -> ApiError {
