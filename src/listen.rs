@@ -3,10 +3,14 @@
 mod activity;
 mod authority;
 mod bind;
+mod budget;
+mod client_certificates;
 mod connection;
+mod handshake_log;
 mod http1;
 mod socket;
 mod tls;
+mod x509;
 
 use std::convert::Infallible;
 use std::io;
@@ -25,6 +29,8 @@ use tokio_util::task::TaskTracker;
 
 pub use self::authority::Authority;
 pub use self::bind::{Listener, bind};
+use self::budget::Budget;
+use self::handshake_log::HandshakeLog;
 pub use self::http1::MAX_HEADER_BYTES;
 pub use self::tls::Tls;
 use crate::config::Watched;
@@ -88,18 +94,22 @@ pub struct Server<A> {
     places: Arc<Semaphore>,
     /// Beyond these, a connection waits in the kernel's queue.
     descriptors: Arc<Semaphore>,
+    budget: Budget,
+    handshakes: HandshakeLog,
     stopping: CancellationToken,
     connections: TaskTracker,
 }
 
 impl<A: Application> Server<A> {
     pub fn start(application: Arc<A>, listeners: Vec<Listener>, options: Options) -> io::Result<Arc<Self>> {
-        // The other half is for the files and upstream connections that serving them takes.
-        let descriptors = (bind::raise_descriptor_limit() / 2).clamp(1, 1 << 24) as usize;
+        let descriptors = bind::raise_descriptor_limit().min(1 << 25) as usize;
         let server = Arc::new(Self {
             application,
             places: Arc::new(Semaphore::new(options.max_connections)),
-            descriptors: Arc::new(Semaphore::new(descriptors.max(listeners.len() + 1))),
+            // The other half is for the files and upstream connections that serving them takes.
+            descriptors: Arc::new(Semaphore::new((descriptors / 2).max(listeners.len() + 1))),
+            budget: Budget::new(descriptors),
+            handshakes: HandshakeLog::default(),
             options,
             stopping: CancellationToken::new(),
             connections: TaskTracker::new(),

@@ -2,6 +2,7 @@
 
 mod greeting;
 mod parts;
+mod volume;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::bucket::Bucket;
 use crate::config::{Reload, Settings, Watched};
-use crate::listen::{self, Protocol, Server};
+use crate::listen::{self, Protocol, Server, Tls};
 use crate::nearby::Nearby;
 use crate::peer::Answers;
 use crate::replica::Replica;
@@ -32,7 +33,8 @@ const FILE_POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// Serves until SIGTERM or SIGINT.
 pub fn run(settings: &Settings) -> Result<()> {
     let routing = Resolver::following(&settings.flags.routing)?;
-    let store = Store::open(&settings.data_dir, Limits::from(&settings.flags.cache))?;
+    let store =
+        Store::open(&settings.data_dir, Limits::from(&settings.flags.cache)).map_err(volume::explain)?;
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .max_blocking_threads(MAX_BLOCKING_THREADS)
         .event_interval(TASKS_BETWEEN_SOCKET_POLLS)
@@ -68,6 +70,9 @@ async fn serve(settings: &Settings, store: &Arc<Store>, routing: &Arc<Watched<Re
     let tls = parts::tls(settings, api.authority.clone())?;
     api.configuration.extend(tls.clone().map(|tls| tls as Arc<dyn Reload>));
     tokio::spawn(follow_files(api.configuration.clone(), hang_up));
+    if let Some(tls) = &tls {
+        tokio::spawn(follow_clock(tls.clone()));
+    }
     let api = Arc::new(api);
     if let Some(bucket) = bucket.clone() {
         let authority =
@@ -108,6 +113,17 @@ async fn serve(settings: &Settings, store: &Arc<Store>, routing: &Arc<Watched<Re
         () = stop_signal() => tracing::warn!("stopped with requests in progress, on a second signal"),
     }
     Ok(())
+}
+
+/// A board with no battery learns the time only after it has started.
+async fn follow_clock(tls: Arc<Watched<Tls>>) {
+    loop {
+        tokio::time::sleep(FILE_POLL_INTERVAL).await;
+        if tls.get().needs_renewal() && tls.problem().is_none() {
+            let tls = tls.clone();
+            blocking(move || tls.reload(true)).await;
+        }
+    }
 }
 
 async fn follow_files(configuration: Vec<Arc<dyn Reload>>, mut hang_up: Signal) {

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::pin::Pin;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -17,6 +18,11 @@ use crate::buffer::{Buffer, Full};
 
 /// How long an unwanted body is read and thrown away.
 const DISCARD_TIME: Duration = Duration::from_secs(5);
+/// For all the large documents, such as listings, that were made for one reply and are not yet sent.
+const MAX_UNSENT_BYTES: usize = 64 << 20;
+const SMALL_BYTES: usize = 64 << 10;
+
+static UNSENT_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 pub enum Body {
     Empty,
@@ -36,9 +42,9 @@ impl http_body::Body for Body {
         match &mut *self {
             Self::Empty => Poll::Ready(None),
             Self::Full(bytes) => {
-                let frame = Frame::data(std::mem::take(bytes));
+                let frame = counted(std::mem::take(bytes)).map(Frame::data);
                 *self = Self::Empty;
-                Poll::Ready(Some(Ok(frame)))
+                Poll::Ready(Some(frame))
             }
             Self::Stream(chunks) => chunks.poll_next_unpin(context).map_ok(Frame::data),
         }
@@ -46,6 +52,33 @@ impl http_body::Body for Body {
 
     fn is_end_stream(&self) -> bool {
         matches!(self, Self::Empty)
+    }
+}
+
+/// Refuses a document that slow clients have left no room for. One that is shared costs nothing more.
+fn counted(bytes: Bytes) -> io::Result<Bytes> {
+    if bytes.len() <= SMALL_BYTES || !bytes.is_unique() {
+        return Ok(bytes);
+    }
+    let before = UNSENT_BYTES.fetch_add(bytes.len(), Relaxed);
+    let document = Unsent(bytes);
+    if before >= MAX_UNSENT_BYTES {
+        return Err(io::Error::other("too many large replies are waiting for slow clients"));
+    }
+    Ok(Bytes::from_owner(document))
+}
+
+struct Unsent(Bytes);
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for Unsent {
+    fn drop(&mut self) {
+        UNSENT_BYTES.fetch_sub(self.0.len(), Relaxed);
     }
 }
 

@@ -42,6 +42,10 @@ impl Identity {
             .with_context(|| format!("cannot use {} with {}", certificate.display(), key.display()))
     }
 
+    pub fn leaf(&self) -> Option<&CertificateDer<'static>> {
+        self.0.cert.first()
+    }
+
     pub fn resolver(&self) -> Arc<SingleCertAndKey> {
         Arc::new(self.0.clone().into())
     }

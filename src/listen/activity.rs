@@ -3,15 +3,17 @@
 use std::pin::Pin;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use bytes::Bytes;
 use http_body::{Body, Frame};
 use parking_lot::Mutex;
 
+use super::budget::{Chunks, Permit};
+
 /// Looking at flags a few times per time-out is cheaper than resetting a timer for every request.
 const LOOKS_PER_TIMEOUT: u32 = 4;
-const OUR_MOVE: u32 = u32::MAX;
 
 #[derive(Default)]
 pub struct Activity {
@@ -24,9 +26,16 @@ pub struct Activity {
     /// It has rested, and no request has come since.
     is_rested: AtomicBool,
     is_socket_full: AtomicBool,
-    /// For each long reply under HTTP/2, how many looks have found it waiting for the client. One
-    /// stream can stall there, and hold its blob, while the connection stays busy.
-    streams: Option<Mutex<Vec<Weak<AtomicU32>>>>,
+    /// Under HTTP/2 one stream can stall, and hold its blob, while the connection stays busy.
+    streams: Option<Mutex<Vec<Weak<Stream>>>>,
+}
+
+/// Lasts until the reply's last chunk is sent, which may be long after its body has ended.
+#[derive(Default)]
+struct Stream {
+    unsent_chunks: AtomicU32,
+    /// How many looks have found it waiting for the client to take a chunk.
+    looks: AtomicU32,
 }
 
 impl Activity {
@@ -37,8 +46,8 @@ impl Activity {
     fn has_stalled_stream(&self) -> bool {
         let Some(mut streams) = self.streams.as_ref().map(Mutex::lock) else { return false };
         streams.retain(|stream| stream.strong_count() > 0);
-        let look = |looks: Arc<AtomicU32>| {
-            looks.try_update(Relaxed, Relaxed, |n| (n != OUR_MOVE).then(|| n + 1)).ok()
+        let look = |stream: Arc<Stream>| {
+            (stream.unsent_chunks.load(Relaxed) > 0).then(|| stream.looks.fetch_add(1, Relaxed))
         };
         streams.iter().filter_map(Weak::upgrade).filter_map(look).max() >= Some(LOOKS_PER_TIMEOUT)
     }
@@ -97,26 +106,70 @@ impl Drop for OurTurn {
     }
 }
 
-/// A body that reports when it has nothing to give yet.
+/// A body that reports when it has nothing to give yet, and stays within the server's budget.
 pub struct Watched<B> {
     body: B,
     activity: Arc<Activity>,
     waiting: Option<OurTurn>,
-    looks: Option<Arc<AtomicU32>>,
+    stream: Option<Arc<Stream>>,
+    file: Option<Arc<Permit>>,
+    chunks: Option<Chunks>,
+    /// For the chunk that is being read.
+    memory: Option<Permit>,
 }
 
 impl<B> Watched<B> {
     pub fn new(body: B, turn: &OurTurn) -> Self {
-        let looks = turn.0.streams.as_ref().map(|streams| {
-            let (looks, mut streams) = (Arc::default(), streams.lock());
+        let stream = turn.0.streams.as_ref().map(|streams| {
+            let (stream, mut streams) = (Arc::default(), streams.lock());
             if streams.len() == streams.capacity() {
                 streams.retain(|stream| stream.strong_count() > 0);
             }
-            streams.push(Arc::downgrade(&looks));
-            looks
+            streams.push(Arc::downgrade(&stream));
+            stream
         });
         turn.0.bodies.fetch_add(1, Relaxed);
-        Self { body, activity: turn.0.clone(), waiting: None, looks }
+        Self { body, activity: turn.0.clone(), waiting: None, stream, file: None, chunks: None, memory: None }
+    }
+
+    pub fn metered(mut self, file: Permit, chunks: Option<Chunks>) -> Self {
+        (self.file, self.chunks) = (Some(Arc::new(file)), chunks);
+        self
+    }
+
+    fn track(&mut self, bytes: Bytes) -> Bytes {
+        if self.stream.is_none() && self.file.is_none() {
+            return bytes;
+        }
+        if let Some(stream) = &self.stream {
+            stream.unsent_chunks.fetch_add(1, Relaxed);
+        }
+        let (stream, file) = (self.stream.clone(), self.file.clone());
+        Bytes::from_owner(Unsent { bytes, stream, _file: file, _memory: self.memory.take() })
+    }
+}
+
+/// A chunk, until hyper has written it.
+struct Unsent {
+    bytes: Bytes,
+    stream: Option<Arc<Stream>>,
+    /// A chunk for `sendfile` keeps its file open.
+    _file: Option<Arc<Permit>>,
+    _memory: Option<Permit>,
+}
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Drop for Unsent {
+    fn drop(&mut self) {
+        if let Some(stream) = &self.stream {
+            stream.unsent_chunks.fetch_sub(1, Relaxed);
+            stream.looks.store(0, Relaxed);
+        }
     }
 }
 
@@ -126,21 +179,22 @@ impl<B> Drop for Watched<B> {
     }
 }
 
-impl<B: Body + Unpin> Body for Watched<B> {
-    type Data = B::Data;
+impl<B: Body<Data = Bytes> + Unpin> Body for Watched<B> {
+    type Data = Bytes;
     type Error = B::Error;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
-        let frame = Pin::new(&mut self.body).poll_frame(context);
-        self.activity.note_progress();
-        self.waiting = frame.is_pending().then(|| self.activity.our_turn());
-        self.looks
-            .iter()
-            .for_each(|looks| looks.store(if frame.is_pending() { OUR_MOVE } else { 0 }, Relaxed));
-        frame
+    ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
+        let this = &mut *self;
+        if let (Some(chunks), None) = (&mut this.chunks, &this.memory) {
+            this.memory = Some(ready!(chunks.poll_permit(context)));
+        }
+        let frame = Pin::new(&mut this.body).poll_frame(context);
+        this.activity.note_progress();
+        this.waiting = frame.is_pending().then(|| this.activity.our_turn());
+        frame.map_ok(|frame| frame.map_data(|bytes| this.track(bytes)))
     }
 
     fn is_end_stream(&self) -> bool {
@@ -158,12 +212,14 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_stream_that_is_not_read_ends_a_connection_that_is_otherwise_busy() {
         let (activity, began) = (Arc::new(Activity::multiplexed()), Instant::now());
-        let mut body = Watched::new(http_body_util::Full::new(&b"unread"[..]), &activity.our_turn());
+        let chunks = futures_util::stream::repeat_with(|| Ok::<_, ()>(Frame::data(Bytes::from("unread"))));
+        let mut body = Watched::new(http_body_util::StreamBody::new(chunks), &activity.our_turn());
         let client = async {
+            let mut _unsent = None;
             for second in 0..100 {
                 activity.note_progress();
                 if second < 20 {
-                    body.frame().await;
+                    _unsent = body.frame().await;
                 }
                 sleep(Duration::from_secs(1)).await;
             }

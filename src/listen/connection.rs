@@ -15,10 +15,12 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::server::Acceptor;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::task::coop::unconstrained;
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_rustls::LazyConfigAcceptor;
 
 use super::activity::{Activity, Watched};
+use super::budget::{Budget, is_blob_transfer};
 use super::http1::{self, MAX_HEADER_BYTES};
 use super::socket::Socket;
 use super::{Application, Client, Protocol, Server};
@@ -46,7 +48,7 @@ impl<A: Application> Server<A> {
         let speaks_tls = self.options.tls.is_some() || self.options.other_protocol.is_some();
         let ended_cleanly = match (first[0] == TLS_HANDSHAKE_RECORD, speaks_tls) {
             (true, true) => Box::pin(self.serve_tls(socket, client, activity, has_place)).await,
-            (true, false) => refuse_tls(socket).await,
+            (true, false) => self.refuse_tls(socket, client).await,
             (false, _) if !has_place => refuse_as_full(socket).await,
             (false, _) => {
                 socket.mappings = Mappings::new().filter(|_| self.options.sendfile);
@@ -84,7 +86,7 @@ impl<A: Application> Server<A> {
         match self.unless_stopped(timeout_at(deadline, step)).await {
             Some(Ok(Ok(done))) => Ok(done),
             Some(Ok(Err(error))) => {
-                tracing::debug!(%client, %error, "TLS handshake failed");
+                self.handshakes.failed(client, &error);
                 Err(false)
             }
             _ => Err(true),
@@ -126,7 +128,7 @@ impl<A: Application> Server<A> {
                 self.shake_hands(client, deadline, tls.snapshot().accept(handshake, local.ip(), has_place))
                     .await
             }
-            (None, None) => return refuse_tls(handshake.io).await,
+            (None, None) => return self.refuse_tls(handshake.io, client).await,
         };
         let mut stream = match accepted {
             Ok(stream) => stream,
@@ -146,7 +148,10 @@ impl<A: Application> Server<A> {
             .max_header_list_size(MAX_HEADER_BYTES as u32)
             .max_concurrent_streams(MAX_STREAMS)
             .max_frame_size(256 << 10)
-            .serve_connection(TokioIo::new(stream), self.service(client, activity.clone()));
+            .serve_connection(
+                TokioIo::new(stream),
+                self.service(client, activity.clone(), self.budget.multiplexed()),
+            );
         self.drive(pin!(connection), &activity, |connection| connection.graceful_shutdown()).await
     }
 
@@ -157,8 +162,8 @@ impl<A: Application> Server<A> {
         activity: Arc<Activity>,
     ) -> bool {
         let is_stopping = AtomicBool::new(false);
-        let connection =
-            pin!(http1::serve(io, self.service(client, activity.clone()), &activity, &is_stopping));
+        let service = self.service(client, activity.clone(), self.budget.clone());
+        let connection = pin!(http1::serve(io, service, &activity, &is_stopping));
         self.drive(connection, &activity, |_| is_stopping.store(true, Relaxed)).await
     }
 
@@ -166,6 +171,7 @@ impl<A: Application> Server<A> {
         &self,
         client: Client,
         activity: Arc<Activity>,
+        budget: Budget,
     ) -> impl hyper::service::Service<
         http::Request<Incoming>,
         Response = http::Response<Watched<A::Body>>,
@@ -180,10 +186,22 @@ impl<A: Application> Server<A> {
             let (turn, is_http1) = (activity.our_turn(), request.version() < http::Version::HTTP_2);
             activity
                 .plan_rest(places.available_permits() < spare_in_crowd && http1::leaves_no_state(&request));
+            let is_transfer = is_blob_transfer(&request);
             let answer = tower::Service::call(&mut service.clone(), request);
-            let mut answer = answer.map_ok(move |response| response.map(|body| Watched::new(body, &turn)));
+            let mut answer = if is_transfer {
+                let budget = budget.clone();
+                Box::pin(async move {
+                    let file = unconstrained(budget.file()).await;
+                    let response = answer.await?;
+                    Ok(response.map(|body| Watched::new(body, &turn).metered(file, budget.chunks())))
+                })
+                .left_future()
+            } else {
+                answer.map_ok(move |response| response.map(|body| Watched::new(body, &turn))).right_future()
+            };
             // hyper reads again before it polls this, into a new buffer if the request still holds the old.
-            match is_http1.then(|| (&mut answer).now_or_never()).flatten() {
+            // And transfers queue for their files here, in the order in which the client will expect them.
+            match (is_http1 || is_transfer).then(|| (&mut answer).now_or_never()).flatten() {
                 Some(response) => ready(response).left_future(),
                 None => answer.right_future(),
             }
@@ -212,11 +230,12 @@ impl<A: Application> Server<A> {
             }
         }
     }
-}
 
-/// Clients fall back to plain HTTP only if the reply to their hello starts with `HTTP/`.
-async fn refuse_tls(io: impl AsyncWrite + Unpin) -> bool {
-    refuse(io, "400 Bad Request", "UNSUPPORTED", "this port speaks plain HTTP only (--tls off)").await
+    /// Clients fall back to plain HTTP only if the reply to their hello starts with `HTTP/`.
+    async fn refuse_tls(&self, io: impl AsyncWrite + Unpin, client: SocketAddr) -> bool {
+        self.handshakes.tls_is_off(client);
+        refuse(io, "400 Bad Request", "UNSUPPORTED", "this port speaks plain HTTP only (--tls off)").await
+    }
 }
 
 async fn refuse_as_full(io: impl AsyncWrite + Unpin) -> bool {

@@ -7,15 +7,14 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use quick_cache::sync::Cache;
-use rustls::pki_types::CertificateDer;
-use rustls::server::WebPkiClientVerifier;
+use rustls::ServerConfig;
 use rustls::server::danger::ClientCertVerifier;
-use rustls::{RootCertStore, ServerConfig};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_rustls::StartHandshake;
 use tokio_rustls::server::TlsStream;
 
-use super::Authority;
+use super::authority::{Authority, check_dates};
+use super::client_certificates;
 use crate::config::{Identity, SecurityFlags};
 use crate::oci::Host;
 
@@ -45,8 +44,9 @@ impl Tls {
         authority: Option<&Arc<Authority>>,
         own_names: &[Host],
     ) -> anyhow::Result<Self> {
-        let clients = client_verifier(flags.client_authorities()?)?;
+        let clients = client_certificates::verifier(flags.client_authorities()?)?;
         if let Some(identity) = flags.identity()? {
+            identity.leaf().into_iter().for_each(check_dates);
             return server_config(&identity, clients).map(Self::Supplied);
         }
         let authority = authority.context("there is no certificate to serve")?.clone();
@@ -59,6 +59,10 @@ impl Tls {
             names,
             issued: Cache::new(MAX_CERTIFICATES),
         })))
+    }
+
+    pub fn needs_renewal(&self) -> bool {
+        matches!(self, Self::Automatic(issuer) if issuer.authority.needs_renewal())
     }
 
     pub(super) async fn accept<S: AsyncRead + AsyncWrite + Unpin>(
@@ -100,20 +104,6 @@ impl Issuer {
         self.issued.insert(key, (SystemTime::now(), config.clone()));
         Ok(config)
     }
-}
-
-/// A certificate is optional here: probes have none, and a password may do instead.
-fn client_verifier(authorities: Vec<CertificateDer<'static>>) -> anyhow::Result<Arc<dyn ClientCertVerifier>> {
-    if authorities.is_empty() {
-        return Ok(WebPkiClientVerifier::no_client_auth());
-    }
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(authorities);
-    let builder = WebPkiClientVerifier::builder_with_provider(
-        roots.into(),
-        rustls::crypto::aws_lc_rs::default_provider().into(),
-    );
-    builder.allow_unauthenticated().build().context("--client-ca holds no usable CA")
 }
 
 fn server_config(

@@ -1,5 +1,6 @@
-//! Tests that need root: small file systems, and network namespaces with and without a network.
+//! Tests that need root: small file systems, programs to install, and network namespaces with and without a network.
 
+mod certificates;
 mod cluster;
 mod full_disk;
 mod guard;

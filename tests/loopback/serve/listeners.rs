@@ -116,6 +116,22 @@ fn a_certificate_without_its_own_key_stops_the_start() {
 }
 
 #[test]
+fn each_reason_for_a_failed_handshake_is_logged_once() {
+    let (clients, others) = (TestCa::generate(), TestCa::generate());
+    let mut gate = pullgate().arg("--client-ca").arg(clients.cert_file()).start();
+    let stranger = gate.client().tls("localhost", &ca_of(&gate)).presenting(&others.issue(&["node.test"]));
+    for _ in 0..5 {
+        assert!(stranger.call("GET", "/v2/").try_send().is_err());
+        assert!(gate.client().tls("localhost", others.pem().as_bytes()).connect().is_err());
+        drop(gate.client().connect());
+    }
+    gate.wait_for_log(&["WARN", "not from a CA in --client-ca", "127.0.0.1"]);
+    gate.wait_for_log(&["INFO", "refused this server's certificate"]);
+    gate.stop();
+    assert_eq!(gate.log().matches("TLS handshake failed").count(), 2);
+}
+
+#[test]
 fn with_tls_off_a_hello_gets_an_http_400() {
     let gate = pullgate().args(["--tls", "off"]).start();
     let mut connection = gate.client().connect().unwrap();

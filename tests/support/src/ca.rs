@@ -1,5 +1,7 @@
 //! A certificate authority that lives for one test.
 
+use std::io::{self, BufRead, BufReader, Write};
+use std::net::{SocketAddr, TcpStream};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -8,10 +10,11 @@ use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,
     KeyUsagePurpose,
 };
-use rustls::RootCertStore;
 use rustls::crypto::CryptoProvider;
-use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{ClientConfig, ClientConnection, RootCertStore, StreamOwned};
 use tempfile::TempDir;
 
 /// A private CA. Its files, and those of what it issues, are removed when it is dropped.
@@ -80,6 +83,23 @@ fn params_for(names: &[&str]) -> CertificateParams {
     let subject = format!("testkit {}", SERIAL.fetch_add(1, Ordering::Relaxed));
     params.distinguished_name.push(DnType::CommonName, subject);
     params
+}
+
+/// The status line for `/v2/`. Unlike other clients, this one does not mind if the key is not the certificate's.
+pub fn ping_presenting(addr: SocketAddr, ca_pem: &[u8], identity: &Identity) -> io::Result<String> {
+    let key =
+        provider().key_provider.load_private_key(PrivateKeyDer::from_pem_file(&identity.key_file).unwrap());
+    let certified =
+        CertifiedKey::new(vec![CertificateDer::from_pem_file(&identity.cert_file).unwrap()], key.unwrap());
+    let config = ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_root_certificates(roots(ca_pem))
+        .with_client_cert_resolver(Arc::new(SingleCertAndKey::from(certified)));
+    let session = ClientConnection::new(Arc::new(config), addr.ip().into()).unwrap();
+    let (mut stream, mut line) = (StreamOwned::new(session, TcpStream::connect(addr)?), String::new());
+    stream.write_all(b"GET /v2/ HTTP/1.1\r\nhost: localhost\r\n\r\n")?;
+    BufReader::new(stream).read_line(&mut line).map(|_| line)
 }
 
 pub(crate) fn roots(ca_pem: &[u8]) -> RootCertStore {
