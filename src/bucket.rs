@@ -6,8 +6,11 @@
 mod cache;
 mod client;
 mod collect;
+mod commit;
+mod conditions;
 mod content;
 mod examine;
+mod format;
 mod health;
 mod http;
 mod images;
@@ -15,13 +18,17 @@ mod journal;
 mod layout;
 mod moving;
 mod pushed;
+mod repository;
 mod saved;
 mod search;
 mod secrets;
+mod shared_parts;
 mod state;
 #[cfg(test)]
 mod tests;
+mod throttle;
 mod transfer;
+mod trial;
 mod trim;
 mod upkeep;
 mod uploads;
@@ -72,12 +79,26 @@ impl BucketError {
     }
 }
 
+/// One failure can be the result of many requests.
+impl Clone for BucketError {
+    fn clone(&self) -> Self {
+        match self {
+            Self::Unavailable(cause) => Self::Unavailable(cause.clone()),
+            Self::Damaged(key) => Self::Damaged(key.clone()),
+            Self::Lost(digest) => Self::Lost(digest.clone()),
+            Self::Unusable(cause) => Self::Unusable(cause.clone()),
+            Self::Missing(digest) => Self::Missing(digest.clone()),
+            Self::Disk(error) => Self::Disk(io::Error::new(error.kind(), error.to_string())),
+        }
+    }
+}
+
 type Result<T, E = BucketError> = std::result::Result<T, E>;
 
 pub struct Bucket {
     client: Arc<Client>,
     store: Arc<Store>,
-    journal: Journal,
+    journal: Arc<Journal>,
     health: health::Health,
     space: trim::Space,
     backlog: write_behind::Backlog,
@@ -128,7 +149,7 @@ impl Bucket {
         let own_images = store.kept().images();
         store.kept().follow_bucket();
         let bucket = Arc::new(Self {
-            journal: Journal::new(client.clone(), store.clone()),
+            journal: Arc::new(Journal::new(client.clone(), store.clone())),
             health: Default::default(),
             space: trim::Space::new(bound),
             backlog: Default::default(),

@@ -11,13 +11,16 @@ use futures_util::{StreamExt, TryStreamExt};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::path::Path;
 use object_store::{
-    BackoffConfig, ClientConfigKey, GetOptions, GetRange, ObjectStore, PutMode, RetryConfig, UpdateVersion,
+    BackoffConfig, ClientConfigKey, GetOptions, GetRange, ObjectStore, PutMode, PutOptions, RetryConfig,
+    UpdateVersion,
 };
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 
+use super::format::Setup;
 use super::http::Carrier;
+use super::throttle::Throttled;
 use super::transfer::MEMORY_BYTES;
 use super::{BucketError, Result};
 use crate::config::{BucketAddress, TlsSettings, read_certificates};
@@ -34,11 +37,18 @@ pub struct Client {
     pub patience: Duration,
     /// For parts on their way to the bucket.
     pub memory: Semaphore,
+    pub setup: Setup,
 }
 
 /// An object's ETag.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Version(pub Option<String>);
+
+pub enum Replaced {
+    Written(Version),
+    Conflict,
+    Throttled,
+}
 
 pub struct Reading {
     /// Of the whole object.
@@ -57,7 +67,7 @@ pub struct Listed {
 
 impl Client {
     pub fn new(objects: Arc<dyn ObjectStore>, address: BucketAddress, patience: Duration) -> Self {
-        Self { objects, address, patience, memory: Semaphore::new(MEMORY_BYTES) }
+        Self { objects, address, patience, memory: Semaphore::new(MEMORY_BYTES), setup: Setup::default() }
     }
 
     /// Dials nothing.
@@ -151,7 +161,8 @@ impl Client {
     }
 
     pub async fn write(&self, key: &str, bytes: Bytes) -> Result<()> {
-        self.put(key, bytes, PutMode::Overwrite).await.map(drop)
+        self.set_up().await?;
+        self.put(key, bytes, PutMode::Overwrite.into()).await.map(drop)
     }
 
     /// Writes if the object is still the version `expected`, or for `None` does not exist. A refusal
@@ -162,15 +173,29 @@ impl Client {
         expected: Option<&Version>,
         bytes: Bytes,
     ) -> Result<Option<Version>> {
-        let update =
-            |version: &Version| PutMode::Update(UpdateVersion { e_tag: version.0.clone(), version: None });
-        self.put(key, bytes, expected.map_or(PutMode::Create, update)).await
+        self.set_up().await?;
+        self.put(key, bytes, put_mode(expected).into()).await
     }
 
-    async fn put(&self, key: &str, bytes: Bytes, mode: PutMode) -> Result<Option<Version>> {
+    /// Like [`Self::replace`], for a caller that would write something else after backing off.
+    pub async fn try_replace(&self, key: &str, expected: &Version, bytes: Bytes) -> Result<Replaced> {
+        self.set_up().await?;
+        let (mut options, throttled) = (PutOptions::from(put_mode(Some(expected))), Throttled::default());
+        options.extensions.insert(throttled.clone());
+        match self.put(key, bytes, options).await? {
+            Some(version) => Ok(Replaced::Written(version)),
+            None if throttled.is_set() => Ok(Replaced::Throttled),
+            None => Ok(Replaced::Conflict),
+        }
+    }
+
+    /// Does not wait for the format, so it is only for setting the bucket up and for testing its server.
+    pub async fn put(&self, key: &str, bytes: Bytes, options: PutOptions) -> Result<Option<Version>> {
         use object_store::Error::{AlreadyExists, Precondition};
-        let is_conditional = mode != PutMode::Overwrite;
-        let written = match self.objects.put_opts(&self.path(key)?, bytes.clone().into(), mode.into()).await {
+        let is_conditional = options.mode != PutMode::Overwrite;
+        let throttled = options.extensions.get::<Throttled>().cloned();
+        let written = match self.objects.put_opts(&self.path(key)?, bytes.clone().into(), options).await {
+            Err(_) if throttled.is_some_and(|it| it.is_set()) => None,
             Err(AlreadyExists { .. } | Precondition { .. }) if is_conditional => None,
             written => Some(Version(written.map_err(failed)?.e_tag)),
         };
@@ -181,21 +206,30 @@ impl Client {
 
     /// Everything under `directory`, which has no slash at its end.
     pub async fn list(&self, directory: &str) -> Result<Vec<Listed>> {
+        self.listing(directory)?.try_collect().await.inspect(|_| count("list"))
+    }
+
+    pub fn listing(&self, directory: &str) -> Result<BoxStream<'static, Result<Listed>>> {
         let path = self.path(directory)?;
-        let listed = self.objects.list(Some(&path)).map_ok(|object| Listed {
+        let listed = self.objects.list(Some(&path)).map_ok(move |object| Listed {
             name: object.location.as_ref().get(path.as_ref().len() + 1..).unwrap_or_default().into(),
             size: object.size,
             written: object.last_modified.timestamp_millis().try_into().unwrap_or(0),
         });
-        listed.try_collect().await.map_err(failed).inspect(|_| count("list"))
+        Ok(listed.map_err(failed).boxed())
     }
 
     pub async fn is_empty(&self, directory: &str) -> Result<bool> {
-        let first = self.objects.list(Some(&self.path(directory)?)).try_next().await;
-        first.map(|first| first.is_none()).map_err(failed).inspect(|_| count("list"))
+        self.listing(directory)?.try_next().await.map(|first| first.is_none()).inspect(|_| count("list"))
     }
 
     pub async fn delete(&self, keys: Vec<String>) -> Result<()> {
+        self.set_up().await?;
+        self.delete_unchecked(keys).await
+    }
+
+    /// Does not wait for the format.
+    pub async fn delete_unchecked(&self, keys: Vec<String>) -> Result<()> {
         let paths = keys.iter().map(|key| self.path(key)).collect::<Result<Vec<_>>>()?;
         let mut deleted = self.objects.delete_stream(stream::iter(paths).map(Ok).boxed());
         while let Some(result) = deleted.next().await {
@@ -219,6 +253,12 @@ impl Reading {
         }
         Ok((bytes.into(), self.version))
     }
+}
+
+/// The condition that an object is the version `expected`, or for `None` does not exist.
+pub fn put_mode(expected: Option<&Version>) -> PutMode {
+    expected
+        .map_or(PutMode::Create, |it| PutMode::Update(UpdateVersion { e_tag: it.0.clone(), version: None }))
 }
 
 fn check_endpoint(builder: &AmazonS3Builder) -> anyhow::Result<()> {

@@ -25,15 +25,15 @@ fn garbage(state: &State, before: u64) -> Vec<Change> {
     let mut changes = Vec::new();
     let mut live: HashSet<&Digest> = state.images.values().flat_map(|image| image.content()).collect();
     for (repository, pushed) in &state.repositories {
-        let needed: HashSet<&Digest> = pushed.manifests.values().flat_map(|it| &it.parts).collect();
+        let needed: HashSet<&Digest> = pushed.manifests().values().flat_map(|it| &it.parts).collect();
         let (kept, unused): (Vec<_>, Vec<_>) =
             pushed.blobs.iter().partition(|(digest, used)| needed.contains(digest) || **used >= before);
-        if kept.is_empty() && pushed.manifests.is_empty() && pushed.deleted.is_none_or(|at| at < before) {
+        if kept.is_empty() && pushed.manifests().is_empty() && pushed.deleted.is_none_or(|at| at < before) {
             changes.push(Change::DeleteRepository(repository.clone()));
             continue;
         }
         changes.extend(unused.into_iter().map(|(it, _)| Change::Blob(repository.clone(), it.clone(), None)));
-        live.extend(kept.into_iter().map(|(digest, _)| digest).chain(pushed.manifests.keys()));
+        live.extend(kept.into_iter().map(|(digest, _)| digest).chain(pushed.manifests().keys()));
     }
     let dead = state.objects.keys().filter(|digest| !live.contains(digest));
     changes.extend(dead.map(|digest| Change::Object(digest.clone(), None)));
@@ -57,7 +57,7 @@ fn unnamed(
 impl Bucket {
     /// Leaves alone what has been uploaded or used since `before`, in milliseconds since 1970.
     pub(super) async fn collect(&self, before: u64) -> Result<Collected> {
-        self.journal.commit(|state| Ok(garbage(state, before))).await?;
+        self.journal.commit(move |state| Ok(garbage(state, before))).await?;
 
         let listed = self.client.list(KEPT).await?.into_iter();
         let listed: Vec<_> =
@@ -66,7 +66,7 @@ impl Bucket {
         let old = self.journal.inspect(|state, snapshot| unnamed(state, snapshot, &listed, before)).await?;
         let fence = old.iter().map(|(id, _)| id.born + 1).max().unwrap_or(0);
         self.journal
-            .commit(|state| Ok(Vec::from_iter((state.fence < fence).then_some(Change::Fence(fence)))))
+            .commit(move |state| Ok(Vec::from_iter((state.fence < fence).then_some(Change::Fence(fence)))))
             .await?;
         let dead =
             self.journal.inspect(|state, snapshot| unnamed(state, snapshot, &old, state.fence)).await?;

@@ -51,9 +51,9 @@ impl Bucket {
         &self,
         needed: &BTreeSet<Digest>,
         open: impl Fn(Digest) -> F,
-        decide: impl Fn(&State) -> Result<Vec<Change>>,
+        decide: impl Fn(&State) -> Result<Vec<Change>> + Send + Sync + 'static,
     ) -> Result<()> {
-        let (mut uploaded, mut tries) = (HashMap::new(), 0);
+        let (mut uploaded, mut tries, decide) = (HashMap::new(), 0, Arc::new(decide));
         loop {
             tries += 1;
             self.refresh().await?;
@@ -67,7 +67,9 @@ impl Bucket {
             };
             let uploads = stream::iter(lacking).map(upload).buffer_unordered(UPLOADS_AT_ONCE);
             uploaded.extend(uploads.try_collect::<Vec<_>>().await?);
-            let commit = |state: &State| Ok([secure(state, needed, &uploaded)?, decide(state)?].concat());
+            let (content, objects, decide) = (needed.clone(), uploaded.clone(), decide.clone());
+            let commit =
+                move |state: &State| Ok([secure(state, &content, &objects)?, decide(state)?].concat());
             match self.journal.commit(commit).await {
                 Err(BucketError::Missing(digest)) if tries < TRIES && needed.contains(&digest) => {}
                 result => return result.map(drop),
@@ -133,9 +135,10 @@ impl Bucket {
                 (_, Err(PumpError::Sink(error))) => return Err(error.into()),
             },
         };
-        let mark = |state: &State| {
-            let change = Change::Object(digest.clone(), Some(Object { damaged: !is_sound, ..object }));
-            Ok(Vec::from_iter((state.objects.get(digest) == Some(&object)).then_some(change)))
+        let key = digest.clone();
+        let mark = move |state: &State| {
+            let change = Change::Object(key.clone(), Some(Object { damaged: !is_sound, ..object }));
+            Ok(Vec::from_iter((state.objects.get(&key) == Some(&object)).then_some(change)))
         };
         if object.damaged == is_sound && self.journal.commit(mark).await? && !is_sound {
             METRICS.damaged_blobs.get_or_create(&[("tier", "bucket")]).inc();
@@ -165,7 +168,7 @@ impl Bucket {
         self.mend().await?;
         let state = self.journal.state();
         for (repository, pushed) in &state.repositories {
-            let lost = pushed.blobs.keys().chain(pushed.manifests.keys()).filter(|it| !state.is_sound(it));
+            let lost = pushed.blobs.keys().chain(pushed.manifests().keys()).filter(|it| !state.is_sound(it));
             report.lost.extend(lost.map(|digest| format!("{repository}@{digest}")));
         }
         let broken = state.images.iter().filter(|(_, image)| !image.content().all(|it| state.is_sound(it)));

@@ -3,7 +3,9 @@
 use std::time::{Duration, Instant};
 
 use super::client::Client;
-use super::layout::{self, JOURNAL, UPLOADS};
+use super::conditions::check_conditional_writes;
+use super::format::{self, Found};
+use super::layout::{JOURNAL, UPLOADS};
 use super::state::State;
 use super::{BucketError, journal};
 use crate::config::BucketAddress;
@@ -33,9 +35,12 @@ pub async fn examine(address: &BucketAddress, patience: Duration) -> Vec<Check> 
         false => Check::ok("access", answers),
     }];
     let count = |state: State| (state.objects.len(), state.objects.values().filter(|it| it.damaged).count());
-    checks.push(match layout::has_format(&client).await {
-        Ok(false) => Check::ok("format", "it is empty, and the first replica will set it up"),
-        Ok(true) => match journal::read_state(&client).await.map(count) {
+    checks.push(match format::find(&client).await {
+        Ok(Found::OwnObjects) => {
+            Check::ok("format", "it has only pullgate's objects, and the next replica will set it up")
+        }
+        Ok(Found::Nothing) => Check::ok("format", "it is empty, and the first replica will set it up"),
+        Ok(Found::Format) => match journal::read_state(&client).await.map(count) {
             Ok((objects, 0)) => {
                 Check::ok("format", format!("its {JOURNAL} is sound, and names {objects} objects"))
             }
@@ -48,7 +53,7 @@ pub async fn examine(address: &BucketAddress, patience: Duration) -> Vec<Check> 
         },
         Err(error) => Check::failed("format", error, "name another prefix in --bucket"),
     });
-    checks.push(match layout::check_conditional_writes(&client).await {
+    checks.push(match check_conditional_writes(&client).await {
         Ok(()) => Check::ok("conditional writes", "If-None-Match and If-Match are enforced"),
         Err(error) => Check::failed("conditional writes", &error, advice(&error)),
     });

@@ -18,6 +18,7 @@ use object_store::client::{
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout, timeout_at};
 
+use super::throttle::with_backoff;
 use crate::config::TlsSettings;
 use crate::upstream::{Transport, chain};
 
@@ -47,6 +48,12 @@ impl HttpConnector for Carrier {
 #[async_trait::async_trait]
 impl HttpService for Carrier {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
+        with_backoff(request, self.patience, |request| self.send(request)).await
+    }
+}
+
+impl Carrier {
+    async fn send(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let (head, body) = request.into_parts();
         let url = head.uri.to_string().parse().map_err(|error| failure(HttpErrorKind::Unknown, &error))?;
         let client = self.transport.trusting_client(&url, self.tls.clone());

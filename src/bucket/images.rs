@@ -14,7 +14,8 @@ const REMOVED: &str = "removed";
 impl Bucket {
     /// Publishes an image whose content is in `arrivals`, on this disk or in the bucket.
     pub async fn keep_image(&self, name: &ImageName, image: &KeptImage, arrivals: &Arrivals) -> Result<()> {
-        let keep = |state: &State| Ok(keeping(state, name, image));
+        let owned = (name.clone(), image.clone());
+        let keep = move |state: &State| Ok(keeping(state, &owned.0, &owned.1));
         let open = |digest| std::future::ready(arrivals.open(&digest));
         self.publish(&image.content().cloned().collect(), open, keep).await?;
         image.content().for_each(|digest| arrivals.cache(digest, &own_provenance(None)));
@@ -23,7 +24,8 @@ impl Bucket {
 
     /// Their content is left to collection.
     pub async fn drop_images(&self, names: &[ImageName]) -> Result<()> {
-        self.journal.commit(|state| Ok(dropping(state, names))).await.map(drop)
+        let names = names.to_vec();
+        self.journal.commit(move |state| Ok(dropping(state, &names))).await.map(drop)
     }
 
     /// Drops images of one repository, and takes their tags and `content` out of every cache.
@@ -34,15 +36,16 @@ impl Bucket {
         });
         let removal = Removal { at: 0, name: name.clone(), tags: tags.collect(), content: content.into() };
         // The cache goes first, so that no replica fetches again what it has just dropped.
-        self.client.delete(removal.keys()).await?;
-        let remove = |state: &State| {
+        let (keys, images) = (removal.keys(), images.to_vec());
+        self.client.delete(keys.clone()).await?;
+        let remove = move |state: &State| {
             let at = now().max(state.removals.last().map_or(0, |last| last.at + 1));
-            Ok([dropping(state, images), vec![Change::Removal(Removal { at, ..removal.clone() })]].concat())
+            Ok([dropping(state, &images), vec![Change::Removal(Removal { at, ..removal.clone() })]].concat())
         };
         self.journal.commit(remove).await?;
         // And again, for what other replicas wrote behind before they knew.
         self.settle().await;
-        self.client.delete(removal.keys()).await
+        self.client.delete(keys).await
     }
 
     /// Takes off this disk those of `content` that were cached for the journal, and that it no longer needs.
@@ -51,7 +54,7 @@ impl Bucket {
         {
             let state = self.journal.state();
             let pushed =
-                state.repositories.values().flat_map(|it| it.blobs.keys().chain(it.manifests.keys()));
+                state.repositories.values().flat_map(|it| it.blobs.keys().chain(it.manifests().keys()));
             pushed
                 .chain(state.images.values().flat_map(|it| it.content()))
                 .for_each(|it| _ = unused.remove(it));

@@ -4,26 +4,28 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
+use bytes::Bytes;
 use parking_lot::{MappedRwLockReadGuard, RwLock, RwLockReadGuard};
 use serde::{Deserialize, Serialize};
-use tokio::sync::{Mutex, OnceCell, watch};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::sync::{Mutex, watch};
+use tokio::time::{Instant, timeout};
 use uuid::Uuid;
 
-use super::client::{Client, Version, seal, unseal};
-use super::layout::{self, JOURNAL, ObjectId};
+use super::client::{Client, Replaced, Version, seal, unseal};
+use super::commit::Queue;
+use super::format::check_format;
+use super::layout::{JOURNAL, ObjectId};
 use super::state::{Change, State};
+use super::trial::Trial;
 use super::{BucketError, Result, now};
 use crate::store::Store;
 
 /// Every commit rewrites the journal, so beyond this many bytes of new entries a snapshot is made. So it
 /// is while one huge entry lingers.
 const TAIL_BYTES: usize = 32 << 10;
-/// The longest pause after losing a race to another writer.
-const CONFLICT_PAUSE_MILLISECONDS: u64 = 40;
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Head {
+pub struct Head {
     /// The state after the first `covered` entries.
     snapshot: Option<ObjectId>,
     /// Those that the snapshot covers stay for a while, so that replicas need not load it.
@@ -32,6 +34,10 @@ struct Head {
 }
 
 impl Head {
+    pub fn first() -> Self {
+        Self { snapshot: None, covered: 0, entries: vec![Entry::new(Vec::new())] }
+    }
+
     fn parse(bytes: &[u8]) -> Result<Self> {
         /// A later release that changes the format says so here, where running replicas will see it.
         #[derive(Deserialize)]
@@ -39,7 +45,7 @@ impl Head {
             format: String,
         }
         if let Some(Later { format }) = unseal(bytes) {
-            layout::check_format(&format)?;
+            check_format(&format)?;
         }
         unseal(bytes)
             .filter(|head: &Self| head.covered < head.entries.len())
@@ -84,17 +90,15 @@ pub struct View {
 }
 
 pub struct Journal {
-    client: Arc<Client>,
+    pub client: Arc<Client>,
     store: Arc<Store>,
     view: RwLock<View>,
     /// What the view was made from. Held while the journal is read, so that the view never goes back.
     head: Mutex<Option<(Head, Version)>>,
-    /// Spares this replica's writers from racing each other.
-    turn: Mutex<()>,
+    pub queue: Queue,
     origin: Instant,
     /// When the last read that succeeded began, in nanoseconds after `origin` plus one; else 0.
     read_at: AtomicU64,
-    conditions_hold: OnceCell<()>,
     pub changed: watch::Sender<()>,
 }
 
@@ -105,10 +109,9 @@ impl Journal {
             store,
             view: Default::default(),
             head: Default::default(),
-            turn: Default::default(),
+            queue: Default::default(),
             origin: Instant::now(),
             read_at: 0.into(),
-            conditions_hold: OnceCell::new(),
             changed: watch::Sender::default(),
         }
     }
@@ -152,14 +155,7 @@ impl Journal {
     }
 
     async fn read(&self, known: &mut Option<(Head, Version)>) -> Result<()> {
-        // The journal goes first. So where there is a format and no journal, it has been lost.
-        if known.is_none() && !layout::has_format(&self.client).await? {
-            let first = Head { snapshot: None, covered: 0, entries: vec![Entry::new(Vec::new())] };
-            if self.client.size_of(JOURNAL).await?.is_none() {
-                self.client.replace(JOURNAL, None, seal(&first)?).await?;
-            }
-            layout::write_format(&self.client).await?;
-        }
+        self.client.set_up().await?;
         let version = known.as_ref().map(|(_, version)| version);
         let Some((bytes, version)) = self.client.read_changed(JOURNAL, version).await? else { return Ok(()) };
         let head = Head::parse(&bytes)?;
@@ -197,59 +193,75 @@ impl Journal {
         Ok(look(&self.state(), head.0.snapshot))
     }
 
-    /// Makes the changes that `decide` asks for, on exactly the state that it saw. It is asked again
-    /// whenever another writer came first. Says whether there were any.
-    pub async fn commit(&self, decide: impl Fn(&State) -> Result<Vec<Change>>) -> Result<bool> {
-        let commit = async {
-            self.conditions_hold.get_or_try_init(|| layout::check_conditional_writes(&self.client)).await?;
-            let _turn = self.turn.lock().await;
-            let mut tried: Vec<String> = Vec::new();
-            loop {
-                let known = self.current_head(Instant::now()).await?;
-                if known.0.entries.iter().any(|entry| tried.contains(&entry.id)) {
-                    return Ok(true);
-                }
-                let entry = Entry::new(decide(&self.state())?);
-                if entry.changes.is_empty() {
-                    return Ok(false);
-                }
-                let (mut head, version) = known.clone();
-                let is_long = seal(&&head.entries[head.covered..])?.len() > TAIL_BYTES
-                    || seal(&head)?.len() > 4 * TAIL_BYTES;
-                let snapshot = is_long.then(|| seal(&*self.state())).transpose()?;
-                drop(known);
+    /// Reads the journal in order to write it.
+    pub async fn read_latest(&self) -> Result<Latest<'_>> {
+        Ok(Latest { journal: self, known: self.current_head(Instant::now()).await? })
+    }
 
-                if let Some(snapshot) = snapshot {
-                    let id = self.new_object();
-                    // The journal can grow a little longer, which is better than taking no writes.
-                    if let Ok(Ok(())) =
-                        timeout(self.client.patience, self.client.write(&id.key(), snapshot)).await
-                    {
-                        head.entries.drain(..head.covered);
-                        (head.snapshot, head.covered) = (Some(id), head.entries.len());
-                    } else {
-                        tracing::warn!(
-                            "cannot write a snapshot of the bucket's state in time; the next write tries again"
-                        );
-                    }
-                }
-                tried.push(entry.id.clone());
-                head.entries.push(entry.clone());
-                if let Some(written) = self.client.replace(JOURNAL, Some(&version), seal(&head)?).await? {
-                    let mut known = self.head.lock().await;
-                    // Otherwise a read has brought this entry already.
-                    if known.as_ref().is_some_and(|(_, known)| *known == version) {
-                        self.apply(&[entry]);
-                        *known = Some((head, written));
-                    }
-                    return Ok(true);
-                }
-                sleep(Duration::from_millis(Uuid::new_v4().as_u64_pair().1 % CONFLICT_PAUSE_MILLISECONDS))
-                    .await;
+    /// Writes the entry, unless the journal has changed since it was drafted.
+    pub async fn append(&self, draft: Draft) -> Result<Replaced> {
+        let Draft { mut head, version, snapshot, entry } = draft;
+        if let Some(snapshot) = snapshot {
+            let id = self.new_object();
+            // The journal can grow a little longer, which is better than taking no writes.
+            if let Ok(Ok(())) = timeout(self.client.patience, self.client.write(&id.key(), snapshot)).await {
+                head.entries.drain(..head.covered);
+                (head.snapshot, head.covered) = (Some(id), head.entries.len());
+            } else {
+                tracing::warn!(
+                    "cannot write a snapshot of the bucket's state in time; the next write tries again"
+                );
             }
-        };
-        let limit = 2 * self.client.patience;
-        let late = || BucketError::Unavailable(format!("its journal could not be written in {limit:?}"));
-        timeout(limit, commit).await.map_err(|_| late())?
+        }
+        head.entries.push(entry.clone());
+        let replaced = self.client.try_replace(JOURNAL, &version, seal(&head)?).await?;
+        if let Replaced::Written(written) = &replaced {
+            let mut known = self.head.lock().await;
+            // Otherwise a read has brought this entry already.
+            if known.as_ref().is_some_and(|(_, known)| *known == version) {
+                self.apply(&[entry]);
+                *known = Some((head, written.clone()));
+            }
+        }
+        Ok(replaced)
+    }
+}
+
+/// The journal as it was just read. The state does not change while this lives.
+pub struct Latest<'a> {
+    journal: &'a Journal,
+    known: tokio::sync::MappedMutexGuard<'a, (Head, Version)>,
+}
+
+/// A new entry, and the version of the journal that it was decided on.
+pub struct Draft {
+    head: Head,
+    version: Version,
+    snapshot: Option<Bytes>,
+    entry: Arc<Entry>,
+}
+
+impl Draft {
+    pub fn id(&self) -> &str {
+        &self.entry.id
+    }
+}
+
+impl Latest<'_> {
+    pub fn has_entry(&self, id: &str) -> bool {
+        self.known.0.entries.iter().any(|entry| entry.id == id)
+    }
+
+    /// Lets `run` try changes out on the state. Readers wait meanwhile, and never see them.
+    pub fn trial<T>(&self, run: impl FnOnce(&mut Trial<'_>) -> T) -> T {
+        run(&mut Trial::new(&mut self.journal.view.write().state))
+    }
+
+    pub fn draft(self, changes: Vec<Change>) -> Result<Draft> {
+        let (head, version) = self.known.clone();
+        let is_long =
+            seal(&&head.entries[head.covered..])?.len() > TAIL_BYTES || seal(&head)?.len() > 4 * TAIL_BYTES;
+        let snapshot = is_long.then(|| seal(&*self.journal.state())).transpose()?;
+        Ok(Draft { head, version, snapshot, entry: Entry::new(changes) })
     }
 }

@@ -1,16 +1,12 @@
-//! Where things are in the bucket, and the version of that. Only validated names become keys.
+//! Where things are in the bucket. Only validated names become keys.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::client::{Client, Version};
-use super::{BucketError, Result};
-use crate::oci::{Digest, RemoteName, excerpt};
+use crate::oci::{Digest, RemoteName};
 use crate::store::{Pointer, fingerprint};
-
-const VERSION: &str = "pullgate bucket 1";
 
 pub const FORMAT: &str = "format";
 pub const JOURNAL: &str = "journal";
@@ -83,68 +79,4 @@ pub fn cached_pointer(name: &RemoteName, pointer: &Pointer) -> String {
         Pointer::Tag(tag) => format!("{}/{tag}", cached_tags(name)),
         Pointer::Referrers(subject) => format!("{CACHE}/tags/{name}/_referrers/{}", subject.dashed()),
     }
-}
-
-/// Whether the bucket has been set up. Fails if it has another format, or has none and has objects
-/// where pullgate would collect them.
-pub async fn has_format(client: &Client) -> Result<bool> {
-    if read_format(client).await? {
-        return Ok(true);
-    }
-    for directory in [CACHE, KEPT, UPLOADS] {
-        if !client.is_empty(directory).await? {
-            // Another replica may have set it up just now.
-            let why =
-                format!("it has no {FORMAT} but has objects under {directory}/, which pullgate would delete");
-            return read_format(client)
-                .await?
-                .then_some(true)
-                .ok_or(BucketError::Unusable(why + "; use another prefix"));
-        }
-    }
-    Ok(false)
-}
-
-async fn read_format(client: &Client) -> Result<bool> {
-    let Some((bytes, _)) = client.read(FORMAT, 1 << 20).await? else { return Ok(false) };
-    check_format(String::from_utf8_lossy(&bytes).trim()).map(|()| true)
-}
-
-pub fn check_format(format: &str) -> Result<()> {
-    match format {
-        VERSION => Ok(()),
-        found => Err(BucketError::Unusable(format!(
-            "it has the format {:?}, and this pullgate reads {VERSION:?}; use a newer pullgate, or another prefix",
-            excerpt(found)
-        ))),
-    }
-}
-
-pub async fn write_format(client: &Client) -> Result<()> {
-    client.replace(FORMAT, None, format!("{VERSION}\n").into()).await.map(drop)
-}
-
-/// Some servers accept the conditions and ignore them, which would lose pushes without a sign.
-pub async fn check_conditional_writes(client: &Client) -> Result<()> {
-    let key = format!("probe-{}", Uuid::new_v4());
-    let attempt = async {
-        let write = async |expected: Option<&Version>, text: &'static str| {
-            client.replace(&key, expected, text.into()).await
-        };
-        client.write(&key, "first\n".into()).await?;
-        let first = client.read(&key, 64).await?.map(|(_, version)| version);
-        let first =
-            first.ok_or_else(|| BucketError::Unusable("an object just written cannot be read".into()))?;
-        let overwrote = write(None, "first\n").await?.is_some();
-        write(Some(&first), "second\n").await?;
-        let ignored_version = write(Some(&first), "third\n").await?.is_some();
-        let last = client.read(&key, 64).await?;
-        Ok::<_, BucketError>(
-            !overwrote && !ignored_version && last.is_some_and(|(text, _)| text == "second\n"),
-        )
-    };
-    let is_enforced = attempt.await?;
-    client.delete(vec![key]).await?;
-    let why = "its server does not enforce conditional writes (If-None-Match and If-Match)";
-    if is_enforced { Ok(()) } else { Err(BucketError::Unusable(why.into())) }
 }

@@ -56,7 +56,7 @@ impl Bucket {
     /// Returns how many things were too damaged to move.
     async fn move_repository(&self, repository: &Repository) -> Result<usize> {
         let key = repository.clone();
-        let own = self.store.run(move |store| store.pushed_content(&key)).await?;
+        let own = Arc::new(self.store.run(move |store| store.pushed_content(&key)).await?);
         own.lost.iter().for_each(
             |it| tracing::error!(%repository, content = it, "damaged content is left out; push it again"),
         );
@@ -65,17 +65,21 @@ impl Bucket {
         // In batches, so that a move which is cut short has got somewhere.
         for batch in own.blobs.chunks(64) {
             let link = |it: &Digest| Change::Blob(repository.clone(), it.clone(), Some(now()));
-            let links = |_: &State| Ok(batch.iter().map(link).collect());
+            let links: Vec<_> = batch.iter().map(link).collect();
+            let links = move |_: &State| Ok(links.clone());
             self.publish(&batch.iter().cloned().collect(), |it| self.file_on_disk(it), links).await?;
         }
-        let add = |state: &State| {
+        let owned = (repository.clone(), own.clone());
+        let add = move |state: &State| {
+            let (repository, own) = &owned;
             let blobs = own.blobs.iter().filter(|digest| state.blob(repository, digest).is_none());
             let blobs = blobs.map(|digest| Change::Blob(repository.clone(), digest.clone(), Some(now())));
             let manifests = own.manifests.iter();
             let manifests = manifests
                 .map(|it| Change::Manifest(repository.clone(), it.digest.clone(), Box::new(it.into())));
             let theirs = state.repositories.get(repository);
-            let tags = own.tags.iter().filter(|(tag, _)| theirs.is_none_or(|it| !it.tags.contains_key(tag)));
+            let tags =
+                own.tags.iter().filter(|(tag, _)| theirs.is_none_or(|it| !it.tags().contains_key(tag)));
             let tags = tags.map(|(tag, it)| Change::Tag(repository.clone(), tag.clone(), Some(it.clone())));
             Ok(blobs.chain(manifests).chain(tags).collect())
         };
@@ -91,11 +95,8 @@ impl Bucket {
 
     /// False if it is too damaged to move.
     async fn move_image(&self, name: ImageName, image: Arc<KeptImage>) -> Result<bool> {
-        let place = |state: &State| match state.images.get(&name) {
-            Some(theirs) if theirs.digest != image.digest => ImageName::by_digest(&name.name, &image.digest),
-            _ => name.clone(),
-        };
-        let add = |state: &State| Ok(keeping(state, &place(state), &image));
+        let owned = (name.clone(), image.clone());
+        let add = move |state: &State| Ok(keeping(state, &place(state, &owned.0, &owned.1), &owned.1));
         match self.publish(&image.content().cloned().collect(), |it| self.file_on_disk(it), add).await {
             Err(BucketError::Missing(digest)) => {
                 // A file that only could not be opened just now is no reason to go on without it.
@@ -108,10 +109,18 @@ impl Bucket {
             }
             result => result?,
         }
-        let placed = place(&self.journal.state());
+        let placed = place(&self.journal.state(), &name, &image);
         if placed != name {
             tracing::warn!("the bucket has another {name}; this directory's is at {placed}");
         }
         Ok(true)
+    }
+}
+
+/// The name that an image gets, which is its digest if the bucket has another under `name`.
+fn place(state: &State, name: &ImageName, image: &KeptImage) -> ImageName {
+    match state.images.get(name) {
+        Some(theirs) if theirs.digest != image.digest => ImageName::by_digest(&name.name, &image.digest),
+        _ => name.clone(),
     }
 }

@@ -20,7 +20,7 @@ impl Bucket {
         state
             .repositories
             .iter()
-            .filter(|(_, it)| !it.manifests.is_empty())
+            .filter(|(_, it)| !it.manifests().is_empty())
             .map(|(it, _)| it.clone())
             .collect()
     }
@@ -32,15 +32,13 @@ impl Bucket {
             .repositories
             .get(repository)
             .iter()
-            .flat_map(|it| it.tags.keys().cloned())
+            .flat_map(|it| it.tags().keys().cloned())
             .collect()
     }
 
     pub fn pushed_referrers(&self, repository: &Repository, subject: &Digest) -> Vec<Descriptor> {
         let state = self.journal.state();
-        let manifests = state.repositories.get(repository).into_iter().flat_map(|it| it.manifests.values());
-        let referrers = manifests.filter_map(|manifest| manifest.referrer.as_ref());
-        referrers.filter(|it| it.subject == *subject).map(|it| it.descriptor.clone()).collect()
+        state.repositories.get(repository).iter().flat_map(|it| it.referrers(subject)).cloned().collect()
     }
 
     /// The manifest's digest and media type.
@@ -65,19 +63,21 @@ impl Bucket {
     /// fails, the worst outcome is a manifest that is refused.
     pub async fn renew_blob(&self, repository: &Repository, digest: &Digest) {
         let old = now().saturating_sub(self.grace.as_millis() as u64 / 2);
-        let renew = |state: &State| {
-            let is_due = state.blob(repository, digest).is_some_and(|used| used < old);
+        let (repository, digest) = (repository.clone(), digest.clone());
+        let renew = move |state: &State| {
+            let is_due = state.blob(&repository, &digest).is_some_and(|used| used < old);
             Vec::from_iter(is_due.then(|| Change::Blob(repository.clone(), digest.clone(), Some(now()))))
         };
         if self.health.is_good() && !renew(&self.journal.state()).is_empty() {
-            let commit = self.journal.commit(|state| Ok(renew(state)));
+            let commit = self.journal.commit(move |state| Ok(renew(state)));
             let _ = tokio::time::timeout(crate::upstream::CHECK_DEADLINE, commit).await;
         }
     }
 
     /// Adds a blob that the bucket keeps or this disk has to a repository. False if neither does.
     pub async fn adopt_blob(&self, repository: &Repository, digest: &Digest) -> Result<bool> {
-        let link = |_: &State| Ok(vec![Change::Blob(repository.clone(), digest.clone(), Some(now()))]);
+        let key = (repository.clone(), digest.clone());
+        let link = move |_: &State| Ok(vec![Change::Blob(key.0.clone(), key.1.clone(), Some(now()))]);
         match self.publish(&[digest.clone()].into(), |it| self.file_on_disk(it), link).await {
             Err(BucketError::Missing(_)) => Ok(false),
             result => result.map(|()| true),
@@ -95,7 +95,10 @@ impl Bucket {
         self.client.write(&id.key(), manifest.bytes.clone()).await?;
         let object = Object { id, size: manifest.bytes.len() as u64, damaged: false };
         let uploaded = HashMap::from([(digest.clone(), object)]);
-        let put = |state: &State| {
+        let owned = (repository.clone(), manifest.clone(), tag.cloned());
+        let put = move |state: &State| {
+            let (repository, manifest, tag) = (&owned.0, &owned.1, owned.2.as_ref());
+            let digest = &manifest.digest;
             if let Some(missing) = state.lacking(repository, manifest).into_iter().find(|part| !part.foreign)
             {
                 return Err(BucketError::Missing(missing.digest));
@@ -125,17 +128,19 @@ impl Bucket {
             Reference::Tag(tag) => Change::Tag(repository.clone(), tag.clone(), None),
             Reference::Digest(digest) => Change::DeleteManifest(repository.clone(), digest.clone(), now()),
         };
-        self.delete(change, |state| state.manifest(repository, reference).is_some()).await
+        let (repository, reference) = (repository.clone(), reference.clone());
+        self.delete(change, move |state| state.manifest(&repository, &reference).is_some()).await
     }
 
     pub async fn delete_blob(&self, repository: &Repository, digest: &Digest) -> Result<bool> {
         let change = Change::Blob(repository.clone(), digest.clone(), None);
-        self.delete(change, |state| state.blob(repository, digest).is_some()).await
+        let (repository, digest) = (repository.clone(), digest.clone());
+        self.delete(change, move |state| state.blob(&repository, &digest).is_some()).await
     }
 
-    async fn delete(&self, change: Change, exists: impl Fn(&State) -> bool) -> Result<bool> {
-        let existed =
-            self.journal.commit(|state| Ok(Vec::from_iter(exists(state).then(|| change.clone())))).await?;
+    async fn delete(&self, change: Change, exists: impl Fn(&State) -> bool + Send + 'static) -> Result<bool> {
+        let delete = move |state: &State| Ok(Vec::from_iter(exists(state).then(|| change.clone())));
+        let existed = self.journal.commit(delete).await?;
         self.settle().await;
         Ok(existed)
     }

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::layout::ObjectId;
+use super::repository::{Pushed, PushedManifest};
 use crate::oci::{Digest, ImageName, Manifest, Part, Reference, RemoteName, Repository, Tag};
-use crate::store::{KeptImage, Referrer};
+use crate::store::KeptImage;
 
 /// Times are in milliseconds since 1970.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -29,25 +30,6 @@ pub struct Object {
     /// A client that pushes it must upload it again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub damaged: bool,
-}
-
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Pushed {
-    /// With when each was last uploaded, asked about, or named by a manifest that was deleted.
-    pub blobs: BTreeMap<Digest, u64>,
-    pub manifests: BTreeMap<Digest, PushedManifest>,
-    pub tags: BTreeMap<Tag, Digest>,
-    /// When a manifest was last deleted.
-    pub deleted: Option<u64>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct PushedManifest {
-    pub media_type: String,
-    pub parts: Vec<Digest>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub referrer: Option<Referrer>,
 }
 
 /// What `rm` took out of the caches. Each replica does the same to its disk.
@@ -89,19 +71,12 @@ impl State {
             Change::Object(digest, object) => set(&mut self.objects, digest, *object),
             Change::Blob(repository, digest, used) => set(&mut self.entry(repository).blobs, digest, *used),
             Change::Manifest(repository, digest, manifest) => {
-                self.entry(repository).manifests.insert(digest.clone(), (**manifest).clone());
+                self.entry(repository).set_manifest(digest, Some((**manifest).clone()));
             }
             Change::DeleteManifest(repository, digest, at) => {
-                let pushed = self.entry(repository);
-                for part in pushed.manifests.remove(digest).iter().flat_map(|manifest| &manifest.parts) {
-                    pushed.blobs.entry(part.clone()).and_modify(|used| *used = *at);
-                }
-                pushed.tags.retain(|_, target| target != digest);
-                pushed.deleted = Some(*at);
+                self.entry(repository).delete_manifest(digest, *at)
             }
-            Change::Tag(repository, tag, target) => {
-                set(&mut self.entry(repository).tags, tag, target.clone())
-            }
+            Change::Tag(repository, tag, target) => self.entry(repository).set_tag(tag, target.clone()),
             Change::DeleteRepository(repository) => drop(self.repositories.remove(repository)),
             Change::Image(name, Some(image)) => drop(self.images.insert(name.clone(), image.clone())),
             Change::Image(name, None) => drop(self.images.remove(name)),
@@ -111,12 +86,12 @@ impl State {
         }
     }
 
-    fn entry(&mut self, repository: &Repository) -> &mut Pushed {
+    pub fn entry(&mut self, repository: &Repository) -> &mut Pushed {
         self.repositories.entry(repository.clone()).or_default()
     }
 
     pub fn is_pushed(&self, repository: &Repository) -> bool {
-        self.repositories.get(repository).is_some_and(|it| !it.manifests.is_empty() || it.deleted.is_some())
+        self.repositories.get(repository).is_some_and(|it| !it.manifests().is_empty() || it.deleted.is_some())
     }
 
     pub fn is_sound(&self, digest: &Digest) -> bool {
@@ -134,9 +109,9 @@ impl State {
         reference: &Reference,
     ) -> Option<(&Digest, &PushedManifest)> {
         let pushed = self.repositories.get(repository)?;
-        pushed.manifests.get_key_value(match reference {
+        pushed.manifests().get_key_value(match reference {
             Reference::Digest(digest) => digest,
-            Reference::Tag(tag) => pushed.tags.get(tag)?,
+            Reference::Tag(tag) => pushed.tags().get(tag)?,
         })
     }
 
@@ -145,24 +120,11 @@ impl State {
         let pushed = self.repositories.get(repository);
         let is_lacking = |(part, is_child): &(Part, bool)| {
             let is_linked = pushed.is_some_and(|pushed| {
-                (*is_child && pushed.manifests.contains_key(&part.digest))
+                (*is_child && pushed.manifests().contains_key(&part.digest))
                     || (!part.is_manifest && pushed.blobs.contains_key(&part.digest))
             });
             !(is_linked && self.is_sound(&part.digest))
         };
         manifest.distinct_parts().filter(is_lacking).map(|(part, _)| part).collect()
-    }
-}
-
-impl From<&Manifest> for PushedManifest {
-    fn from(manifest: &Manifest) -> Self {
-        Self {
-            media_type: manifest.media_type.clone(),
-            parts: manifest.distinct_parts().map(|(part, _)| part.digest).collect(),
-            referrer: manifest
-                .subject
-                .clone()
-                .map(|subject| Referrer { subject, descriptor: manifest.descriptor() }),
-        }
     }
 }

@@ -15,9 +15,12 @@ use tokio::time::sleep;
 
 use super::client::{Client, seal, unseal};
 use super::layout::{CACHE, JOURNAL, KEPT, ObjectId};
+use super::repository::PushedManifest;
+use super::state::{Change, Object, Removal, State};
+use super::trial::Trial;
 use super::{Bucket, BucketError, Result, journal};
-use crate::oci::{Algorithm, Digest, IMAGE_CONFIG, Manifest, Reference, Repository};
-use crate::store::{Limits, Store};
+use crate::oci::{Algorithm, Digest, IMAGE_CONFIG, Manifest, Reference, RemoteName, Repository};
+use crate::store::{Limits, Referrer, Store};
 
 /// Everything counts as old: the collector is as eager as any clock could make it.
 const EVERYTHING: u64 = u64::MAX;
@@ -214,7 +217,113 @@ async fn without_a_sound_journal_nothing_is_collected_and_no_new_one_is_begun() 
     newcomer.put_manifest(&app(), &manifest_of("config"), None).await.unwrap();
 }
 
+#[tokio::test(start_paused = true)]
+async fn commits_that_share_a_write_each_decide_on_what_those_before_them_did() {
+    let (objects, disks) = (Arc::new(InMemory::new()), [disk(), disk()]);
+    let replicas = [replica(&objects, &disks[0], 10).await, replica(&objects, &disks[1], 7).await];
+    // Takes the next number, unless all are taken.
+    let take = |state: &State| match state.fence {
+        0..60 => Ok(vec![Change::Fence(state.fence + 1)]),
+        _ => Err(BucketError::Missing(digest(0))),
+    };
+    let began = tokio::time::Instant::now();
+    let results = join_all((0..100).map(|number| replicas[number % 2].journal.commit(take))).await;
+    assert_eq!(results.iter().filter(|it| matches!(it, Ok(true))).count(), 60);
+    assert_eq!(results.iter().filter(|it| matches!(it, Err(BucketError::Missing(_)))).count(), 40);
+    assert_eq!(journal::read_state(&replicas[0].client).await.unwrap().fence, 60);
+    assert!(began.elapsed() < Duration::from_millis(200), "more than a few requests on the paused clock");
+}
+
+#[tokio::test(start_paused = true)]
+async fn whenever_a_commit_is_cancelled_the_others_are_made_once() {
+    let disk = disk();
+    for cancel_after in 0..30 {
+        let bucket = replica(&Arc::new(InMemory::new()), &disk, 10).await;
+        let add = |amount| bucket.journal.commit(move |state| Ok(vec![Change::Fence(state.fence + amount)]));
+        let cancelled = tokio::time::timeout(Duration::from_millis(cancel_after), add(100));
+        let other = async |start| {
+            sleep(Duration::from_millis(start)).await;
+            assert!(add(1).await.unwrap());
+        };
+        let (first, _) = tokio::join!(biased; cancelled, join_all([0, 5, 15, 25].map(other)));
+        let sum = journal::read_state(&bucket.client).await.unwrap().fence;
+        assert!(sum == 104 || (sum == 4 && first.is_err()), "{sum} after {cancel_after} ms");
+    }
+}
+
+fn digest(number: u8) -> Digest {
+    Digest::of(Algorithm::Sha256, &[number])
+}
+
+/// Over so few names that changes meet.
+fn any_change() -> impl Strategy<Value = Change> {
+    (0..12, 0..2, 0..3_u8, 0..3_u8, 0..50_u64, any::<bool>()).prop_map(
+        |(kind, name, one, other, at, is_set)| {
+            let (repository, tag) =
+                (format!("r{name}").parse().unwrap(), format!("t{other}").parse().unwrap());
+            match kind {
+                0 => Change::Object(
+                    digest(one),
+                    is_set.then(|| Object { id: ObjectId::new(at), size: 1, damaged: false }),
+                ),
+                1 => Change::Blob(repository, digest(one), is_set.then_some(at)),
+                2 | 3 => {
+                    let mut descriptor = manifest_of("config").descriptor();
+                    descriptor.digest = digest(one);
+                    let referrer = is_set.then(|| Referrer { subject: digest(other), descriptor });
+                    let manifest =
+                        PushedManifest { media_type: at.to_string(), parts: vec![digest(other)], referrer };
+                    Change::Manifest(repository, digest(one), Box::new(manifest))
+                }
+                4 => Change::DeleteManifest(repository, digest(one), at),
+                5 => Change::DeleteRepository(repository),
+                6 => Change::Removal(Removal {
+                    at,
+                    name: RemoteName { registry: "r.test".parse().unwrap(), repository },
+                    tags: vec![tag],
+                    content: Vec::new(),
+                }),
+                7 => Change::ExpireRemovals(at),
+                8 => Change::Fence(at),
+                _ => Change::Tag(repository, tag, is_set.then(|| digest(one))),
+            }
+        },
+    )
+}
+
+fn state_after(changes: &[Change]) -> State {
+    let mut state = State::default();
+    changes.iter().for_each(|change| state.apply(change));
+    state
+}
+
 proptest! {
+    #[test]
+    fn a_trial_sees_its_changes_and_leaves_none(
+        before in prop::collection::vec(any_change(), 0..30),
+        tried in prop::collection::vec(any_change(), 0..10),
+    ) {
+        let mut state = state_after(&before);
+        let mut trial = Trial::new(&mut state);
+        tried.iter().for_each(|change| trial.apply(change));
+        prop_assert_eq!(format!("{:?}", trial.state()), format!("{:?}", state_after(&[&before[..], &tried].concat())));
+        drop(trial);
+        prop_assert_eq!(format!("{state:?}"), format!("{:?}", state_after(&before)));
+    }
+
+    #[test]
+    fn the_indexes_agree_with_a_scan_and_with_a_snapshot(changes in prop::collection::vec(any_change(), 0..40)) {
+        let state = state_after(&changes);
+        let loaded: State = unseal(&seal(&state).unwrap()).unwrap();
+        prop_assert_eq!(format!("{loaded:?}"), format!("{state:?}"));
+        for (pushed, digest) in state.repositories.values().flat_map(|it| (0..3).map(move |n| (it, digest(n)))) {
+            let tags = pushed.tags().iter().filter(|(_, target)| **target == digest);
+            prop_assert!(tags.map(|(tag, _)| tag).eq(&pushed.tags_of(&digest)));
+            let referrers = pushed.manifests().values().flat_map(|it| &it.referrer).filter(|it| it.subject == digest);
+            prop_assert!(referrers.map(|it| &it.descriptor).eq(pushed.referrers(&digest)));
+        }
+    }
+
     #[test]
     fn a_sealed_document_with_any_byte_changed_is_refused(text in ".{0,40}", place: usize, flip in 1..=255_u8) {
         let mut bytes = seal(&text).unwrap().to_vec();

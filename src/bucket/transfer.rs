@@ -59,6 +59,7 @@ impl Client {
         file: Arc<File>,
         mut extent: watch::Receiver<Extent>,
     ) -> Result<()> {
+        self.set_up().await?;
         let first = reach(&mut extent, PART_BYTES + 1).await?;
         if first.length <= PART_BYTES {
             let (bytes, _memory) = self.read_part(&file, 0, first.length).await?;

@@ -31,7 +31,7 @@ pub struct Piece {
 }
 
 #[derive(PartialEq, Eq, Serialize, Deserialize)]
-struct Session {
+pub(super) struct Session {
     repository: Repository,
     /// Whether the client has said that the digest will be SHA-512.
     sha512: bool,
@@ -169,7 +169,9 @@ impl Bucket {
         let Piece { id, size, digest } = piece;
         let uploaded = HashMap::from([(digest.clone(), Object { id, size, damaged: false })]);
         let link = Change::Blob(repository.clone(), digest.clone(), Some(now()));
-        let put = |state: &State| Ok([secure(state, [&digest], &uploaded)?, vec![link.clone()]].concat());
+        let put = move |state: &State| {
+            Ok([secure(state, uploaded.keys(), &uploaded)?, vec![link.clone()]].concat())
+        };
         match self.journal.commit(put).await {
             Err(BucketError::Missing(_)) => {
                 self.adopt_blob(repository, &digest).await?.then_some(()).ok_or_else(outlasted_grace)

@@ -4,6 +4,7 @@
 //! by comparing the disk with the bucket, which also tells the bucket what the disk still serves.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
@@ -184,11 +185,26 @@ impl Bucket {
         }
         let key = digest.clone();
         let Some((file, size)) = self.store.run(move |store| store.glance(&key)).await else { return Ok(()) };
-        if self.lacks(digest, size).await? {
-            let Some(_room) = self.make_room(size + SMALL_OBJECT_BYTES).await? else { return Ok(()) };
-            self.client.send_file(&layout::cached_blob(digest), file, size).await?;
+        let is_manifest = media_type.is_some();
+        let link = Link { name: name.clone(), digest: digest.clone(), size, media_type, supplier };
+        self.write_content(link, std::future::ready(Ok(file))).await?;
+        if is_manifest && let Some((manifest, _)) = self.cached_manifest(name, digest).await? {
+            self.cache_shared_parts(name, &manifest).await?;
         }
-        self.write_link(Link { name: name.clone(), digest: digest.clone(), size, media_type, supplier }).await
+        Ok(())
+    }
+
+    /// Writes the link, and before it the bytes if the cache lacks them. Only then is `file` awaited.
+    pub(super) async fn write_content(
+        &self,
+        link: Link,
+        file: impl Future<Output = Result<Arc<File>>>,
+    ) -> Result<()> {
+        if self.lacks(&link.digest, link.size).await? {
+            let Some(_room) = self.make_room(link.size + SMALL_OBJECT_BYTES).await? else { return Ok(()) };
+            self.client.send_file(&layout::cached_blob(&link.digest), file.await?, link.size).await?;
+        }
+        self.write_link(link).await
     }
 
     async fn share_manifest(
@@ -203,7 +219,8 @@ impl Bucket {
             self.client.write(&layout::cached_blob(&digest), manifest.bytes.clone()).await?;
         }
         let media_type = Some(manifest.media_type.clone());
-        self.write_link(Link { name: name.clone(), digest, size, media_type, supplier }).await
+        self.write_link(Link { name: name.clone(), digest, size, media_type, supplier }).await?;
+        self.cache_shared_parts(name, manifest).await
     }
 
     async fn write_link(&self, link: Link) -> Result<()> {

@@ -108,3 +108,42 @@ fn a_replica_whose_cache_is_too_small_still_streams_pushed_content() {
     one.repo(MINE).push("v1", &image);
     [one, other].iter().for_each(|gate| gate.repo(MINE).pull("v1", &image));
 }
+
+/// Runs a collector until `kept/` is empty.
+fn collect_everything(fleet: &Fleet) {
+    let _collector = fleet.launch().args(["--gc-grace", "1s"]).start();
+    wait_until("collection", || fleet.bucket.list("kept/").is_empty());
+}
+
+#[test]
+fn a_cached_image_keeps_the_layers_that_it_shared_with_an_import_that_is_removed() {
+    let fleet = Fleet::new();
+    let outside = crate::support::alone().registries(crate::yaml::hub_at(&[&fleet.upstream]));
+    outside.run("export docker.io/team/app:v1 -o all.tar");
+    fleet.launch().run(&format!("import {}", outside.path("all.tar").display()));
+    let next = Image::of_layers("next", fleet.image.layers.clone());
+    fleet.upstream.add_image(APP, "v2", &next);
+    let mut gate = fleet.replica();
+    hub(&gate, APP).pull("v2", &next);
+    gate.stop();
+
+    fleet.upstream.stop();
+    fleet.launch().run("rm docker.io/team/app:v1");
+    collect_everything(&fleet);
+    hub(&fleet.replica(), APP).pull("v2", &next);
+}
+
+#[test]
+fn a_cached_image_keeps_the_layers_that_an_abandoned_push_mounted() {
+    let fleet = Fleet::new();
+    let gate = fleet.replica();
+    hub(&gate, APP).pull("v1", &fleet.image);
+    fleet.wait_until_shared();
+    for blob in fleet.image.blobs() {
+        gate.wait_until_cached(blob);
+        gate.repo("dev/abandoned").mount(blob, APP).has_status(201);
+    }
+    collect_everything(&fleet);
+    fleet.upstream.stop();
+    [&gate, &fleet.replica()].iter().for_each(|gate| hub(gate, APP).pull("v1", &fleet.image));
+}

@@ -1,9 +1,11 @@
 //! Replicas, their bucket, and a way to come between them.
 
+use std::collections::HashMap;
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use testkit::real::{Minio, Prefix};
@@ -114,6 +116,44 @@ pub enum Fault {
     CutReply(&'static str, usize),
     /// The server does not get to see `If-Match` and `If-None-Match`. Requests must be unsigned.
     IgnoreConditions,
+    /// A key can be written or deleted once a second, as on Cloudflare R2.
+    Throttle(RateLimit),
+}
+
+#[derive(Clone)]
+pub struct RateLimit {
+    status: u16,
+    written: Arc<Mutex<HashMap<String, Instant>>>,
+    refused: Arc<Mutex<Vec<String>>>,
+}
+
+impl RateLimit {
+    /// The status is 429, or 503 for `SlowDown`.
+    pub fn new(status: u16) -> Self {
+        Self { status, written: Arc::default(), refused: Arc::default() }
+    }
+
+    /// How many writes were refused to paths that have this text.
+    pub fn refusals(&self, text: &str) -> usize {
+        self.refused.lock().unwrap().iter().filter(|path| path.contains(text)).count()
+    }
+
+    /// The reply, if these bytes begin a write that comes too soon.
+    fn refusal(&self, bytes: &[u8]) -> Option<String> {
+        let target = bytes.strip_prefix(b"PUT /").or(bytes.strip_prefix(b"DELETE /"))?;
+        let path = String::from_utf8_lossy(target.split(|byte| *byte == b' ').next()?).into_owned();
+        let mut written = self.written.lock().unwrap();
+        if written.get(&path).is_none_or(|at| at.elapsed() >= Duration::from_secs(1)) {
+            written.insert(path, Instant::now());
+            return None;
+        }
+        self.refused.lock().unwrap().push(path);
+        let code = if self.status == 503 { "SlowDown" } else { "TooManyRequests" };
+        let body = format!("<Error><Code>{code}</Code><Message>Too many writes</Message></Error>");
+        let head =
+            format!("HTTP/1.1 {} {code}\r\nconnection: close\r\ncontent-length: {}", self.status, body.len());
+        Some(format!("{head}\r\n\r\n{body}"))
+    }
 }
 
 /// Passes TCP on to the S3 server.
@@ -200,6 +240,15 @@ fn carry(mut client: TcpStream, mut server: TcpStream, fault: &Mutex<(Fault, usi
             Fault::IgnoreConditions => {
                 drop(state);
                 find(bytes, "\r\nif-").into_iter().for_each(|start| bytes[start + 2] = b'x');
+            }
+            Fault::Throttle(limit) => {
+                drop(state);
+                if let Some(reply) = limit.refusal(bytes) {
+                    client.write_all(reply.as_bytes())?;
+                    // Closing with the body unread would reset the connection.
+                    std::io::copy(&mut client, &mut std::io::sink())?;
+                    break;
+                }
             }
             _ => drop(state),
         }
