@@ -1,10 +1,13 @@
 //! Logins from a Docker `config.json`, which is also what a Kubernetes pull Secret holds.
 
+mod scope;
+
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde_json::{Map, Value};
 
+use self::scope::Scope;
 use super::text::read_text;
 use super::{Credentials, Secret};
 use crate::oci::Host;
@@ -24,41 +27,6 @@ pub struct DockerConfig {
     default_helper: Option<String>,
 }
 
-/// A key: a host whose labels may be `*`, as the kubelet allows, and perhaps a path.
-#[derive(Clone, Debug)]
-struct Scope {
-    host: String,
-    path: String,
-}
-
-impl Scope {
-    fn new(key: &str) -> Self {
-        let key = key.trim().to_ascii_lowercase();
-        let key = key.split_once("://").map_or(&*key, |(_, rest)| rest);
-        let (host, path) = key.split_once('/').unwrap_or((key, ""));
-        let path = path.trim_matches('/');
-        let path = path
-            .strip_prefix("v1")
-            .or(path.strip_prefix("v2"))
-            .filter(|rest| rest.is_empty() || rest.starts_with('/'))
-            .unwrap_or(path);
-        let host = host.parse().map_or_else(|_| host.to_owned(), |host: Host| host.canonical().to_string());
-        Self { host, path: path.trim_start_matches('/').to_owned() }
-    }
-
-    fn covers(&self, host: &Host, repository: &str) -> bool {
-        let labels = |text: &'_ str| text.split(['.', ':']).map(str::to_owned).collect::<Vec<_>>();
-        let (wanted, actual) = (labels(&self.host), labels(host.clone().canonical().as_str()));
-        wanted.len() == actual.len()
-            && self.host.contains(':') == host.clone().canonical().as_str().contains(':')
-            && wanted.iter().zip(&actual).all(|(wanted, actual)| wanted == "*" || wanted == actual)
-            && (self.path.is_empty()
-                || repository
-                    .strip_prefix(&self.path)
-                    .is_some_and(|rest| rest.is_empty() || rest.starts_with('/')))
-    }
-}
-
 impl DockerConfig {
     /// `path` may be the directory that holds the file, as when a Secret is mounted whole.
     pub fn load(path: &Path) -> Result<Self> {
@@ -71,32 +39,56 @@ impl DockerConfig {
         let root: Map<String, Value> = serde_json::from_str(text).map_err(|error| {
             anyhow!("line {} is not valid JSON; expected a Docker config.json", error.line())
         })?;
-        let section = |name: &str| root.get(name).and_then(Value::as_object).into_iter().flatten();
         let mut entries = Vec::new();
-        for (key, helper) in section("credHelpers") {
+        for (key, helper) in section(&root, "credHelpers")? {
             entries.extend(helper_name(helper)?.map(|name| (Scope::new(key), DockerLogin::Helper(name))));
         }
         // The older `.dockercfg` has its entries at the top.
-        let at_top = root.iter().filter(|(_, entry)| !root.contains_key("auths") && entry.is_object());
-        for (key, entry) in section("auths").chain(at_top) {
-            let scope = Scope::new(key);
-            let login = stored_login(entry).with_context(|| {
-                format!("the entry for {}", scope.host.rsplit('@').next().unwrap_or_default())
-            })?;
+        let at_top = root.iter().filter(|_| field(&root, "auths").is_none());
+        for (key, entry) in section(&root, "auths")?.chain(at_top) {
+            let (scope, Some(entry)) = (Scope::new(key), entry.as_object()) else { continue };
+            let login = stored_login(entry).with_context(|| format!("the entry for {}", scope.name()))?;
             entries.extend(login.map(|login| (scope, DockerLogin::Stored(login))));
         }
-        entries.sort_by_key(|(scope, _)| (scope.host.contains('*'), std::cmp::Reverse(scope.path.len())));
-        Ok(Self { entries, default_helper: root.get("credsStore").map(helper_name).transpose()?.flatten() })
+        entries.sort_by_key(|(scope, login)| {
+            (scope.rank(), matches!(login, DockerLogin::Stored(_)), !scope.is_usual())
+        });
+        let default_helper = field(&root, "credsStore").map(helper_name).transpose()?.flatten();
+        Ok(Self { entries, default_helper })
     }
 
+    /// The most specific login that the kubelet or Docker would use.
     pub fn login_for(&self, host: &Host, repository: &str) -> Option<DockerLogin> {
-        let entry = self.entries.iter().find(|(scope, _)| scope.covers(host, repository));
-        entry.map(|(_, login)| login.clone()).or_else(|| self.default_helper.clone().map(DockerLogin::Helper))
+        let stored = || self.entries.iter().filter(|(_, login)| matches!(login, DockerLogin::Stored(_)));
+        let login = |(_, login): &(Scope, DockerLogin)| login.clone();
+        let by_path = self.entries.iter().find(|(scope, _)| scope.covers(host, repository));
+        let by_path = by_path.or_else(|| stored().find(|(scope, _)| scope.is_prefix_of(host, repository)));
+        // A URL's path is more likely that of the API than a namespace.
+        let by_host =
+            || stored().filter(|(scope, _)| scope.is_on(host)).min_by_key(|(scope, _)| !scope.is_url());
+        // With a `credsStore`, Docker reads no password from the file.
+        let by_store = || self.default_helper.clone().map(DockerLogin::Helper);
+        by_path.map(login).or_else(by_store).or_else(|| by_host().map(login))
     }
 
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty() && self.default_helper.is_none()
     }
+}
+
+/// Go, in which both Docker and the kubelet are written, ignores the case of a field's name.
+fn field<'a>(object: &'a Map<String, Value>, name: &str) -> Option<&'a Value> {
+    let other_case = || Some(object.iter().find(|(key, _)| key.eq_ignore_ascii_case(name))?.1);
+    object.get(name).or_else(other_case).filter(|value| !value.is_null())
+}
+
+fn section<'a>(
+    root: &'a Map<String, Value>,
+    name: &str,
+) -> Result<impl Iterator<Item = (&'a String, &'a Value)> + use<'a>> {
+    let section = field(root, name);
+    ensure!(section.is_none_or(Value::is_object), "{name} must be an object, with a key for each registry");
+    Ok(section.and_then(Value::as_object).into_iter().flatten())
 }
 
 fn helper_name(value: &Value) -> Result<Option<String>> {
@@ -106,8 +98,11 @@ fn helper_name(value: &Value) -> Result<Option<String>> {
     Ok(Some(name.to_owned()).filter(|name| !name.is_empty()))
 }
 
-fn stored_login(entry: &Value) -> Result<Option<Credentials>> {
-    let field = |name: &str| entry.get(name).and_then(Value::as_str).filter(|text| !text.is_empty());
+fn stored_login(entry: &Map<String, Value>) -> Result<Option<Credentials>> {
+    for name in ["identitytoken", "auth", "username", "password"] {
+        ensure!(field(entry, name).is_none_or(Value::is_string), "{name} must be text; put it in quotes");
+    }
+    let field = |name: &str| field(entry, name).and_then(Value::as_str).filter(|text| !text.is_empty());
     if let Some(token) = field("identitytoken") {
         return Ok(Some(Credentials::IdentityToken(Secret::new(token))));
     }
@@ -161,6 +156,70 @@ mod tests {
         }
     }
 
+    /// The key whose login goes to `image`.
+    fn key_for(keys: &[&str], image: &str) -> Option<String> {
+        let auths = keys.iter().map(|key| (key.to_string(), serde_json::json!({ "Username": key })));
+        let config = serde_json::json!({ "Auths": auths.collect::<Map<_, _>>() }).to_string();
+        let (host, repository) = image.split_once('/').unwrap();
+        match DockerConfig::parse(&config).unwrap().login_for(&host.parse().unwrap(), repository)? {
+            DockerLogin::Stored(Credentials::Password { username, .. }) => Some(username),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    #[test]
+    fn a_key_matches_where_the_kubelet_or_docker_would_match_it() {
+        for (key, image) in [
+            ("https://r.test/artifactory/api/docker/local/", "r.test/team/app"),
+            ("r.test:5000/other", "r.test:5000/team/app"),
+            ("https://robot@r.test", "r.test/app"),
+            ("http://[::1]:5000/v2/", "[::1]:5000/app"),
+            ("app*.r.test", "apps.r.test/app"),
+            ("*-docker.r.test", "eu-docker.r.test/app"),
+            ("a*b*c.test:5000", "a-b-c.test:5000/app"),
+            ("*.r.test/team", "a.r.test/teams/app"),
+            ("https://*.r.test/v2/team/", "a.r.test/team/app"),
+            ("docker.io/team", "registry-1.docker.io/team/app"),
+        ] {
+            assert_eq!(key_for(&[key], image).as_deref(), Some(key));
+        }
+    }
+
+    #[test]
+    fn a_key_matches_nowhere_else() {
+        for (key, image) in [
+            ("r.test:*", "r.test:5000/app"),
+            ("r.test", "r.test:443/app"),
+            ("r.test:5000/api", "r.test/app"),
+            ("https://r.test/api", "r.test.other.test/app"),
+            ("https://r.test@other.test", "r.test/app"),
+            ("other.test/r.test", "r.test/app"),
+            ("*.r.test", "r.test/app"),
+            ("*.r.test", "a.r.test:5000/app"),
+            ("*.test", "a.r.test/app"),
+            ("ab*ba.test", "aba.test/app"),
+            ("*.r.test/team", "a.r.test/other/app"),
+            ("*.r.test/team/", "a.r.test/teams/app"),
+            ("docker.io/team", "registry-1.docker.io/library/app"),
+            ("https://index.docker.io/v1/access-token", "registry-1.docker.io/library/app"),
+        ] {
+            assert_eq!(key_for(&[key], image), None, "{key}");
+        }
+    }
+
+    #[test]
+    fn of_two_keys_that_match_the_first_here_wins() {
+        for (keys, image) in [
+            (["r.test", "https://r.test"], "r.test/app"),
+            (["https://index.docker.io/v1/", "docker.io"], "registry-1.docker.io/library/app"),
+            (["app*.test", "*.test"], "apps.test/app"),
+            (["*.test", "r.test/team"], "r.test/app"),
+            (["https://r.test/api", "r.test/a-team"], "r.test/other"),
+        ] {
+            assert_eq!(key_for(&keys, image).as_deref(), Some(keys[0]));
+        }
+    }
+
     #[test]
     fn a_mistake_is_named_without_the_secret() {
         for text in [
@@ -168,6 +227,8 @@ mod tests {
             r#"{"auths": {"r.test": {"password": "hunter2"}}}"#,
             r#"{"auths": {"r.test": {"auth": "hunter2"}}}"#,
             r#"{"credsStore": "../hunter2"}"#,
+            r#"{"auths": ["hunter2"]}"#,
+            r#"{"auths": {"https://u:hunter2@r.test": {"username": "u", "password": 1234}}}"#,
         ] {
             assert!(!format!("{:#}", DockerConfig::parse(text).unwrap_err()).contains("hunter2"));
         }

@@ -25,6 +25,16 @@ fn a_login_is_taken_from_a_docker_config_and_goes_only_to_its_host() {
 }
 
 #[test]
+fn a_key_with_the_path_of_an_api_serves_its_host() {
+    let site = Site::launched(Image::small("app"), |launch, upstream| {
+        let login = json!({ "username": "robot", "password": "hunter2" });
+        with_docker_config(launch, &json!({ "auths": { upstream.url("/store/docker-local/"): login } }))
+    });
+    site.upstream.require_login("robot", "hunter2");
+    site.pull();
+}
+
+#[test]
 fn a_mounted_pull_secret_is_followed_when_it_is_rotated() {
     let (first, second) = (Image::small("first"), Image::small("second"));
     let upstream = registry_with(&first);
