@@ -63,6 +63,11 @@ impl Endpoint {
         self.is_on(registry) && self.path() == "/v2"
     }
 
+    /// Whether the scheme is the one that it would have if none were written.
+    pub fn has_assumed_scheme(&self) -> bool {
+        self.url.starts_with("http:") == (Self::assumed_scheme(&self.host) == Scheme::Http)
+    }
+
     /// Whether the path lacks the `/v2` that it replaces, which is nearly always a slip.
     pub fn lacks_api_root(&self) -> bool {
         !self.path().split('/').any(|segment| segment == "v2")
@@ -100,12 +105,14 @@ impl FromStr for Endpoint {
         let mut segments = rest.split('/');
         let host = segments.next().unwrap_or_default().parse::<Host>().map_err(|error| error.to_string())?;
         let mut path = String::new();
-        for segment in segments.filter(|segment| !segment.is_empty()) {
-            let plain = segment.bytes().all(|b| b.is_ascii_alphanumeric() || b"-._~%+:".contains(&b));
-            if !plain || segment.bytes().all(|b| b == b'.') {
-                return Err(format!("{segment:?} cannot be part of an endpoint's path"));
+        for segment in segments {
+            let is_plain = segment.bytes().all(|b| b.is_ascii_alphanumeric() || b"-._~%+:=".contains(&b));
+            match (segment, path.rfind('/')) {
+                ("" | ".", _) => {}
+                ("..", Some(slash)) => path.truncate(slash),
+                _ if is_plain && segment != ".." => path.extend(["/", segment]),
+                _ => return Err(format!("{segment:?} cannot be part of an endpoint's path")),
             }
-            path.extend(["/", segment]);
         }
         let scheme = scheme.unwrap_or_else(|| Self::assumed_scheme(&host));
         let endpoint = Self::new(scheme, host, if path.is_empty() { "/v2" } else { &path });
@@ -136,6 +143,7 @@ mod tests {
             ("x.localhost:5000", "https://x.localhost:5000/v2"),
             ("https://m.test/hub", "https://m.test/hub"),
             ("http://m.test//v2/docker.io/", "http://m.test/v2/docker.io"),
+            ("m.test/v2/./a/../hub", "https://m.test/v2/hub"),
             ("https://docker.io", "https://registry-1.docker.io/v2"),
         ] {
             assert_eq!(text.parse::<Endpoint>().unwrap().as_str(), url);

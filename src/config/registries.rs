@@ -17,6 +17,8 @@ pub struct Registries {
     pub wildcard: Option<Mirror>,
     /// By the `host[:port]` of an endpoint.
     pub configs: HashMap<Host, Arc<HostConfig>>,
+    /// The certificates of `configs."*"`.
+    pub wildcard_config: Option<Arc<HostConfig>>,
     /// Logins for hosts that have none under `configs`. Being named here does not list a host.
     pub docker: DockerConfig,
 }
@@ -32,7 +34,9 @@ pub struct Mirror {
 impl Mirror {
     /// Whether the endpoint at `index` is the registry itself as the last resort, which gets no rewrite.
     pub fn is_fallback(&self, index: usize, registry: &Host) -> bool {
-        index > 0 && index + 1 == self.endpoints.len() && self.endpoints[index].is_default_of(registry)
+        let is_default =
+            |endpoint: &Endpoint| endpoint.is_default_of(registry) && endpoint.has_assumed_scheme();
+        index > 0 && index + 1 == self.endpoints.len() && is_default(&self.endpoints[index])
     }
 }
 
@@ -68,8 +72,23 @@ impl Registries {
         !self.docker.is_empty() || self.configs.values().any(|config| config.credentials.is_some())
     }
 
-    /// The settings for an endpoint on `host`. Keys match literally, except among Docker Hub's names.
+    /// The settings for an endpoint on `host`. As in k3s, a registry that has none of its own gets those of `"*"`,
+    /// and a mirror does not.
     pub fn config_for(&self, host: &Host) -> Option<&Arc<HostConfig>> {
+        let named = self.named_config(host);
+        let has_settings = named.is_some_and(|config| config.credentials.is_some() || config.tls.is_some());
+        self.wildcard_config.as_ref().filter(|_| !has_settings && !self.is_only_a_mirror(host)).or(named)
+    }
+
+    /// Whether `host` is an endpoint of other registries, and not named as a registry itself.
+    fn is_only_a_mirror(&self, host: &Host) -> bool {
+        !host.is_docker_hub()
+            && !self.mirrors.contains_key(host)
+            && self.endpoints().any(|endpoint| endpoint.host() == host)
+    }
+
+    /// The entry under `configs` that names `host`. Keys match literally, except among Docker Hub's names.
+    pub fn named_config(&self, host: &Host) -> Option<&Arc<HostConfig>> {
         self.configs.get(host).or_else(|| {
             let hub = self.configs.iter().filter(|(key, _)| host.is_docker_hub() && key.is_docker_hub());
             hub.min_by_key(|(key, _)| *key).map(|(_, config)| config)
@@ -83,7 +102,7 @@ impl Registries {
     /// Whether the operator has named this registry, and so allows it to be anywhere.
     pub fn lists(&self, registry: &Host) -> bool {
         self.mirrors.contains_key(registry)
-            || self.config_for(registry).is_some()
+            || self.named_config(registry).is_some()
             || self.endpoints().any(|endpoint| endpoint.is_on(registry))
     }
 

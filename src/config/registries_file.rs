@@ -5,6 +5,7 @@ mod logins;
 mod names;
 mod report;
 mod rules;
+mod wildcard;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -57,7 +58,13 @@ impl Registries {
 fn read(registries: Registries, text: &str, path: &Path) -> (Registries, Vec<Finding>) {
     let mut reader =
         Reader { directory: path.parent().unwrap_or(path).to_owned(), registries, ..Reader::default() };
-    let root = yaml::parse(text).inspect_err(|error| reader.report.show_apparent_key(error.line, text));
+    let (document, later) = yaml::first_document(text);
+    if let Some(line) = later {
+        reader
+            .report
+            .warn(line, "all after the first --- between documents is ignored, as in k3s; remove that line");
+    }
+    let root = yaml::parse(document).inspect_err(|error| reader.report.show_apparent_key(error.line, text));
     let result = root.and_then(|root| reader.file(&root));
     reader.report.attempt(result);
     (reader.registries, reader.report.into_findings(text, path))
@@ -69,6 +76,7 @@ struct Reader {
     directory: PathBuf,
     registries: Registries,
     endpoint_lines: logins::Lines,
+    mirror_lines: logins::Lines,
     config_lines: logins::Lines,
     search: names::Search,
     report: Report,
@@ -139,6 +147,7 @@ impl Reader {
         self.each(mirrors, "mirrors", Self::add_mirror);
         self.each(configs, "configs", Self::add_config);
         self.each(auths, "auths", Self::add_deprecated_auth);
+        wildcard::review(&self.registries, &self.mirror_lines, &self.config_lines, &mut self.report);
         logins::review(&self.registries, &self.endpoint_lines, &self.config_lines, &mut self.report);
         Ok(())
     }
@@ -159,6 +168,7 @@ impl Reader {
             }
         }
         self.note_spelling(entry, &registry);
+        self.mirror_lines.insert(registry.clone(), entry.line);
         self.registries.mirrors.insert(registry, mirror);
         Ok(())
     }
@@ -194,8 +204,14 @@ impl Reader {
 
     fn endpoint(&mut self, node: &Node) -> Result<Option<Endpoint>, Remark> {
         let Some(text) = node.text("an endpoint")? else { return Ok(None) };
-        self.report.show(node.line, text);
-        let endpoint: Endpoint = text.parse().map_err(|why| Remark::new(node.line, why))?;
+        let plain = without_login_and_query(text);
+        self.report.show(node.line, &plain);
+        let endpoint: Endpoint = plain.parse().map_err(|why| Remark::new(node.line, why))?;
+        if plain != text {
+            let advice = format!("a login goes under configs.\"{}\".auth", endpoint.host());
+            self.report
+                .warn(node.line, format!("an endpoint's login or query is ignored, as in k3s; {advice}"));
+        }
         if endpoint.lacks_api_root() {
             let advice = "its path replaces /v2; write a namespace as https://host/v2/namespace";
             self.report.warn(node.line, format!("{endpoint} has no /v2, because {advice}"));
@@ -206,7 +222,10 @@ impl Reader {
 
     fn add_config(&mut self, entry: &Entry) -> Result<(), Remark> {
         if entry.key == "*" {
-            self.report.warn(entry.line, "configs.\"*\" is ignored, as in k3s; name each endpoint's host");
+            // The rest of the file works without this entry.
+            if let Err(Remark { line, message }) = self.add_wildcard_config(entry) {
+                self.report.warn(line, format!("configs.\"*\" is ignored: {message}"));
+            }
             return Ok(());
         }
         let Some(host) = self.host(entry)? else { return Ok(()) };
@@ -217,9 +236,36 @@ impl Reader {
             credentials: credentials.and_then(|result| self.report.attempt(result)).flatten(),
             tls: tls.and_then(|result| self.report.attempt(result)).map(Arc::new),
         };
+        if self.registries.configs.contains_key(&host) {
+            self.report.warn(entry.line, format!("{host} is under configs twice; only one entry is used"));
+            // The entry that k3s reads is the one that counts.
+            if entry.key != host.as_str() {
+                return Ok(());
+            }
+        }
         self.config_lines.insert(host.clone(), entry.line);
-        if self.registries.configs.insert(host.clone(), Arc::new(config)).is_some() {
-            return Err(Remark::new(entry.line, format!("{host} is under configs twice; merge the entries")));
+        self.registries.configs.insert(host, Arc::new(config));
+        Ok(())
+    }
+
+    fn add_wildcard_config(&mut self, entry: &Entry) -> Result<(), Remark> {
+        let [auth, tls] = self.fields(&entry.node, "a configs entry", keys::CONFIG)?;
+        if auth.is_some_and(|node| !matches!(self.auth(node), Ok(None))) {
+            let advice = "put it under the host that it is for";
+            self.report
+                .warn(entry.line, format!("the login under configs.\"*\" is ignored, as in k3s; {advice}"));
+        }
+        let mut tls = tls.map(|node| self.tls(node)).transpose()?.unwrap_or_default();
+        if std::mem::take(&mut tls.skip_verify) {
+            self.report.warn(
+                entry.line,
+                "insecure_skip_verify under configs.\"*\" has no effect here, though k3s applies it to registries' \
+                 own endpoints; set it under each host that needs it",
+            );
+        }
+        if !tls.authorities.is_empty() || tls.identity.is_some() {
+            let config = HostConfig { credentials: None, tls: Some(Arc::new(tls)) };
+            self.registries.wildcard_config = Some(Arc::new(config));
         }
         Ok(())
     }
@@ -322,6 +368,17 @@ impl Reader {
 
 fn text<'n>(node: Option<&'n Node>, what: &str) -> Result<Option<&'n str>, Remark> {
     node.map_or(Ok(None), |node| node.text(what))
+}
+
+/// An endpoint as containerd dials it. If an `@` could be part of a password, it is left for the parser to refuse.
+fn without_login_and_query(url: &str) -> String {
+    let (scheme, rest) = url.split_at(url.find("://").map_or(0, |start| start + "://".len()));
+    let (authority, path) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+    if path.contains('@') {
+        return url.into();
+    }
+    let (host, path) = (authority.rsplit('@').next(), path.split(['?', '#']).next());
+    [scheme, host.unwrap_or_default(), path.unwrap_or_default()].concat()
 }
 
 /// People, and k3d, also write a host as a URL.

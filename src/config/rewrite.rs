@@ -1,45 +1,83 @@
 //! Rules that rename a repository on its way to an endpoint.
 
+mod characters;
+mod go_syntax;
+mod template;
+#[cfg(test)]
+mod tests;
+
 use std::borrow::Cow;
 
 use regex::{Regex, RegexBuilder};
 
+use self::go_syntax::{Translated, translate};
+use self::template::Template;
+
 /// Real rules compile to a few kilobytes.
 const MAX_COMPILED_BYTES: usize = 1 << 20;
 
-/// Rules in file order. The first that matches applies, and no other.
+/// Rules in file order. The first that changes a name applies, and no other.
 #[derive(Clone, Debug, Default)]
 pub struct Rewrites(Vec<Rule>);
 
 #[derive(Clone, Debug)]
 pub struct Rule {
+    pattern: String,
     regex: Regex,
+    template: Template,
     pub replacement: String,
+    /// Why Go refuses the pattern, if only the `regex` crate's own syntax allows it.
+    pub go_error: Option<String>,
     /// Where it stands in `registries.yaml`.
     pub line: u64,
 }
 
 impl Rule {
+    fn new(pattern: &str, replacement: &str, line: u64) -> Result<Self, String> {
+        let unescaped = unescaped(pattern).and_then(|pattern| translate(&pattern).ok());
+        let (regex, groups, go_error) = match unescaped.map_or_else(|| translate(pattern), Ok) {
+            Ok(Translated { pattern, groups }) => {
+                (compile(&pattern).ok_or("bad pattern: it is too large")?, groups, None)
+            }
+            // Files written for pullgate alone may use the crate's syntax.
+            Err(why) => {
+                let regex = compile(pattern).ok_or_else(|| format!("bad pattern: {why}"))?;
+                let groups = regex.capture_names().skip(1).map(|name| name.map(String::from)).collect();
+                (regex, groups, Some(why))
+            }
+        };
+        let template = Template::parse(replacement, &groups)?;
+        Ok(Self { pattern: pattern.into(), regex, template, replacement: replacement.into(), go_error, line })
+    }
+
+    /// As it was written.
     pub fn pattern(&self) -> &str {
+        &self.pattern
+    }
+
+    /// In the syntax of the `regex` crate.
+    pub fn translated_pattern(&self) -> &str {
         self.regex.as_str()
     }
 
-    /// Replaces every match, as Go's `ReplaceAllString` does in k3s. The result may not be a valid name.
-    pub fn apply<'a>(&self, repository: &'a str) -> Cow<'a, str> {
-        self.regex.replace_all(repository, &self.replacement)
+    /// Whether it has a backslash that k3s's `hosts.toml` would not pass on as one.
+    pub fn has_bare_backslash(&self) -> bool {
+        self.pattern.contains('\\') && unescaped(&self.pattern).is_none()
+    }
+
+    /// The new name, if the rule changes it. Every match is replaced and the path is cleaned, as in k3s. The
+    /// result may not be a valid name.
+    pub fn apply(&self, repository: &str) -> Option<String> {
+        // Looking for groups allocates, and most rules do not match.
+        let replaced =
+            self.regex.is_match(repository).then(|| self.regex.replace_all(repository, &self.template))?;
+        (replaced != repository).then(|| cleaned(replaced.into_owned()))
     }
 }
 
 impl Rewrites {
     pub fn push(&mut self, pattern: &str, replacement: &str, line: u64) -> Result<(), String> {
-        let regex = RegexBuilder::new(pattern).size_limit(MAX_COMPILED_BYTES).build().map_err(|error| {
-            // The library draws the pattern over several lines, and ends with the reason.
-            let error = error.to_string();
-            format!("bad pattern: {}", error.lines().last().unwrap_or_default().trim_start_matches("error: "))
-        })?;
-        check_replacement(&regex, replacement)?;
-        self.0.push(Rule { regex, replacement: replacement.to_owned(), line });
-        Ok(())
+        Rule::new(pattern, replacement, line).map(|rule| self.0.push(rule))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -51,91 +89,41 @@ impl Rewrites {
     }
 
     pub fn rule_for(&self, repository: &str) -> Option<&Rule> {
-        self.0.iter().find(|rule| rule.regex.is_match(repository))
+        self.0.iter().find(|rule| rule.apply(repository).is_some())
     }
 
     pub fn apply<'a>(&self, repository: &'a str) -> Cow<'a, str> {
-        self.rule_for(repository).map_or(repository.into(), |rule| rule.apply(repository))
+        self.0.iter().find_map(|rule| rule.apply(repository)).map_or(repository.into(), Cow::Owned)
     }
 }
 
-/// A group that does not exist would expand to nothing, and the pull would fail far from the cause.
-fn check_replacement(regex: &Regex, replacement: &str) -> Result<(), String> {
-    let mut pieces = replacement.split('$');
-    check_literal(pieces.next().unwrap_or_default())?;
-    for piece in pieces {
-        let (group, literal) = match piece.strip_prefix('{').and_then(|piece| piece.split_once('}')) {
-            Some(braced) => braced,
-            None => piece.split_at(
-                piece.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(piece.len()),
-            ),
-        };
-        let exists = match group.parse::<usize>() {
-            Ok(index) => index < regex.captures_len(),
-            Err(_) => regex.capture_names().flatten().any(|name| name == group),
-        };
-        if !exists {
-            return Err(match group.find(|c: char| !c.is_ascii_digit()) {
-                Some(digits @ 1..) => {
-                    let (number, rest) = group.split_at(digits);
-                    format!("${group} names a group {group:?}; write ${{{number}}}{rest}")
-                }
-                _ => format!("the replacement uses ${group}, but the pattern has no such group"),
-            });
-        }
-        check_literal(literal)?;
-    }
-    Ok(())
+fn compile(pattern: &str) -> Option<Regex> {
+    RegexBuilder::new(pattern).size_limit(MAX_COMPILED_BYTES).build().ok()
 }
 
-fn check_literal(literal: &str) -> Result<(), String> {
-    match literal.chars().find(|c| !matches!(c, 'a'..='z' | '0'..='9' | '.' | '_' | '-' | '/')) {
-        Some('\\') => Err("the replacement holds a backslash; write groups as $1".into()),
-        Some(other) => Err(format!("the replacement holds {other:?}, which no repository name can")),
-        None => Ok(()),
+/// k3s puts a pattern between the quotes of a TOML string as it is, so a file that works there has `\\.` for
+/// `\.`. No name has a backslash, so that can mean nothing else.
+fn unescaped(pattern: &str) -> Option<String> {
+    let singles = pattern.replace(r"\\", "");
+    if !pattern.contains('\\') || singles.split('\\').skip(1).any(|rest| !rest.starts_with(['"', 'u', 'U'])) {
+        return None;
     }
+    Some(format!("\"{pattern}\"").parse::<toml::Value>().ok()?.as_str()?.to_owned())
 }
 
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    fn rules(list: &[(&str, &str)]) -> Result<Rewrites, String> {
-        let mut rewrites = Rewrites::default();
-        list.iter().try_for_each(|(pattern, replacement)| rewrites.push(pattern, replacement, 1))?;
-        Ok(rewrites)
+/// Drops empty parts and `.`, and resolves `..`. One that would leave the endpoint's path stays, and makes the
+/// name invalid.
+fn cleaned(path: String) -> String {
+    if !path.split('/').any(|part| matches!(part, "" | "." | "..")) {
+        return path;
     }
-
-    #[test]
-    fn mistakes_are_named() {
-        for (pattern, replacement, expected) in [
-            ("a/b", "c/$1", "no such group"),
-            ("(a)", "$1_x", "write ${1}_x"),
-            ("(?!x)", "a", "look-around"),
-            ("(a)", r"b/\1", "backslash"),
-            ("(a)", "Hub/$1", "'H'"),
-        ] {
-            let error = rules(&[(pattern, replacement)]).unwrap_err();
-            assert!(error.contains(expected), "{error}");
+    let mut parts = Vec::new();
+    for part in path.split('/') {
+        match part {
+            "" | "." => {}
+            ".." if parts.last().is_some_and(|last| *last != "..") => drop(parts.pop()),
+            _ => parts.push(part),
         }
     }
-
-    #[test]
-    fn an_unanchored_pattern_replaces_every_match() {
-        assert_eq!(rules(&[("(?P<x>a)", "${x}_$1")]).unwrap().apply("a/ba"), "a_a/ba_a");
-        assert_eq!(rules(&[("(.*)", "hub/$1")]).unwrap().apply("a/b"), "hub/a/b");
-    }
-
-    proptest! {
-        #![proptest_config(crate::invariants::seeded())]
-
-        #[test]
-        fn the_first_match_applies_and_only_once(name in "(rancher|other)(/[a-z]{1,6}){1,3}") {
-            let rewrites = rules(&[("^rancher/(.*)", "internal/rancher/$1"), ("^(.*)", "rest/$1")]).unwrap();
-            let prefix = if name.starts_with("rancher/") { "internal" } else { "rest" };
-            prop_assert_eq!(rewrites.apply(&name), format!("{prefix}/{name}"));
-        }
-    }
+    parts.join("/")
 }

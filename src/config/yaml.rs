@@ -60,6 +60,22 @@ pub fn parse(source: &str) -> Result<Node, Remark> {
     }
 }
 
+/// The first document of a stream, and the line on which a later one has its first content.
+pub fn first_document(source: &str) -> (&str, Option<u64>) {
+    let is_marker = |line: &str| {
+        line.strip_prefix("---").is_some_and(|rest| rest.is_empty() || rest.starts_with([' ', '\t', '\n']))
+    };
+    let has_content = |line: &str| {
+        let text = if is_marker(line) { &line["---".len()..] } else { line }.trim();
+        !text.is_empty() && !text.starts_with(['#', '%'])
+    };
+    let (mut end, mut has_begun, mut lines) = (0, false, source.split_inclusive('\n').zip(1..).peekable());
+    while let Some((line, _)) = lines.next_if(|(line, _)| !(has_begun && is_marker(line))) {
+        (end, has_begun) = (end + line.len(), has_begun || has_content(line));
+    }
+    (&source[..end], lines.find(|(line, _)| has_content(line)).map(|(_, number)| number))
+}
+
 /// What a web page or a chat leaves in a line. YAML would take most of it for part of a value.
 fn pasted(line: &str) -> Option<&'static str> {
     let content = line.trim_start_matches([' ', '\t', '-']);

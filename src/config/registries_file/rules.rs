@@ -8,19 +8,21 @@ use crate::oci::{Host, Repository};
 /// Reviews the rules of the mirror for `registry`, or for `"*"`.
 pub fn review(registry: Option<&Host>, mirror: &Mirror, search: &mut Search, report: &mut Report) {
     let Some(first) = mirror.rewrites.rules().first() else { return };
-    let rewritten_at_home = mirror.endpoints.iter().enumerate().find(|(index, endpoint)| {
-        let registry = registry.unwrap_or(endpoint.host());
-        endpoint.is_default_of(registry) && !mirror.is_fallback(*index, registry)
-    });
-    if let Some((_, endpoint)) = rewritten_at_home {
-        let registry = endpoint.host().clone().canonical();
-        let k3s = "k3s never rewrites on a registry's own endpoint";
+    if let Some(registry) = registry
+        && let Some(endpoint) = mirror.endpoints.iter().enumerate().find_map(|(index, endpoint)| {
+            let is_default = endpoint.is_default_of(registry) && endpoint.has_assumed_scheme();
+            (is_default && !mirror.is_fallback(index, registry)).then_some(endpoint)
+        })
+    {
+        let k3s = "k3s ends by asking a registry's own endpoint for the original name";
         report.note(first.line, format!("names on {registry} are rewritten for {endpoint} too; {k3s}"));
     }
 
     let mut review = Review { registry, earlier: Vec::new(), search, report };
     for rule in mirror.rewrites.rules() {
-        if rule.pattern().contains('\\') {
+        if let Some(why) = &rule.go_error {
+            review.report.warn(rule.line, format!("this rule applies here, but k3s would skip it: {why}"));
+        } else if rule.has_bare_backslash() {
             let advice = "write [.] for \\. and [0-9] for \\d";
             review.report.note(rule.line, format!("in k3s a backslash here breaks hosts.toml; {advice}"));
         }
@@ -31,14 +33,14 @@ pub fn review(registry: Option<&Host>, mirror: &Mirror, search: &mut Search, rep
 
 struct Review<'a> {
     registry: Option<&'a Host>,
-    earlier: Vec<(u64, Names)>,
+    earlier: Vec<(&'a Rule, Names)>,
     search: &'a mut Search,
     report: &'a mut Report,
 }
 
-impl Review<'_> {
-    fn examine(&mut self, rule: &Rule) -> Result<(), Undecidable> {
-        let names = self.search.names_matching(rule.pattern())?;
+impl<'a> Review<'a> {
+    fn examine(&mut self, rule: &'a Rule) -> Result<(), Undecidable> {
+        let names = self.search.names_matching(rule.translated_pattern())?;
         let valid = Names::valid(self.registry.is_some_and(Host::is_docker_hub));
         if let Some(why) = self.why_idle(rule, &names, valid)? {
             self.report.warn(rule.line, format!("this rule never matches: {why}"));
@@ -46,8 +48,15 @@ impl Review<'_> {
         }
 
         let mut rivals = Vec::new();
-        for (line, other) in &self.earlier {
-            rivals.extend(self.search.example(&[valid, &names, other], &[])?.map(|both| (line, other, both)));
+        for (earlier, other) in &self.earlier {
+            let Some(both) = self.search.example(&[valid, &names, other], &[])? else { continue };
+            if earlier.apply(&both).is_some() {
+                rivals.push((earlier.line, other, both));
+            } else if rule.apply(&both).is_some() {
+                let why =
+                    format!("the rule on line {} leaves it as it is, and so does not count", earlier.line);
+                self.report.warn(rule.line, format!("this rule rewrites {both}, as in k3s: {why}"));
+            }
         }
         let taken: Vec<_> = rivals.iter().map(|(_, names, _)| *names).collect();
         let Some(name) = self.search.example(&[valid, &names], &taken)? else {
@@ -61,14 +70,13 @@ impl Review<'_> {
             let message = format!("this rule and that on line {line} both match names like {both}; {order}");
             self.report.note(rule.line, message);
         }
-        let result = rule.apply(&name);
-        if result.parse::<Repository>().is_err() {
+        if let Some(result) = rule.apply(&name).filter(|result| result.parse::<Repository>().is_err()) {
             self.report.warn(
                 rule.line,
                 format!("this rule turns {name} into {result:?}, which is not a valid name"),
             );
         }
-        self.earlier.push((rule.line, names));
+        self.earlier.push((rule, names));
         Ok(())
     }
 

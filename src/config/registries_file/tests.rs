@@ -61,6 +61,15 @@ fn empty_files_null_entries_json_and_merges_are_accepted() {
 }
 
 #[test]
+fn only_the_first_document_is_read() {
+    let first = "# a\n---\nmirrors:\n  docker.io:\n    endpoint: [m.test]\n---\n";
+    assert_finds(&format!("{first}# the end\n"), &[]);
+    let two = format!("{first}mirrors:\n  a.test:\n");
+    assert_finds(&two, &[("warning 7", "ignored")]);
+    assert_eq!(parse(&two).unwrap().0.mirrors.keys().collect::<Vec<_>>(), [&Host::docker_hub()]);
+}
+
+#[test]
 fn errors_give_the_line_and_the_cause() {
     for (text, line, cause) in [
         ("mirrors:\n\tdocker.io:\n", 2, "tab"),
@@ -175,7 +184,21 @@ fn a_rule_is_shadowed_only_if_earlier_ones_leave_it_no_name() {
 
 #[test]
 fn a_rule_that_gives_no_valid_name_is_shown_with_an_example() {
-    assert_finds(&hub_rules(&["'^rancher/(.*)': /x/$1"]), &[("warning 5", "rancher/a into \"/x/a\"")]);
+    assert_finds(&hub_rules(&["'^rancher/(.*)': x/-$1"]), &[("warning 5", "rancher/a into \"x/-a\"")]);
+    assert_finds(&hub_rules(&["'^rancher/(.*)': /x//$1/"]), &[]);
+}
+
+#[test]
+fn a_rule_that_changes_nothing_shadows_nothing() {
+    let rules = hub_rules(&["'^rancher/(.*)': rancher/$1", "'(.*)': hub/$1"]);
+    assert_finds(&rules, &[("warning 6: this rule rewrites rancher/a", "line 5 leaves it as it is")]);
+}
+
+#[test]
+fn rules_are_examined_as_go_reads_them() {
+    assert_finds(&hub_rules(&[r"'^\\Qa.b\\E/(\\pL+)': x/$1", "'^[r&&s]/': y/"]), &[]);
+    assert_finds(&hub_rules(&[r"'\\<a': b"]), &[("warning 5: this rule never matches", "")]);
+    assert_finds(&hub_rules(&["'(?x) ^a/': b/"]), &[("warning 5", "k3s would skip it")]);
 }
 
 #[test]
@@ -200,9 +223,91 @@ fn an_endpoint_without_the_login_of_its_neighbours_is_found() {
 }
 
 #[test]
+fn a_login_for_a_registry_that_is_dialled_directly_is_never_pointed_at_a_mirror() {
+    let file = |registry: &str, endpoint: &str, key: &str| {
+        format!(
+            "mirrors:\n  {registry}:\n    endpoint: [{endpoint}]\nconfigs:\n  {key}:\n    auth: {{auth: dTpw}}\n"
+        )
+    };
+    for (registry, endpoint, key) in [
+        ("docker.io", "m.test", "private.test"),
+        ("docker.io", "m.test", "registry-1.docker.io"),
+        ("docker.io", "gcr.test", "ghcr.test"),
+        ("docker.io", "mirror.hub.test", "hub.test"),
+        ("docker.io", "mirror-images.test", "images.test"),
+        ("docker.io", "registry1.test", "registry2.test"),
+        ("docker.io", "127.0.0.1:5001", "127.0.0.1:5002"),
+        ("private.test", "m.test", "private.test"),
+        ("images.corp.test", "cache.corp.test", "images.corp.test"),
+    ] {
+        assert_finds(&file(registry, endpoint, key), &[]);
+    }
+    assert!(
+        !findings(&file("docker.io", "cache.corp.test", "images.corp.test"))
+            .concat()
+            .contains("did you mean")
+    );
+    assert_finds(
+        &file("docker.io", "registry.test", "regsitry.test"),
+        &[("warning 5", "mean registry.test?")],
+    );
+}
+
+#[test]
+fn what_k3s_ignores_in_an_endpoint_or_under_configs_is_ignored_with_a_warning() {
+    for endpoint in
+        ["https://u:hunter2@m.test/v2/hub", "m.test/v2/hub?token=hunter2", "m.test/v2/hub#hunter2"]
+    {
+        let text = format!("mirrors:\n  docker.io:\n    endpoint: ['{endpoint}']\n");
+        assert_eq!(parse(&text).unwrap().0.endpoints().next().unwrap().as_str(), "https://m.test/v2/hub");
+        assert_finds(&text, &[("warning 3", "login or query is ignored")]);
+        assert!(!findings(&text).concat().contains("hunter2"));
+    }
+    assert!(parse("mirrors: {a.test: {endpoint: ['https://u:123?x@m.test']}}").is_err());
+
+    let [exact, url] =
+        ["m.test: {auth: {auth: dTpw}}", "'https://m.test': {auth: {username: other, password: p}}"];
+    for text in [format!("configs: {{{exact}, {url}}}"), format!("configs: {{{url}, {exact}}}")] {
+        let (registries, warnings) = parse(&text).unwrap();
+        assert_eq!(registries.config_for(&"m.test".parse().unwrap()).unwrap().credentials, login("u", "p"));
+        assert!(warnings.concat().contains("twice"));
+    }
+}
+
+#[test]
+fn the_wildcard_config_gives_registries_its_certificates_and_nothing_else() {
+    let ca = testkit::TestCa::generate();
+    let text = format!(
+        "mirrors:\n  docker.io:\n    endpoint: [m.test]\nconfigs:\n  '*':\n    auth: {{auth: dTpw}}\n    \
+         tls: {{ca_file: {:?}, insecure_skip_verify: true}}\n  listed.test:\n  own.test: {{auth: {{auth: dTpw}}}}\n",
+        ca.cert_file()
+    );
+    let expected =
+        [("warning 3", "m.test does not get"), ("warning 5", "login"), ("warning 5", "no effect here")];
+    assert_finds(&text, &expected);
+    let (registries, _) = parse(&text).unwrap();
+    let config = |host: &str| registries.config_for(&host.parse().unwrap());
+    for host in ["other.test", "listed.test", "registry-1.docker.io"] {
+        let HostConfig { credentials: None, tls: Some(tls) } = &**config(host).unwrap() else {
+            panic!("{host}")
+        };
+        assert_eq!((tls.authorities.len(), tls.skip_verify), (1, false));
+    }
+    assert!(config("m.test").is_none() && config("own.test").unwrap().tls.is_none());
+    assert!(!registries.lists(&"other.test".parse().unwrap()));
+    assert_finds("configs:\n  '*':\n    tls: {ca_file: /missing.pem}\n", &[("warning 3", "/missing.pem")]);
+}
+
+#[test]
 fn what_k3s_reads_differently_gets_a_note() {
     for (text, start, words) in [
         ("mirrors:\n  https://Index.Docker.io/:\n", "note 2", "read as docker.io;"),
+        ("mirrors:\n  '*': {endpoint: [m.test]}\n  a.test:\n", "note 3", "k3s drops an empty entry"),
+        (
+            "mirrors:\n  '*': {endpoint: [m.test]}\nconfigs:\n  a.test: {auth: {auth: dTpw}}\n",
+            "note 4",
+            "directly",
+        ),
         ("configs:\n  docker.io:\n", "note 2", "read as registry-1.docker.io;"),
         ("mirrors:\n  a.test:\n    endpoint: m.test\n", "note 3", "only a list"),
         ("configs:\n  a.test:\n    auth: {identitytoken: t}\n", "note 3", "identity_token"),

@@ -7,7 +7,7 @@ use crate::yaml;
 
 /// A registry that can stand as its own default endpoint, which is plain HTTP on loopback. Its
 /// address is not pullgate's, so that the name is not taken for one of pullgate's own.
-fn origin() -> FakeRegistry {
+pub(super) fn origin() -> FakeRegistry {
     FakeRegistry::start_on([127, 0, 0, 2])
 }
 
@@ -80,12 +80,12 @@ fn the_fallback_can_be_switched_off() {
 }
 
 /// The repository that the upstream is asked for when a client asks Docker Hub for `name`.
-fn name_sent(site: &Site, name: &str) -> String {
+pub(super) fn name_sent(site: &Site, name: &str) -> String {
     hub(&site.gate, name).manifest("absent").is_error(404);
     site.upstream.requests("/manifests/").last().unwrap().repository().unwrap().into()
 }
 
-fn with_rules(rules: &[(&str, &str)]) -> Site {
+pub(super) fn with_rules(rules: &[(&str, &str)]) -> Site {
     Site::with_yaml(|upstream| yaml::hub_at(&[upstream]) + &yaml::rewrite(rules))
 }
 
@@ -110,8 +110,8 @@ fn rules_see_the_library_prefix_are_unanchored_and_leave_other_names_alone() {
 
 #[test]
 fn a_rewrite_that_yields_no_valid_name_is_an_error_and_is_not_sent() {
-    let site = with_rules(&[("^team/(x*)app", "inner/$1/app")]);
-    let error = site.app().manifest("v1").mentions(&["inner//app"]);
+    let site = with_rules(&[("^team/(x*)app", "inner/$1-app")]);
+    let error = site.app().manifest("v1").mentions(&["inner/-app"]);
     assert!(error.status >= 400, "{error:?}");
     assert_eq!(site.upstream.connections(), 0);
 }
