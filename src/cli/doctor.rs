@@ -2,23 +2,23 @@
 
 mod disk;
 mod engines;
+mod server;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 
-use super::node::{self, Node, containerd};
+use super::node::{self, KubeletRuntime, Node, containerd, rancher};
 use super::setup::Address;
 use crate::config::{CacheFlags, DialFlags, Endpoint, ListenFlags, PeerFlags, RoutingFlags};
 use crate::diagnosis::{Check, Verdict};
 use crate::oci::Host;
 use crate::resolve::{Resolver, Route};
-use crate::upstream::{Upstreams, is_pullgate};
+use crate::upstream::Upstreams;
 
 const ENDPOINTS_AT_ONCE: usize = 16;
 
@@ -98,8 +98,8 @@ async fn examine(args: &Args) -> Result<Vec<Section>> {
 
     let mut node = Node::new(args.node_root.clone(), own_addresses(args, &resolver)?);
     sections.extend(examine_runtimes(&mut node));
-    for base in node.in_use {
-        let checks = vec![examine_server(&base, upstreams.timeout).await?];
+    for (base, authorities) in &node.in_use {
+        let checks = server::examine(&node, base, authorities, upstreams.timeout).await?;
         sections.push(Section { subject: format!("pullgate at {base}"), checks });
     }
     Ok(sections)
@@ -150,21 +150,25 @@ fn own_addresses(args: &Args, resolver: &Resolver) -> Result<Vec<Host>> {
 }
 
 fn examine_runtimes(node: &mut Node) -> Vec<Section> {
-    let has_crio = node.has("/etc/crio");
+    let (has_crio, kubelet) = (node.has("/etc/crio"), node.kubelet_runtime());
     // Docker and Podman are also on machines that are no nodes, such as the one that serves them.
     let runtimes = [
-        ("k3s", "k3s", true, containerd::rancher(node, "k3s")),
-        ("RKE2", "rke2", true, containerd::rancher(node, "rke2")),
+        ("k3s", "k3s", true, rancher::examine(node, "k3s")),
+        ("RKE2", "rke2", true, rancher::examine(node, "rke2")),
         ("containerd", "containerd", true, containerd::standalone(node)),
-        ("Docker", "docker", false, engines::docker(node)),
+        ("Docker", "docker", kubelet == Some(KubeletRuntime::Docker), engines::docker(node)),
         (if has_crio { "CRI-O" } else { "Podman" }, "podman", has_crio, engines::containers(node)),
     ];
-    let mut sections = Vec::new();
+    let (mut sections, mut has_essential) = (Vec::new(), false);
     for (name, setup_target, is_essential, found) in runtimes {
         let Some(mut checks) = found.unwrap_or_else(|error| Some(vec![node::unreadable(error)])) else {
             continue;
         };
-        let is_settled = checks.iter().any(|check| matches!(check.verdict, Verdict::Ok | Verdict::Failed(_)));
+        has_essential |= is_essential;
+        // The entry for images that were pushed to pullgate mirrors nothing.
+        let is_mirrored = |check: &Check| check.is_ok() && !node.is_own_name(&check.name);
+        let is_settled =
+            checks.iter().any(|check| is_mirrored(check) || matches!(check.verdict, Verdict::Failed(_)));
         if checks.is_empty() || (is_essential && !is_settled) {
             let verdict = if is_essential { Verdict::Failed } else { Verdict::Warning };
             let advice = verdict(node.setup_advice(setup_target));
@@ -172,24 +176,16 @@ fn examine_runtimes(node: &mut Node) -> Vec<Section> {
         }
         sections.push(Section { subject: format!("runtime {name}"), checks });
     }
-    if sections.is_empty() {
+    if kubelet.is_some() && !has_essential {
+        let detail = "there is a kubelet, but the files of its runtime are not at the usual paths";
+        let check =
+            Check::warning("all", detail, "pull an image on the node, and look for it in pullgate's log");
+        sections.push(Section { subject: "runtimes".into(), checks: vec![check] });
+    } else if sections.is_empty() {
         let check = Check::skipped("all", "found no k3s, RKE2, containerd, Docker, CRI-O or Podman");
         sections.push(Section { subject: "runtimes".into(), checks: vec![check] });
     }
     sections
-}
-
-async fn examine_server(base: &str, patience: Duration) -> Result<Check> {
-    let meanwhile = "until then the runtime falls back in silence";
-    Ok(match is_pullgate(&base.parse()?, patience).await {
-        Ok(true) => Check::ok("server", "it answers"),
-        Ok(false) => {
-            Check::failed("server", "something else answers", format!("check the port; {meanwhile}"))
-        }
-        Err(failure) => {
-            Check::failed("server", failure, format!("start pullgate, or check --listen; {meanwhile}"))
-        }
-    })
 }
 
 fn print(out: &mut impl Write, section: &Section) -> io::Result<()> {

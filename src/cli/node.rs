@@ -1,30 +1,47 @@
 //! Whether this machine's container runtimes are configured to pull through pullgate.
 
 pub mod containerd;
+mod mirror;
+pub mod rancher;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use toml::{Table, Value};
 
-use crate::config::{Endpoint, read_text};
+pub use self::mirror::{API_ROOT, Mirror};
+use crate::config::read_text;
 use crate::diagnosis::Check;
 use crate::oci::Host;
+
+/// How the detail of a check starts when pullgate is none of a registry's mirrors.
+const GOES_PAST: &str = "goes past pullgate";
+
+/// The runtime that a node's kubelet pulls with.
+#[derive(Clone, Copy, PartialEq)]
+pub enum KubeletRuntime {
+    /// The containerd inside k3s or RKE2.
+    Embedded,
+    Containerd,
+    Crio,
+    Docker,
+}
 
 pub struct Node {
     /// Where the node's `/` is found.
     root: PathBuf,
     /// The ways in which a runtime may name pullgate.
     addresses: Vec<Host>,
-    /// The base URLs of pullgate that runtimes were found to use.
-    pub in_use: BTreeSet<String>,
+    /// The base URLs of pullgate that runtimes were found to use, each with the lists of CA files that they
+    /// verify it by.
+    pub in_use: BTreeMap<String, BTreeSet<Vec<PathBuf>>>,
 }
 
 impl Node {
     pub fn new(root: PathBuf, addresses: Vec<Host>) -> Self {
-        Self { root, addresses, in_use: BTreeSet::new() }
+        Self { root, addresses, in_use: BTreeMap::new() }
     }
 
     pub fn path(&self, path: impl AsRef<Path>) -> PathBuf {
@@ -35,29 +52,70 @@ impl Node {
         self.path(path).exists()
     }
 
-    pub fn is_pullgate(&self, endpoint: &Endpoint) -> bool {
-        let host = endpoint.host();
-        let port = host.port().unwrap_or(if endpoint.as_str().starts_with("https:") { 443 } else { 80 });
-        self.addresses.iter().any(|address| {
-            let is_same = address.name() == host.name() || (address.is_loopback() && host.is_loopback());
-            is_same && address.port().is_none_or(|own| own == port)
+    /// `None` without a kubelet. containerd is the kubelet's default.
+    pub fn kubelet_runtime(&self) -> Option<KubeletRuntime> {
+        let installed = ["k3s", "rke2"].map(|name| rancher::Distribution::find(self, name));
+        if installed.iter().flatten().any(|it| it.external_runtime.is_none()) {
+            return Some(KubeletRuntime::Embedded);
+        }
+        let mut settings: String =
+            installed.into_iter().flatten().flat_map(|it| it.external_runtime).collect();
+        if settings.is_empty() && !self.has("/var/lib/kubelet") && !self.has("/etc/kubernetes/kubelet.conf") {
+            return None;
+        }
+        for file in ["kubeadm-flags.env", "config.yaml", "instance-config.yaml"] {
+            settings += &read_text(&self.path("/var/lib/kubelet").join(file)).unwrap_or_default();
+        }
+        Some(match () {
+            () if settings.contains("containerd.sock") => KubeletRuntime::Containerd,
+            () if settings.contains("cri-dockerd") || self.has("/run/cri-dockerd.sock") => {
+                KubeletRuntime::Docker
+            }
+            () if self.has("/etc/crio") => KubeletRuntime::Crio,
+            () => KubeletRuntime::Containerd,
         })
     }
 
-    /// Judges the endpoints that `file` has a runtime try for `registry`, in their order.
-    pub fn route(&mut self, runtime: &str, registry: &str, endpoints: &[Endpoint], file: &Path) -> Check {
+    pub fn is_pullgate(&self, mirror: &Mirror) -> bool {
+        let host = &mirror.host;
+        self.addresses.iter().any(|address| {
+            let is_same = address.name() == host.name() || (address.is_loopback() && host.is_loopback());
+            is_same && address.port().is_none_or(|own| own == mirror.port())
+        })
+    }
+
+    /// Whether `registry` is pullgate itself, as in the names of pushed images.
+    pub fn is_own_name(&self, registry: &str) -> bool {
+        Mirror::parse(registry).is_some_and(|mirror| self.is_pullgate(&mirror))
+    }
+
+    /// Judges the mirrors that `file` has a runtime try for `registry`, in their order.
+    pub fn route(&mut self, runtime: &str, registry: &str, mirrors: &[Mirror], file: &Path) -> Check {
         let (file, advice) = (file.display(), self.setup_advice(runtime));
-        let Some(index) = endpoints.iter().position(|endpoint| self.is_pullgate(endpoint)) else {
-            let place = endpoints.first().map_or("the registry itself".into(), Endpoint::to_string);
-            return Check::warning(registry, format!("goes past pullgate, to {place} ({file})"), advice);
+        let Some(index) = mirrors.iter().position(|mirror| self.is_pullgate(mirror)) else {
+            let place = mirrors.first().map_or("the registry itself".into(), Mirror::to_string);
+            return Check::warning(registry, format!("{GOES_PAST}, to {place} ({file})"), advice);
         };
-        let (scheme, _) = endpoints[index].as_str().split_once(':').unwrap_or_default();
-        let base = format!("{scheme}://{}", endpoints[index].host());
-        self.in_use.insert(base.clone());
+        let (ours, base) = (&mirrors[index], mirrors[index].base());
+        self.in_use.entry(base.clone()).or_default().extend(ours.authorities.clone().filter(|_| ours.https));
+        let advice = format!("write the mirror as {base}, with no path and no override_path");
+        match ours.path.strip_prefix("/v2/") {
+            _ if ours.path == API_ROOT => {}
+            Some(prefix) if prefix == registry => {}
+            // A rewrite on pullgate may expect it.
+            Some(prefix) if !ours.path.ends_with(API_ROOT) => {
+                let detail = format!("reaches pullgate with {prefix}/ in front of every name ({file})");
+                return Check::warning(registry, detail, advice);
+            }
+            _ => {
+                let detail = format!("asks for {ours}/NAME, where pullgate answers 404 ({file})");
+                return Check::failed(registry, detail, advice);
+            }
+        }
         match index {
             0 => Check::ok(registry, format!("goes through {base} ({file})")),
             _ => {
-                let detail = format!("reaches pullgate only when {} fails ({file})", endpoints[0]);
+                let detail = format!("reaches pullgate only when {} fails ({file})", mirrors[0]);
                 Check::warning(registry, detail, "list pullgate first")
             }
         }
@@ -85,7 +143,10 @@ pub fn unreadable(error: anyhow::Error) -> Check {
 }
 
 pub fn read_toml(path: &Path) -> Result<Table> {
-    let text = read_text(path)?;
+    parse_toml(&read_text(path)?, path)
+}
+
+fn parse_toml(text: &str, path: &Path) -> Result<Table> {
     // The library's own message quotes the line, which may hold a password.
     text.parse().map_err(|error: toml::de::Error| {
         let before = text.get(..error.span().unwrap_or_default().start).unwrap_or_default();

@@ -20,7 +20,8 @@ use anyhow::Result;
 use self::plan::Plan;
 pub use self::request::Address;
 use self::request::Request;
-use super::node::containerd::{HOSTS_DIR, rancher_hosts_dir};
+use super::node::containerd::HOSTS_DIR;
+use super::node::rancher::usual_hosts_dir;
 use crate::oci::Host;
 
 #[derive(Debug, clap::Args)]
@@ -101,7 +102,7 @@ impl Target {
 
     /// Where a node of this kind usually keeps its `hosts.toml` files.
     fn hosts_dir(self) -> Option<String> {
-        self.distribution().map(rancher_hosts_dir).or((self == Self::Containerd).then(|| HOSTS_DIR.into()))
+        self.distribution().map(usual_hosts_dir).or((self == Self::Containerd).then(|| HOSTS_DIR.into()))
     }
 }
 

@@ -98,6 +98,20 @@ fn containerd2_pulls_for_the_kubelet() {
     containerd_follows_setup(Release::Two, 3);
 }
 
+/// The file for a node that has none must suit every release.
+#[test]
+fn containerd_falls_back_to_the_registry_while_pullgate_is_down() {
+    let site = Site::start();
+    let steps = site.apply("containerd --address 127.0.0.1:9");
+    let step =
+        steps.iter().find(|step| step["description"].as_str().unwrap().contains("no such file")).unwrap();
+    for release in [Release::System, Release::Two] {
+        let containerd = Containerd::start_with_config(release, step["content"].as_str().unwrap());
+        assert_eq!(containerd.pull_through_cri(ONLY_DIRECT), Ok(()));
+        assert_mentions(&containerd.pull_through_cri(FROM_OTHER).unwrap_err(), &["127.0.0.1:9"]);
+    }
+}
+
 #[test]
 fn podman_pulls_by_the_usual_names() {
     let site = Site::start();

@@ -1,16 +1,23 @@
 //! The settings of containerd, by itself and inside k3s and RKE2.
 
-use std::path::{Path, PathBuf};
+mod config_file;
+mod hosts_dir;
+mod hosts_file;
+
+use std::path::Path;
 
 use anyhow::Result;
 use toml::{Table, Value};
 
-use super::{Node, list, read_toml, texts};
-use crate::config::{Endpoint, Registries};
-use crate::diagnosis::Check;
+pub use self::config_file::{Config, DEFAULT_CONFIG_PATH, Release, config_path};
+pub use self::hosts_dir::{examine_directory, registry_directories};
+use super::{API_ROOT, KubeletRuntime, Mirror, Node, texts};
+use crate::diagnosis::{Check, Verdict};
 
 pub const HOSTS_DIR: &str = "/etc/containerd/certs.d";
 pub const HOSTS_FILE: &str = "hosts.toml";
+/// How the files of `setup --apply` start. Later versions must know the files of earlier ones by it.
+pub const MARK: &str = "# Written by pullgate setup --apply";
 pub const LIST_TROUBLE: &str = "has a list as config_path, with which containerd 2.2 may read no hosts.toml, so \
                                 that every pull goes past pullgate";
 
@@ -19,194 +26,125 @@ pub const REGISTRY_TABLE_V2: &str = "io.containerd.grpc.v1.cri";
 pub const REGISTRY_TABLE_V3: &str = "io.containerd.cri.v1.images";
 
 const CONFIG: &str = "/etc/containerd/config.toml";
-const CAPABILITIES: [&str; 4] = ["pull", "resolve", "push", "referrers"];
+const PROGRAMS: [&str; 2] = ["/usr/local/bin/containerd", "/usr/bin/containerd"];
+
+/// Which containerd reads the files.
+#[derive(Clone, Copy)]
+pub struct Runtime {
+    /// Its target in `setup`.
+    pub name: &'static str,
+    /// Whether it is that of k3s and RKE2.
+    pub is_fork: bool,
+    /// The oldest release that it may be.
+    pub oldest: Release,
+}
+
+impl Runtime {
+    pub fn named(name: &'static str) -> Self {
+        Self { name, is_fork: name != "containerd", oldest: Release::V1 }
+    }
+}
 
 /// `None` if it is absent, or serves only Docker.
 pub fn standalone(node: &mut Node) -> Result<Option<Vec<Check>>> {
-    let came_with_docker = node.has("/var/lib/docker") && !node.has("/var/lib/kubelet");
-    if !node.has(HOSTS_DIR) && (!node.has(CONFIG) || came_with_docker) {
+    let program = PROGRAMS.into_iter().find(|program| node.has(program));
+    let is_installed = program.is_some()
+        || ["/etc/containerd", "/run/containerd", "/var/lib/containerd"].iter().any(|it| node.has(it));
+    let serves_kubelet = is_installed && node.kubelet_runtime() == Some(KubeletRuntime::Containerd);
+    let may_serve_one = node.has(CONFIG) && !node.has("/var/lib/docker") && node.kubelet_runtime().is_none();
+    // Beside another runtime's kubelet, hosts files alone may be those of nerdctl or ctr.
+    let has_hosts = node.has(HOSTS_DIR) && (node.has(CONFIG) || node.kubelet_runtime().is_none());
+    if !serves_kubelet && !may_serve_one && !has_hosts {
         return Ok(None);
     }
-    let file = node.path(CONFIG);
-    let config = if file.exists() { read_toml(&file)? } else { Table::new() };
-    if texts(config.get("disabled_plugins")).any(|plugin| plugin == "cri" || plugin == REGISTRY_TABLE_V2) {
-        return Ok(None);
+    let config = if node.has(CONFIG) { Config::read(node, Path::new(CONFIG))? } else { Config::default() };
+    if config.disables_cri() {
+        let detail =
+            format!("{} disables the CRI plugin, which the kubelet pulls with", node.path(CONFIG).display());
+        let advice = "take it out of disabled_plugins, and restart containerd";
+        return Ok(serves_kubelet.then(|| vec![Check::failed("settings", detail, advice)]));
     }
-    let settings = settings_with_imports(node, Path::new(CONFIG), &config)?;
-    let directories = config_path(&settings);
-    let inline = settings.get("mirrors").and_then(Value::as_table).filter(|mirrors| !mirrors.is_empty());
-    let mut checks = Vec::new();
-    match (directories, inline) {
-        (Some(_), Some(_)) => {
-            let detail = format!("{} sets both config_path and registry.mirrors", file.display());
-            checks.push(Check::failed(
-                "settings",
-                detail,
-                "containerd refuses that: remove registry.mirrors",
-            ));
+    let oldest = program.and_then(|program| Release::of_program(&node.path(program))).unwrap_or(Release::V1);
+    let mut checks = examine(node, Runtime { oldest, ..Runtime::named("containerd") }, &config, HOSTS_DIR)?;
+    checks.extend(
+        config
+            .files()
+            .find_map(|file| node.awaits_restart(file, "/run/containerd/containerd.sock", "containerd")),
+    );
+    Ok(Some(checks))
+}
+
+/// The containerd that `distribution` runs, with the `config.toml` that it wrote beside `hosts_dir`.
+pub fn embedded(node: &mut Node, distribution: &'static str, hosts_dir: &str) -> Result<Vec<Check>> {
+    let (runtime, file) = (Runtime::named(distribution), Path::new(hosts_dir).with_file_name("config.toml"));
+    if !node.path(&file).exists() {
+        return hosts_dir::examine(node, runtime, hosts_dir);
+    }
+    let config = Config::read(node, &file)?;
+    examine(node, runtime, &config, hosts_dir)
+}
+
+fn examine(node: &mut Node, mut runtime: Runtime, config: &Config, usual_dir: &str) -> Result<Vec<Check>> {
+    runtime.oldest = runtime.oldest.max(config.oldest_release());
+    let path = config.files().next().map_or_else(|| node.path(CONFIG), Path::to_owned);
+    let (file, registry) = (path.display(), config.registry(runtime.oldest));
+    let conflict = |other| {
+        let advice = format!("containerd refuses that: remove {other}");
+        Ok(vec![Check::failed("settings", format!("{file} sets both config_path and {other}"), advice)])
+    };
+    let logins = registry.get("configs").and_then(Value::as_table).into_iter().flat_map(Table::values);
+    let has_inline_tls = logins.filter_map(|host| host.get("tls")).next().is_some();
+    let is_new = runtime.oldest > Release::V1;
+
+    let (trouble, directories) = match (config_path(&registry), config_file::inline_mirrors(&registry)) {
+        (Some(_), Some(_)) => return conflict("registry.mirrors"),
+        (Some(_), None) if has_inline_tls && !is_new => {
+            return conflict("the tls tables under registry.configs");
         }
-        (None, Some(mirrors)) => checks.extend(mirrors.iter().map(|(registry, mirror)| {
-            let endpoints: Vec<_> = texts(mirror.get("endpoint")).flat_map(str::parse).collect();
-            node.route("containerd", registry, &endpoints, &file)
-        })),
-        (Some(directories), None) => {
-            if directories.contains(':') {
-                let detail = format!("{} {LIST_TROUBLE}", file.display());
-                let advice = "name a single directory, and restart containerd";
-                checks.push(Check::warning("config_path", detail, advice));
-            }
-            for directory in directories.split(':') {
-                checks.extend(hosts_files(node, "containerd", directory)?);
-            }
+        (None, Some(mirrors)) => {
+            let route = |(registry, mirror): (&String, &Value)| {
+                let mirrors: Vec<_> = texts(mirror.get("endpoint")).filter_map(inline_mirror).collect();
+                node.route(runtime.name, registry, &mirrors, &path)
+            };
+            return Ok(mirrors.iter().map(route).collect());
         }
+        (Some(directories), None) if directories.contains(':') => {
+            let verdict = if is_new && !config.pulls_locally() { Verdict::Failed } else { Verdict::Warning };
+            let advice = verdict("name a single directory, and restart containerd".into());
+            (Some(Check::new("config_path", format!("{file} {LIST_TROUBLE}"), advice)), directories)
+        }
+        (Some(directory), None) => (None, directory),
         (None, None) => {
-            let detail =
-                format!("{} sets no config_path, so before 2.2 no hosts.toml is read", file.display());
-            let advice = format!("set config_path = \"{HOSTS_DIR}\" as `pullgate setup containerd` shows");
-            // Version 3 of the file is containerd 2's, which may be new enough.
-            let may_be_new = config.get("version").and_then(Value::as_integer).is_none_or(|it| it >= 3);
-            checks.push(if may_be_new {
-                Check::warning("config_path", detail, advice)
+            let detail = match config.missed_by(runtime.oldest) {
+                Some(why) => why,
+                None if config.files().next().is_none() => {
+                    format!("there is no {file}, so no hosts.toml is read")
+                }
+                None => format!(
+                    "{file} sets no config_path in the table for its version, so no hosts.toml is read"
+                ),
+            };
+            let place = if runtime.is_fork {
+                "in the template of that file"
             } else {
-                Check::failed("config_path", detail, advice)
-            });
-            checks.extend(hosts_files(node, "containerd", HOSTS_DIR)?);
-        }
-    }
-    checks.extend(node.awaits_restart(&file, "/run/containerd/containerd.sock", "containerd"));
-    Ok(Some(checks))
-}
-
-/// What counts is the files that `distribution` wrote from its `registries.yaml` when it last started.
-pub fn rancher(node: &mut Node, distribution: &str) -> Result<Option<Vec<Check>>> {
-    let (agent, settings) =
-        (format!("/var/lib/rancher/{distribution}/agent"), format!("/etc/rancher/{distribution}"));
-    if !node.has(&agent) && !node.has(&settings) {
-        return Ok(None);
-    }
-    let directory = rancher_hosts_dir(distribution);
-    let mut checks = hosts_files(node, distribution, &directory)?;
-    let file = node.path(format!("{settings}/registries.yaml"));
-    // One that names files of the node's cannot always be read from elsewhere.
-    let Ok((registries, _)) = Registries::default().with_file(&file) else { return Ok(Some(checks)) };
-
-    let named = registries.mirrors.iter().map(|(registry, mirror)| (registry.as_str(), mirror));
-    let mut mirrors: Vec<_> = named.chain(registries.wildcard.iter().map(|mirror| ("*", mirror))).collect();
-    mirrors.retain(|(_, mirror)| mirror.endpoints.first().is_some_and(|first| node.is_pullgate(first)));
-    mirrors.sort_by_key(|(registry, _)| *registry);
-    for (registry, mirror) in mirrors {
-        if !checks.iter().any(|check| check.name == registry && check.is_ok()) {
-            let detail = format!("{} sends it to pullgate, but {directory} does not", file.display());
-            let advice = format!("restart {distribution}, which reads that file only when it starts");
-            checks.retain(|check| check.name != registry);
-            checks.push(Check::failed(registry, detail, advice));
-        }
-        if !mirror.rewrites.is_empty() {
-            let detail = format!("{} rewrites names before pullgate sees them", file.display());
-            checks.push(Check::warning(registry, detail, "keep rewrites on pullgate alone, lest both apply"));
-        }
-    }
-    Ok(Some(checks))
-}
-
-pub fn rancher_hosts_dir(distribution: &str) -> String {
-    format!("/var/lib/rancher/{distribution}/agent{HOSTS_DIR}")
-}
-
-/// The `config_path` that the node's `file` sets, itself or by an import.
-pub fn read_config_path(node: &Node, file: &Path) -> Result<Option<String>> {
-    let settings = settings_with_imports(node, file, &read_toml(&node.path(file))?)?;
-    Ok(config_path(&settings).map(String::from))
-}
-
-fn config_path(settings: &Table) -> Option<&str> {
-    settings.get("config_path").and_then(Value::as_str).filter(|path| !path.is_empty())
-}
-
-fn settings_with_imports(node: &Node, file: &Path, config: &Table) -> Result<Table> {
-    let mut settings = registry_settings(config).cloned().unwrap_or_default();
-    for import in imports(node, file, config)? {
-        settings.extend(registry_settings(&read_toml(&import)?).cloned().unwrap_or_default());
-    }
-    Ok(settings)
-}
-
-fn registry_settings(config: &Table) -> Option<&Table> {
-    let plugins = config.get("plugins")?;
-    let tables = [REGISTRY_TABLE_V3, REGISTRY_TABLE_V2, "cri"].into_iter();
-    tables.filter_map(|table| plugins.get(table)?.get("registry")).find_map(Value::as_table)
-}
-
-/// The files that `imports` names, by path or with one `*` in the last part.
-fn imports(node: &Node, file: &Path, config: &Table) -> Result<Vec<PathBuf>> {
-    let mut files = Vec::new();
-    for import in texts(config.get("imports")) {
-        let pattern = node.path(file.with_file_name("").join(import));
-        let pattern_text = pattern.to_string_lossy();
-        let is_named = |file: &PathBuf| match (file.to_string_lossy(), pattern_text.split_once('*')) {
-            (name, Some((start, end))) => name.starts_with(start) && name.ends_with(end),
-            (_, None) => *file == pattern,
-        };
-        files.extend(list(pattern.parent().unwrap_or(&pattern))?.into_iter().filter(is_named));
-    }
-    Ok(files)
-}
-
-/// One check for each registry's directory.
-fn hosts_files(node: &mut Node, runtime: &str, directory: &str) -> Result<Vec<Check>> {
-    let directories = registry_directories(&node.path(directory))?;
-    Ok(directories.iter().map(|directory| examine_directory(node, runtime, directory)).collect())
-}
-
-pub fn registry_directories(hosts_dir: &Path) -> Result<Vec<PathBuf>> {
-    Ok(list(hosts_dir)?.into_iter().filter(|path| path.is_dir()).collect())
-}
-
-/// The check is named for the registry that `directory` is for, or `*`.
-pub fn examine_directory(node: &mut Node, runtime: &str, directory: &Path) -> Check {
-    let name = directory.file_name().unwrap_or_default().to_string_lossy();
-    let registry = match name.strip_suffix('_').and_then(|name| name.rsplit_once('_')) {
-        _ if name == "_default" => "*".into(),
-        Some((host, port)) => format!("{host}:{port}"),
-        None => name.into_owned(),
-    };
-    let file = directory.join(HOSTS_FILE);
-    // Even a directory with only certificates in it keeps `_default` from applying.
-    let hosts = match if file.exists() { read_hosts(&file) } else { Ok(Vec::new()) } {
-        Ok(hosts) => hosts,
-        Err(error) => {
-            return Check::failed(registry, error, "correct the file: containerd ignores all of it");
+                "as `pullgate setup containerd` shows"
+            };
+            // The default of 2.2 is a list, which works only without the transfer service.
+            let may_work = runtime.oldest >= Release::V2_2 && config.pulls_locally();
+            let check =
+                Check::failed("config_path", detail, format!("set config_path = \"{usual_dir}\" {place}"));
+            if may_work { (None, DEFAULT_CONFIG_PATH) } else { (Some(check), usual_dir) }
         }
     };
-    let endpoints: Vec<_> = hosts.iter().map(|(endpoint, _)| endpoint.clone()).collect();
-    let check = node.route(runtime, &registry, &endpoints, &file);
-    if check.is_ok() && hosts.first().is_some_and(|(_, resolves)| !resolves) {
-        let detail = format!("tags are looked up past pullgate ({})", file.display());
-        return Check::warning(registry, detail, "add \"resolve\" to the capabilities");
-    }
-    check
+    Ok(trouble.into_iter().chain(hosts_dir::examine(node, runtime, directories)?).collect())
 }
 
-/// Whether the containerd of k3s and RKE2 would rewrite names for the first endpoint in `file`.
-pub fn rewrites_names(file: &Path) -> bool {
-    let top = read_toml(file).unwrap_or_default();
-    let first = top.get("host").and_then(Value::as_table).and_then(|hosts| hosts.values().next());
-    first.and_then(|host| host.get("rewrite")?.as_table()).is_some_and(|rules| !rules.is_empty())
-}
-
-/// The endpoints that containerd pulls from, in order, each with whether it is asked about tags.
-fn read_hosts(file: &Path) -> Result<Vec<(Endpoint, bool)>> {
-    let top = Value::Table(read_toml(file)?);
-    let tables = top.get("host").and_then(Value::as_table).into_iter().flatten();
-    let server = top.get("server").and_then(Value::as_str).map(|url| (url, &top));
-    let mut hosts = Vec::new();
-    for (url, settings) in tables.map(|(url, settings)| (url.as_str(), settings)).chain(server) {
-        let listed: Vec<_> = texts(settings.get("capabilities")).map(str::to_ascii_lowercase).collect();
-        if let Some(unknown) = listed.iter().find(|it| !CAPABILITIES.contains(&it.as_str())) {
-            anyhow::bail!("{}: {unknown:?} is no capability", file.display());
-        }
-        let can = |capability| listed.is_empty() || listed.iter().any(|it| it == capability);
-        hosts.extend(url.parse().ok().filter(|_| can("pull")).map(|endpoint| (endpoint, can("resolve"))));
+/// Here any path replaces `/v2`, and loopback is plain HTTP unless a scheme is written.
+fn inline_mirror(url: &str) -> Option<Mirror> {
+    let mut mirror = Mirror::parse(url)?;
+    mirror.https &= url.contains("://") || !mirror.host.is_loopback();
+    if mirror.path.is_empty() && !url.ends_with('/') {
+        mirror.path = API_ROOT.into();
     }
-    Ok(hosts)
+    Some(mirror)
 }

@@ -10,12 +10,9 @@ use super::plan::Plan;
 use super::request::Request;
 use super::{Args, k3s};
 use crate::cli::node::Node;
-use crate::cli::node::containerd::{self, HOSTS_FILE};
+use crate::cli::node::containerd::{self, Config, DEFAULT_CONFIG_PATH, HOSTS_FILE, Release, Runtime};
 use crate::diagnosis::Check;
 use crate::oci::Host;
-
-/// What containerd 2.2 takes if `config_path` is not set.
-const DEFAULT_CONFIG_PATH: &str = "/etc/containerd/certs.d:/etc/docker/certs.d";
 
 pub fn apply(args: &Args, request: &Request) -> Result<Plan> {
     let (mut node, hosts_dir) = locate(args, request)?;
@@ -40,9 +37,15 @@ pub fn apply(args: &Args, request: &Request) -> Result<Plan> {
     written.push(directory.own_mark());
     note_files(&mut plan, "Removed", &directory.remove_except(&written)?);
 
-    plan.warnings.extend(config_path_troubles(&node, request, &hosts_dir));
+    let file = Path::new(&hosts_dir).with_file_name("config.toml");
+    let config = Config::read(&node, &file);
+    // Which release runs here cannot be seen from a pod.
+    let missed = |config: &Config| config.missed_by(Release::V1).or_else(|| config.missed_by(Release::V2));
+    plan.notes.extend(config.as_ref().ok().and_then(missed).map(|why| format!("Beware: {why}.")));
+    plan.warnings.extend(config_path_troubles(config, &file, request, &hosts_dir));
     plan.warnings.extend(hidden_default(request, &directory));
-    let bypasses = bypasses(&mut node, request, &directory)?;
+    let runtime = Runtime::named(args.target.distribution().unwrap_or("containerd"));
+    let bypasses = bypasses(&mut node, runtime, request, &directory)?;
     for Check { name, detail, .. } in &bypasses {
         plan.warnings
             .push(format!("{name} has a directory of another owner's, which is left alone: {detail}"));
@@ -107,12 +110,17 @@ fn note_files(plan: &mut Plan, verb: &str, files: &[PathBuf]) {
 }
 
 /// Why containerd may not read `hosts_dir`, or the directories after it, going by the `config.toml` beside it.
-fn config_path_troubles(node: &Node, request: &Request, hosts_dir: &str) -> Vec<String> {
-    let file = Path::new(hosts_dir).with_file_name("config.toml");
+fn config_path_troubles(
+    config: Result<Config>,
+    file: &Path,
+    request: &Request,
+    hosts_dir: &str,
+) -> Vec<String> {
+    let config_path = config.map(|it| containerd::config_path(&it.registry(Release::V2_3)).map(String::from));
     let config = file.display();
     let advice = format!("set config_path = \"{hosts_dir}\", a single path, and restart containerd");
     let is_ours = |path: &str| Path::new(path) == Path::new(hosts_dir);
-    let (trouble, paths) = match containerd::read_config_path(node, &file) {
+    let (trouble, paths) = match config_path {
         Ok(Some(path)) if is_ours(&path) => return Vec::new(),
         Ok(Some(paths)) if paths.contains(':') => {
             (format!("{config} {}: {advice}", containerd::LIST_TROUBLE), paths)
@@ -162,29 +170,25 @@ fn hidden_default(request: &Request, directory: &HostsDir) -> Vec<String> {
 }
 
 /// The registries asked for that another owner's directory keeps from reaching pullgate first and unchanged.
-fn bypasses(node: &mut Node, request: &Request, hosts_dir: &HostsDir) -> Result<Vec<Check>> {
+fn bypasses(
+    node: &mut Node,
+    runtime: Runtime,
+    request: &Request,
+    hosts_dir: &HostsDir,
+) -> Result<Vec<Check>> {
     // pullgate takes names such as `localhost:5000` for its own.
     let is_upstream =
         |host: Host| host != request.address.host && !host.is_loopback() && !host.is_localhost_name();
     let mut found: Vec<Check> = Vec::new();
     for directory in containerd::registry_directories(&hosts_dir.path)? {
         let file = directory.join(HOSTS_FILE);
-        let mut check = containerd::examine_directory(node, "containerd", &directory);
+        let check = containerd::examine_directory(node, runtime, &directory);
         let is_asked_for = if request.mirrors.is_empty() {
             check.name == "*" || check.name.parse().is_ok_and(is_upstream)
         } else {
             request.mirrors.contains(&check.name)
         };
-        if hosts_dir.is_marked(&file)
-            || !is_asked_for
-            || found.iter().any(|earlier| earlier.name == check.name)
-        {
-            continue;
-        }
-        if !check.is_ok() {
-            found.push(check);
-        } else if containerd::rewrites_names(&file) {
-            check.detail = format!("rewrites names before pullgate sees them ({})", file.display());
+        if is_asked_for && !check.is_ok() && !hosts_dir.is_marked(&file) {
             found.push(check);
         }
     }

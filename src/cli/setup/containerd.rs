@@ -5,20 +5,30 @@ use super::request::{Address, Request};
 use crate::cli::node::containerd::{HOSTS_DIR, HOSTS_FILE, REGISTRY_TABLE_V2, REGISTRY_TABLE_V3};
 
 pub const CA_NAME: &str = "pullgate-ca.crt";
+const CONFIG: &str = "/etc/containerd/config.toml";
 
 pub fn plan(request: &Request) -> Plan {
     let mut plan = Plan::default();
     add_hosts_files(&mut plan, request, &request.address, HOSTS_DIR);
-    for (version, table) in [(2, REGISTRY_TABLE_V2), (3, REGISTRY_TABLE_V3)] {
+    // Without a version, containerd before 2.3 would ignore this table.
+    plan.file(
+        "If there is no such file, create it",
+        CONFIG,
+        format!("version = 2\n{}", config_path(REGISTRY_TABLE_V2)),
+    );
+    for (version, table) in [("2", REGISTRY_TABLE_V2), ("3 or more", REGISTRY_TABLE_V3)] {
         plan.file(
             &format!(
                 "If the file says version = {version}: merge this in, and remove any inline registry.mirrors"
             ),
-            "/etc/containerd/config.toml",
+            CONFIG,
             config_path(table),
         );
     }
     plan.command("Restart containerd, if config.toml changed", "systemctl restart containerd");
+    plan.note(
+        "A config.toml with no version line needs version = 2 at its top, and the long names of plugins.",
+    );
     plan.note(format!("ctr reads these files only when given --hosts-dir {HOSTS_DIR}."));
     plan.offer_no_fallback(request);
     plan.warn_of_loopback(request, "node");
@@ -49,9 +59,14 @@ pub struct HostsFile {
 pub fn hosts_files(request: &Request, endpoint: &Address, hosts_dir: &str) -> Vec<HostsFile> {
     let ca = request.ca.as_ref().map(|_| format!("ca = \"{hosts_dir}/{CA_NAME}\"\n")).unwrap_or_default();
     // `server` replaces the registry itself as the last resort. containerd 1.6 discards a file that has
-    // no `host` table, so the endpoint is named there as well.
+    // no `host` table, so the endpoint is named there as well. An empty `server` is the registry itself, which
+    // the containerd of k3s and RKE2 leaves out if the key is missing.
     let hosts_toml = |settings: &str, fallback: bool| {
-        let server = if fallback { String::new() } else { format!("server = \"{endpoint}\"\n{settings}\n") };
+        let server = if fallback {
+            "server = \"\"\n\n".into()
+        } else {
+            format!("server = \"{endpoint}\"\n{settings}\n")
+        };
         format!("{server}[host.\"{endpoint}\"]\n{settings}")
     };
 

@@ -141,6 +141,10 @@ pub fn buildkit(request: &Request) -> Result<Plan> {
         format!("docker buildx create --use --driver docker-container --config {CONFIG_PATH}"),
     );
     note_list(&mut plan, request);
+    plan.note(format!(
+        "Beware: until the first push, --cache-from {host}/myteam/cache reads Docker Hub's myteam/cache, which anyone may \
+         own. Start pullgate with --local 'myteam/*' for the names of your build caches."
+    ));
     plan.warn_of_loopback(request, "builder container");
     Ok(plan)
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::cli::node::containerd::HOSTS_FILE;
+use crate::cli::node::containerd::{HOSTS_FILE, MARK};
 use crate::cli::node::list;
 
 /// Says that the directory itself was made here.
@@ -24,9 +24,7 @@ impl HostsDir {
     pub fn new(path: PathBuf, owner: Option<&str>) -> Self {
         let owner = owner.map(|owner| format!(" --owner {owner}")).unwrap_or_default();
         // Later versions must know the files of earlier ones by this line.
-        let mark = format!(
-            "# Written by pullgate setup --apply{owner}. Delete this line to keep your own changes.\n"
-        );
+        let mark = format!("{MARK}{owner}. Delete this line to keep your own changes.\n");
         Self { path, mark }
     }
 

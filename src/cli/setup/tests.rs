@@ -222,6 +222,25 @@ fn buildkit_gives_the_mirror_a_table_of_its_own() {
 }
 
 #[test]
+fn buildkit_is_told_whose_cache_it_reads_before_the_first_push() {
+    let text = plan("buildkit --address gate.test").to_string();
+    assert!(text.contains("--cache-from gate.test:5000/myteam/cache") && text.contains("--local"), "{text}");
+}
+
+#[test]
+fn every_hosts_file_names_its_last_resort() {
+    for (line, directory) in
+        [("containerd --standby other.test", "/etc/containerd/certs.d"), ("kind", "kind-hosts")]
+    {
+        for (option, server) in [("", ""), ("--no-fallback", "http://gate.test:5000")] {
+            let plan = plan(&format!("{line} --address gate.test --mirror quay.io {option}"));
+            let hosts: toml::Table = file(&plan, &format!("{directory}/quay.io/hosts.toml")).parse().unwrap();
+            assert_eq!(hosts["server"].as_str(), Some(server));
+        }
+    }
+}
+
+#[test]
 fn json_lists_files_and_commands_in_order() {
     let document = serde_json::to_value(plan("docker")).unwrap();
     assert_eq!(document["steps"][0]["path"], "/etc/docker/daemon.json");

@@ -75,7 +75,7 @@ impl Node {
         let entries = |section: &str| registries[section].as_object().into_iter().flatten();
         for (registry, entry) in entries("configs").chain(entries("mirrors")) {
             let (name, server) = match registry.as_str() {
-                "*" => ("_default", String::new()),
+                "*" => ("_default", "server = \"\"\n".into()),
                 "docker.io" => ("docker.io", "server = \"https://registry-1.docker.io/v2\"\n".into()),
                 name => (name, format!("server = \"https://{name}/v2\"\n")),
             };
@@ -109,7 +109,7 @@ fn it_keeps_the_fallback_unless_told_and_undo_restores_the_node() {
         let before = snapshot(node.root.path());
         assert_eq!(node.apply("")["warnings"], json!([]));
         let hosts = node.hosts("_default").unwrap();
-        assert!(hosts["host"].get(GATE).is_some() && !hosts.contains_key("server"));
+        assert!(hosts["host"].get(GATE).is_some() && hosts["server"].as_str() == Some(""));
         node.apply("--no-fallback");
         assert_eq!(node.hosts("_default").unwrap()["server"].as_str(), Some(GATE));
 
@@ -192,6 +192,7 @@ fn it_says_when_containerd_would_not_read_the_files() {
     node.write("conf.d/more.toml", &format!("{table}\nconfig_path = '/etc/containerd/hosts.d/'\n"));
     assert_eq!(node.apply("--hosts-dir /etc/containerd/hosts.d")["warnings"], json!([]));
     assert!(node.path("hosts.d/_default/hosts.toml").exists());
+    assert_mentions(&node.apply("")["notes"].to_string(), &["not every containerd", "version = 2"]);
 }
 
 #[test]

@@ -1,0 +1,68 @@
+//! Whether a runtime finds a pullgate at the address that it was given, and trusts it.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use url::Url;
+
+use crate::cli::node::Node;
+use crate::config::{TlsSettings, read_certificates};
+use crate::diagnosis::Check;
+use crate::upstream::{Proxies, Transport, is_pullgate};
+
+const MEANWHILE: &str = "until then the runtime falls back in silence";
+/// Where distributions keep the system's CAs. A pod's own are not the node's.
+const SYSTEM_BUNDLES: [&str; 4] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
+    "/var/lib/ca-certificates/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+];
+
+/// `authorities` has each list of CA files that a runtime verifies `base` by.
+pub async fn examine(
+    node: &Node,
+    base: &str,
+    authorities: &BTreeSet<Vec<PathBuf>>,
+    timeout: Duration,
+) -> Result<Vec<Check>> {
+    let url = base.parse()?;
+    let server = match is_pullgate(&url, timeout).await {
+        Ok(true) => Check::ok("server", "it answers"),
+        Ok(false) => {
+            Check::failed("server", "something else answers", format!("check the port; {MEANWHILE}"))
+        }
+        Err(failure) => {
+            Check::failed("server", failure, format!("start pullgate, or check --listen; {MEANWHILE}"))
+        }
+    };
+    let mut checks = Vec::new();
+    for files in authorities.iter().filter(|_| server.is_ok()) {
+        let names: Vec<_> = files.iter().map(|file| file.display().to_string()).collect();
+        let trusted = if names.is_empty() { "the system's CAs".into() } else { names.join(", ") };
+        checks.push(match verify(node, &url, files, timeout).await {
+            Ok(()) => Check::ok("certificate", format!("verified with {trusted}")),
+            Err(error) => Check::failed(
+                "certificate",
+                format!("not verified with {trusted}: {}", error.root_cause()),
+                format!("give `pullgate setup` the CA as --ca-file, and pullgate this name as --alias; {MEANWHILE}"),
+            ),
+        });
+    }
+    checks.push(server);
+    Ok(checks)
+}
+
+async fn verify(node: &Node, url: &Url, files: &[PathBuf], timeout: Duration) -> Result<()> {
+    let system = SYSTEM_BUNDLES.iter().find_map(|bundle| read_certificates(&node.path(bundle)).ok());
+    let mut settings = TlsSettings { authorities: system.unwrap_or_default(), ..TlsSettings::default() };
+    for file in files {
+        settings.authorities.extend(read_certificates(file)?);
+    }
+    let client = Transport::new(Proxies::default(), timeout).trusting_client(url, Some(Arc::new(settings)));
+    client.map_err(|error| anyhow!(error))?.head(url.clone()).timeout(timeout).send().await?;
+    Ok(())
+}
