@@ -7,7 +7,9 @@ mod host;
 mod image;
 mod manifest;
 mod name;
+mod pages;
 mod platform;
+mod texts;
 
 pub use digest::{Algorithm, Digest, Hasher};
 pub use error::{Code, Invalid, excerpt};
@@ -18,7 +20,8 @@ pub use manifest::{
     Manifest, ManifestError, Part,
 };
 pub use name::{Name, Reference, RemoteName, Repository, Tag};
-pub use platform::Platform;
+pub use pages::{NamesQuery, ReferrersQuery};
+pub use platform::{Platform, PlatformFields};
 
 /// Stores a type as the text that its `Display` writes and its `FromStr` checks.
 macro_rules! serde_as_text {

@@ -15,6 +15,7 @@ mod intake;
 mod kept;
 mod layout;
 mod ledger;
+mod listings;
 mod open;
 mod overdraft;
 mod partial;
@@ -75,6 +76,7 @@ pub struct Store {
     blob_locks: [Mutex<()>; 256],
     /// Repositories that have had a manifest pushed.
     pushed: DashSet<Repository, ahash::RandomState>,
+    listings: listings::Listings,
     /// Held shared while pushed content changes, and alone by collection for a moment at a time.
     pushing: RwLock<()>,
     /// Taken before a blob's lock, never after.

@@ -8,7 +8,7 @@ use http::request::Parts;
 use percent_encoding::percent_decode_str;
 
 use super::error::ApiError;
-use crate::oci::{Code, Digest, Host};
+use crate::oci::{Code, Digest, Host, NamesQuery};
 
 pub fn percent_decode(text: &str) -> Cow<'_, str> {
     // The search is many times faster than the decoder.
@@ -63,6 +63,14 @@ pub struct Paging<'a> {
 }
 
 impl Paging<'_> {
+    /// The page and the name after it, which tells [`Self::cut`] that there is a next one.
+    pub fn with_one_more(&self) -> NamesQuery {
+        NamesQuery {
+            last: self.last.as_deref().map(String::from),
+            count: self.count.unwrap_or(usize::MAX).saturating_add(1),
+        }
+    }
+
     /// The page asked for out of `sorted`, and the query for the next if there is one.
     pub fn cut<'s, T>(
         &self,

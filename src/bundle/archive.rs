@@ -244,9 +244,14 @@ impl Contents {
 }
 
 fn parse_seal(bytes: &[u8]) -> Result<Seal> {
-    let document: serde_json::Value = serde_json::from_slice(bytes).context("it is damaged")?;
-    if let Some(format) = document["format"].as_u64().filter(|&format| format != FORMAT) {
+    #[derive(Deserialize)]
+    struct Versioned {
+        format: u64,
+    }
+    if let Some(format) =
+        serde_json::from_slice(bytes).ok().map(|it: Versioned| it.format).filter(|&it| it != FORMAT)
+    {
         bail!("the bundle has format {format}, and this pullgate reads format {FORMAT}; use a newer one");
     }
-    serde_json::from_value(document).context("it is damaged")
+    serde_json::from_slice(bytes).context("it is damaged")
 }

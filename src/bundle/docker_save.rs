@@ -5,7 +5,7 @@ use std::io::{Read, Seek};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::archive::Contents;
 use super::names::Entry;
@@ -19,6 +19,16 @@ struct Saved {
     config: String,
     repo_tags: Option<Vec<String>>,
     layers: Option<Vec<String>>,
+}
+
+#[derive(Deserialize)]
+struct Config {
+    rootfs: RootFs,
+}
+
+#[derive(Deserialize)]
+struct RootFs {
+    diff_ids: Vec<Digest>,
 }
 
 pub fn entries(contents: &Contents, arrivals: &Arrivals) -> Result<Vec<Entry>> {
@@ -41,10 +51,9 @@ fn make_manifest(saved: &Saved, contents: &Contents, arrivals: &Arrivals) -> Res
         size.map(|size| (digest, size)).with_context(|| format!("{digest} is damaged"))
     };
     let (config, config_size) = find(&saved.config)?;
-    let document = arrivals.document(config).and_then(|it| serde_json::from_slice::<Value>(&it).ok());
-    let diff_ids =
-        document.and_then(|mut it| serde_json::from_value(it.pointer_mut("/rootfs/diff_ids")?.take()).ok());
-    let (diff_ids, paths): (Vec<Digest>, _) = (diff_ids.unwrap_or_default(), saved.layers.as_deref());
+    let document = arrivals.document(config).and_then(|it| serde_json::from_slice::<Config>(&it).ok());
+    let (diff_ids, paths) =
+        (document.map(|it| it.rootfs.diff_ids).unwrap_or_default(), saved.layers.as_deref());
     let paths = paths.unwrap_or_default();
     ensure!(diff_ids.len() == paths.len(), "its config {config} does not list its {} layers", paths.len());
 

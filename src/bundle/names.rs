@@ -101,7 +101,7 @@ pub fn in_layout(contents: &Contents) -> Result<Vec<Entry>> {
 }
 
 fn annotation<'a>(descriptor: &'a Descriptor, key: &str) -> Option<&'a str> {
-    descriptor.annotations.as_ref()?.get(key).map(String::as_str).filter(|value| !value.is_empty())
+    descriptor.annotation(key).filter(|value| !value.is_empty())
 }
 
 fn hauler_kind(descriptor: &Descriptor) -> Option<&str> {

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use serde_json::Value;
+use serde::Deserialize;
 
-use crate::oci::{Digest, ImageName, Manifest, Part, Platform};
+use crate::oci::{Descriptor, Digest, ImageName, Index, Manifest, Part, Platform, PlatformFields};
 use crate::store::{Keeping, KeptImage, Referrer};
 
 /// Real indexes nest once or twice.
@@ -25,19 +25,25 @@ pub fn children_of(index: &Manifest) -> Vec<Child> {
     if index.children.is_empty() {
         return Vec::new();
     }
-    let document: Value = serde_json::from_slice(&index.bytes).unwrap_or_default();
-    let child = |(place, part): (usize, &Part)| {
-        let entry = &document["manifests"][place];
-        let attests = entry["annotations"]["vnd.docker.reference.digest"].as_str();
-        let attests = attests.and_then(|digest| digest.parse().ok());
-        Child {
-            digest: part.digest.clone(),
-            media_type: entry["mediaType"].as_str().unwrap_or_default().into(),
-            platform: Platform::of(&entry["platform"]).filter(|_| attests.is_none()),
-            attests,
-        }
+    #[derive(Deserialize)]
+    struct Platforms {
+        manifests: Vec<Entry>,
+    }
+    #[derive(Deserialize)]
+    struct Entry {
+        platform: Option<PlatformFields>,
+    }
+    // Apart, so that a malformed platform costs no entry.
+    let entries = serde_json::from_slice::<Index>(&index.bytes).unwrap_or_default().manifests;
+    let platforms = serde_json::from_slice::<Platforms>(&index.bytes).map(|it| it.manifests);
+    let mut platforms = platforms.unwrap_or_default().into_iter();
+    let child = |entry: Descriptor| {
+        let attests = entry.annotation("vnd.docker.reference.digest").and_then(|digest| digest.parse().ok());
+        let platform =
+            platforms.next().and_then(|it| Platform::of(it.platform?)).filter(|_| attests.is_none());
+        Child { digest: entry.digest, media_type: entry.media_type, platform, attests }
     };
-    index.children.iter().enumerate().map(child).collect()
+    entries.into_iter().map(child).collect()
 }
 
 /// Loads an entry of an index, or leaves it out.
@@ -114,7 +120,7 @@ impl Tree {
     pub fn platforms(&self, read: impl Fn(&Digest) -> Option<bytes::Bytes>) -> Vec<(Platform, Digest)> {
         let root = self.root();
         let config = root.config.as_ref().filter(|_| root.is_container_image());
-        let own = config.and_then(|it| Platform::of(&serde_json::from_slice(&read(&it.digest)?).ok()?));
+        let own = config.and_then(|it| Platform::of(serde_json::from_slice(&read(&it.digest)?).ok()?));
         let children = self.manifests.iter().flat_map(|manifest| children_of(manifest));
         let listed = children.filter_map(|child| Some((child.platform?, child.digest)));
         own.map(|platform| (platform, root.digest.clone())).into_iter().chain(listed).collect()

@@ -1,11 +1,11 @@
 //! Manifests: exact bytes, and the little that is read from them.
 
-use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use super::texts::{Annotations, Texts};
 use super::{Digest, excerpt};
 
 /// No real blob is larger, and sizes up to this can be added together.
@@ -22,20 +22,27 @@ pub const MANIFEST_TYPES: [&str; 4] = [INDEX, IMAGE, DOCKER_LIST, DOCKER_IMAGE];
 pub const IMAGE_CONFIG: &str = "application/vnd.oci.image.config.v1+json";
 const DOCKER_CONFIG: &str = "application/vnd.docker.container.image.v1+json";
 
+/// The fields are sorted, since a cached list of referrers is known by its exact bytes.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Descriptor {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub annotations: Option<Annotations>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub artifact_type: Option<String>,
+    pub digest: Digest,
     #[serde(default)]
     pub media_type: String,
-    pub digest: Digest,
     #[serde(default)]
     pub size: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub artifact_type: Option<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub annotations: Option<BTreeMap<String, String>>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub urls: Option<Vec<String>>,
+    pub urls: Option<Box<Texts>>,
+}
+
+impl Descriptor {
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        self.annotations.as_ref()?.get(key)
+    }
 }
 
 /// A list of referrers.
@@ -47,8 +54,10 @@ pub struct Index {
 
 impl Index {
     pub fn to_bytes(&self) -> Bytes {
-        let index = serde_json::json!({"schemaVersion": 2, "mediaType": INDEX, "manifests": self.manifests});
-        index.to_string().into()
+        let mut bytes = br#"{"manifests":"#.to_vec();
+        serde_json::to_writer(&mut bytes, &self.manifests).expect("descriptors are plain data");
+        bytes.extend(format!(r#","mediaType":"{INDEX}","schemaVersion":2}}"#).bytes());
+        bytes.into_boxed_slice().into()
     }
 }
 
@@ -196,7 +205,7 @@ impl Manifest {
     pub fn descriptor(&self) -> Descriptor {
         #[derive(Deserialize)]
         struct Annotated {
-            annotations: Option<BTreeMap<String, String>>,
+            annotations: Option<Annotations>,
         }
         Descriptor {
             media_type: self.media_type.clone(),
@@ -261,6 +270,17 @@ mod tests {
         let body = json!({"schemaVersion": 2, "config": descriptor("x/sbom"), "annotations": {"a": "b"}});
         let described = parse(&body, IMAGE).unwrap().descriptor();
         assert_eq!(described.artifact_type.as_deref(), Some("x/sbom"));
-        assert_eq!(described.annotations.unwrap()["a"], "b");
+        assert_eq!(described.annotation("a"), Some("b"));
+    }
+
+    #[test]
+    fn a_list_of_referrers_is_written_with_all_its_keys_sorted() {
+        let digest = Digest::of(Algorithm::Sha256, b"");
+        let entry = json!({
+            "size": 1, "urls": ["", "u"], "mediaType": IMAGE, "digest": digest, "artifactType": "x",
+            "annotations": {"b": "1", "a": "2"},
+        });
+        let index = json!({"schemaVersion": 2, "mediaType": INDEX, "manifests": [entry]}).to_string();
+        assert_eq!(serde_json::from_str::<Index>(&index).unwrap().to_bytes(), index);
     }
 }

@@ -13,6 +13,14 @@ pub struct Platform {
     variant: Option<String>,
 }
 
+/// What an index entry's `platform` and an image's config share.
+#[derive(serde::Deserialize)]
+pub struct PlatformFields {
+    os: Option<String>,
+    architecture: Option<String>,
+    variant: Option<String>,
+}
+
 impl Platform {
     /// Linux on this machine's processor.
     pub fn local() -> Self {
@@ -33,9 +41,7 @@ impl Platform {
         Self { os: os.into(), architecture: architecture.into(), variant: variant.map(Into::into) }
     }
 
-    /// Reads the fields that an index entry's `platform` and an image's config share.
-    pub fn of(object: &serde_json::Value) -> Option<Self> {
-        let [os, architecture, variant] = ["os", "architecture", "variant"].map(|key| object[key].as_str());
+    pub fn of(PlatformFields { os, architecture, variant }: PlatformFields) -> Option<Self> {
         let text = format!("{}/{}/{}", os?, architecture?, variant.unwrap_or_default());
         text.trim_end_matches('/').parse().ok()
     }

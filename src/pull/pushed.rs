@@ -2,9 +2,17 @@
 
 use std::sync::Arc;
 
+use tokio::sync::Semaphore;
+
 use super::{Blob, BlobSource, Call, Intent, Outcome, PullError, Puller};
 use crate::bucket::{Bucket, own_name};
-use crate::oci::{Descriptor, Digest, Manifest, Reference, RemoteName, Repository, Tag};
+use crate::oci::{
+    Descriptor, Digest, Manifest, NamesQuery, Reference, ReferrersQuery, RemoteName, Repository, Tag,
+};
+use crate::resolve::Target;
+
+/// A page of referrers can take 20 MiB while it is read.
+static REFERRER_READS: Semaphore = Semaphore::const_new(4);
 
 impl Puller {
     /// Never waits.
@@ -13,11 +21,28 @@ impl Puller {
     }
 
     /// The repositories that have a manifest, sorted.
-    pub async fn catalog(&self) -> Result<Vec<Repository>, PullError> {
+    pub async fn catalog(&self, query: NamesQuery) -> Result<Vec<Repository>, PullError> {
         match self.known_bucket().await? {
             Some(bucket) => Ok(bucket.catalog()),
-            None => Ok(self.store.run(|store| store.catalog()).await?),
+            None => Ok(self.store.run(move |store| store.catalog_page(&query)).await?),
         }
+    }
+
+    /// Part of what [`Self::tags`] gives, if the name is that of a pushed repository.
+    pub async fn pushed_tags_page(
+        &self,
+        call: &mut Call,
+        query: NamesQuery,
+    ) -> Result<Option<Vec<Tag>>, PullError> {
+        let repository = match self.resolve(call)? {
+            Target::Local(repository) if self.is_pushed(&repository) => repository,
+            _ => return Ok(None),
+        };
+        call.trace.outcome = Some(Outcome::Local);
+        Ok(Some(match self.known_bucket().await? {
+            Some(bucket) => bucket.pushed_tags(&repository),
+            None => self.store.run(move |store| store.pushed_tags_page(&repository, &query)).await?,
+        }))
     }
 
     /// Sorted.
@@ -29,15 +54,20 @@ impl Puller {
         }
     }
 
+    /// At least those on the page, and the one after them.
     pub(super) async fn pushed_referrers(
         &self,
         repository: &Repository,
         subject: &Digest,
+        query: &ReferrersQuery,
     ) -> Result<Vec<Descriptor>, PullError> {
-        let key = (repository.clone(), subject.clone());
+        let key = (repository.clone(), subject.clone(), query.clone());
         match self.known_bucket().await? {
             Some(bucket) => Ok(bucket.pushed_referrers(repository, subject)),
-            None => Ok(self.store.run(move |store| store.pushed_referrers(&key.0, &key.1)).await?),
+            None => {
+                let _turn = REFERRER_READS.acquire().await;
+                Ok(self.store.run(move |store| store.pushed_referrers(&key.0, &key.1, &key.2)).await?)
+            }
         }
     }
 

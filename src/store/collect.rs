@@ -141,6 +141,7 @@ impl Store {
         if !recently_changed && is_empty(&layout.manifests())? && is_empty(&layout.blobs())? {
             present(fs::remove_dir_all(&layout.0))?;
             self.pushed.remove(repository);
+            self.listings.forget_tags(repository);
         }
         Ok(())
     }

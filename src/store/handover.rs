@@ -111,6 +111,7 @@ impl Store {
         })?;
         files::rename(&self.layout.root().join("kept"), &aside, Durability::Promised)?;
         self.pushed.clear();
+        self.listings.clear();
         self.uploads.clear();
         let _ = self.enforce_limits();
         Ok(aside)

@@ -103,8 +103,31 @@ pub struct KeptIndex {
 #[derive(Default)]
 struct KeptRepository {
     images: HashMap<Reference, Arc<KeptImage>>,
-    /// For each manifest and blob, an image that has it.
-    content: HashMap<Digest, Arc<KeptImage>>,
+    /// For each manifest and blob, the images that have it.
+    content: ImagesByDigest,
+    /// For each subject, the images that refer to it.
+    referrers: ImagesByDigest,
+}
+
+#[derive(Default)]
+struct ImagesByDigest(HashMap<Digest, Vec<Arc<KeptImage>>>);
+
+impl ImagesByDigest {
+    fn get(&self, digest: &Digest) -> &[Arc<KeptImage>] {
+        self.0.get(digest).map_or(&[], Vec::as_slice)
+    }
+
+    fn add(&mut self, digest: &Digest, image: &Arc<KeptImage>) {
+        self.0.entry(digest.clone()).or_insert_with(|| Vec::with_capacity(1)).push(image.clone());
+    }
+
+    fn remove(&mut self, digest: &Digest, image: &Arc<KeptImage>) {
+        let Some(images) = self.0.get_mut(digest) else { return };
+        images.iter().position(|it| Arc::ptr_eq(it, image)).map(|place| images.remove(place));
+        if images.is_empty() {
+            self.0.remove(digest);
+        }
+    }
 }
 
 impl KeptIndex {
@@ -121,16 +144,15 @@ impl KeptIndex {
     /// Changes memory alone.
     pub fn set(&self, name: &ImageName, image: Option<Arc<KeptImage>>) {
         let mut repositories = self.repositories.write();
-        let KeptRepository { images, content } = repositories.entry(name.name.clone()).or_default();
-        let add = |content: &mut HashMap<_, _>, image: &Arc<KeptImage>| {
-            content.extend(image.content().map(|digest| (digest.clone(), image.clone())));
-        };
-        if images.remove(&name.reference).is_some() {
-            content.clear();
-            images.values().for_each(|image| add(content, image));
+        let KeptRepository { images, content, referrers } =
+            repositories.entry(name.name.clone()).or_default();
+        if let Some(former) = images.remove(&name.reference) {
+            former.content().for_each(|digest| content.remove(digest, &former));
+            former.referrer.iter().for_each(|it| referrers.remove(&it.subject, &former));
         }
         if let Some(image) = image {
-            add(content, &image);
+            image.content().for_each(|digest| content.add(digest, &image));
+            image.referrer.iter().for_each(|it| referrers.add(&it.subject, &image));
             images.insert(name.reference.clone(), image);
         }
         if images.is_empty() {
@@ -148,7 +170,7 @@ impl KeptIndex {
 
     /// An image of this repository that has the manifest or blob.
     pub fn holder(&self, name: &RemoteName, digest: &Digest) -> Option<Arc<KeptImage>> {
-        self.with(name, |it| it.content.get(digest).cloned())
+        self.with(name, |it| it.content.get(digest).last().cloned())
     }
 
     /// The digest of the manifest that `reference` stands for.
@@ -156,7 +178,7 @@ impl KeptIndex {
         self.with(name, |it| match reference {
             Reference::Tag(_) => it.images.get(reference).map(|image| image.digest.clone()),
             Reference::Digest(digest) => {
-                it.content.get(digest)?.manifests.contains_key(digest).then(|| digest.clone())
+                it.content.get(digest).last()?.manifests.contains_key(digest).then(|| digest.clone())
             }
         })
     }
@@ -184,9 +206,10 @@ impl KeptIndex {
     /// Sorted by digest.
     pub fn referrers(&self, name: &RemoteName, subject: &Digest) -> Vec<Descriptor> {
         let find = |repository: &KeptRepository| {
-            let referrers = repository.images.values().filter_map(|image| image.referrer.as_ref());
-            let ours = referrers.filter(|it| it.subject == *subject);
-            let sorted: BTreeMap<_, _> = ours.map(|it| (&it.descriptor.digest, &it.descriptor)).collect();
+            let referrers =
+                repository.referrers.get(subject).iter().filter_map(|image| image.referrer.as_ref());
+            let sorted: BTreeMap<_, _> =
+                referrers.map(|it| (&it.descriptor.digest, &it.descriptor)).collect();
             Some(sorted.into_values().cloned().collect())
         };
         self.with(name, find).unwrap_or_default()
@@ -283,7 +306,7 @@ impl Store {
             let message = format!("{path} is damaged; import or pin that image again, or delete the file");
             return Err(io::Error::new(io::ErrorKind::InvalidData, message));
         }
-        Ok(self.kept.repositories.read().values().flat_map(|it| it.content.keys().cloned()).collect())
+        Ok(self.kept.repositories.read().values().flat_map(|it| it.content.0.keys().cloned()).collect())
     }
 
     pub fn unreadable_images(&self) -> Vec<String> {

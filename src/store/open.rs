@@ -84,6 +84,7 @@ impl Store {
             kept_uses: Default::default(),
             blob_locks: std::array::from_fn(|_| Default::default()),
             pushed: Default::default(),
+            listings: Default::default(),
             pushing: Default::default(),
             spared: Default::default(),
             collecting: Default::default(),

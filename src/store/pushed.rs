@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Store;
 use super::blobs::StoredBlob;
-use super::layout::{RepositoryLayout, repository_from_file, tag_from_file};
+use super::layout::{RepositoryLayout, repository_from_file};
 use crate::files::{self, Durability::Promised, present};
-use crate::oci::{Descriptor, Digest, Manifest, Part, Reference, Repository, Tag};
+use crate::oci::{Descriptor, Digest, Manifest, Part, Reference, ReferrersQuery, Repository, Tag};
 
 #[derive(Debug, thiserror::Error)]
 pub enum PutError {
@@ -54,17 +54,6 @@ impl Store {
 
     pub fn repositories(&self) -> io::Result<Vec<Repository>> {
         files::list(&self.layout.repositories(), repository_from_file)
-    }
-
-    /// The repositories that have a manifest, sorted.
-    pub fn catalog(&self) -> io::Result<Vec<Repository>> {
-        let mut catalog = Vec::new();
-        for repository in self.repositories()? {
-            let manifests = present(fs::read_dir(self.layout.repository(&repository).manifests()))?;
-            catalog.extend(manifests.and_then(|mut entries| entries.next()).map(|_| repository));
-        }
-        catalog.sort();
-        Ok(catalog)
     }
 
     /// Keeps collection away from `digests`, and from any repository, until the guard is dropped.
@@ -152,6 +141,7 @@ impl Store {
             ManifestLink { media_type: Some(manifest.media_type.clone()), subject: manifest.subject.clone() };
         self.write_file(&layout.manifest(digest), &files::to_json(&link)?, Promised)?;
         self.pushed.insert(repository.clone());
+        self.listings.note_repository(repository, true);
         if let Some(subject) = &manifest.subject {
             self.write_file(
                 &layout.referrers(subject).join(digest.dashed()),
@@ -160,7 +150,7 @@ impl Store {
             )?;
         }
         if let Some(tag) = tag {
-            self.write_file(&layout.tag(tag), format!("{digest}\n").as_bytes(), Promised)?;
+            self.change_tag(repository, tag, Some(digest))?;
         }
         Ok(())
     }
@@ -187,46 +177,64 @@ impl Store {
     /// Deleting by digest removes the manifest's tags too. Its blobs are left to collection.
     pub fn delete_manifest(&self, repository: &Repository, reference: &Reference) -> io::Result<bool> {
         let layout = self.layout.repository(repository);
+        if let Reference::Digest(digest) = reference
+            && layout.manifest(digest).try_exists()?
+        {
+            // The first time this reads every tag, which should not hold up all pushes.
+            self.likely_tags_of(repository, digest)?;
+        }
         // Alone, so that a tag moved by a push at this moment is not deleted for its old target.
         let _alone = self.pushing.write();
         let digest = match reference {
-            Reference::Tag(tag) => return files::remove_durably(&layout.tag(tag)),
+            Reference::Tag(tag) => return self.change_tag(repository, tag, None),
             Reference::Digest(digest) => digest,
         };
         let Some(link) = read_link(&layout, digest)? else { return Ok(false) };
-        for tag in self.pushed_tags(repository)? {
+        for tag in self.likely_tags_of(repository, digest)? {
             if read_tag(&layout, &tag).is_ok_and(|target| target.as_ref() == Some(digest)) {
-                files::remove_durably(&layout.tag(&tag))?;
+                self.change_tag(repository, &tag, None)?;
             }
         }
+        self.listings.forget_target(repository, digest);
         if let Some(subject) = &link.subject {
             files::remove_durably(&layout.referrers(subject).join(digest.dashed()))?;
             let _ = fs::remove_dir(layout.referrers(subject));
         }
-        files::remove_durably(&layout.manifest(digest))
+        let removed = files::remove_durably(&layout.manifest(digest));
+        self.listings.note_repository(repository, self.has_manifests(repository)?);
+        removed
     }
 
-    /// Sorted.
-    pub fn pushed_tags(&self, repository: &Repository) -> io::Result<Vec<Tag>> {
-        let mut tags = files::list(&self.layout.repository(repository).tags(), tag_from_file)?;
-        tags.sort();
-        Ok(tags)
-    }
-
-    pub fn pushed_referrers(&self, repository: &Repository, subject: &Digest) -> io::Result<Vec<Descriptor>> {
-        let directory = self.layout.repository(repository).referrers(subject);
-        let mut digests = files::list(&directory, Digest::from_dashed)?;
-        digests.sort();
-        let mut referrers = Vec::new();
-        for digest in digests {
-            referrers.extend(match files::read_json(&directory.join(digest.dashed()))? {
-                Some(descriptor) => Some(descriptor),
-                None => {
-                    self.pushed_manifest(repository, &Reference::Digest(digest))?.map(|it| it.descriptor())
-                }
-            });
+    /// Writes a tag, or removes it. False if there was none to remove.
+    fn change_tag(&self, repository: &Repository, tag: &Tag, target: Option<&Digest>) -> io::Result<bool> {
+        let path = self.layout.repository(repository).tag(tag);
+        let changed = match target {
+            Some(digest) => self.write_file(&path, format!("{digest}\n").as_bytes(), Promised).map(|()| true),
+            None => files::remove_durably(&path),
+        };
+        match changed {
+            Ok(_) => self.listings.note_tag(repository, tag, target),
+            Err(_) => self.listings.forget_tags(repository),
         }
-        Ok(referrers)
+        changed
+    }
+
+    /// Those on the page, and the one after them.
+    pub fn pushed_referrers(
+        &self,
+        repository: &Repository,
+        subject: &Digest,
+        query: &ReferrersQuery,
+    ) -> io::Result<Vec<Descriptor>> {
+        let directory = self.layout.repository(repository).referrers(subject);
+        query.load(files::list(&directory, Digest::from_dashed)?, |digest| {
+            match files::read_json(&directory.join(digest.dashed()))? {
+                Some(descriptor) => Ok(Some(descriptor)),
+                None => Ok(self
+                    .pushed_manifest(repository, &Reference::Digest(digest))?
+                    .map(|it| it.descriptor())),
+            }
+        })
     }
 }
 
