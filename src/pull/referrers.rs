@@ -3,19 +3,24 @@
 use std::sync::Arc;
 
 use super::{Call, Outcome, PullError, Puller};
-use crate::oci::{Algorithm, Digest, INDEX, Index, Manifest, Reference, RemoteName, Tag};
+use crate::oci::{Algorithm, Digest, INDEX, Index, Manifest, Reference, ReferrersQuery, RemoteName, Tag};
 use crate::resolve::{ChosenBy, Route, Target, Unroutable};
 use crate::store::Pointer;
 use crate::upstream::{Cause, Failure, Failures, Need, Plan, Subject, Visit};
 
 impl Puller {
-    pub async fn referrers(self: &Arc<Self>, call: &mut Call, subject: &Digest) -> Result<Index, PullError> {
+    pub async fn referrers(
+        self: &Arc<Self>,
+        call: &mut Call,
+        subject: &Digest,
+        query: &ReferrersQuery,
+    ) -> Result<Index, PullError> {
         call.start_header_clock();
         let remote = match self.resolve(call)? {
             Target::Remote(remote) => remote,
             Target::Local(repository) => {
                 call.trace.outcome = Some(Outcome::Local);
-                return Ok(Index { manifests: self.pushed_referrers(&repository, subject).await? });
+                return Ok(Index { manifests: self.pushed_referrers(&repository, subject, query).await? });
             }
         };
         let (name, by_default) = (&remote.name, remote.chosen_by == ChosenBy::Default);
@@ -30,7 +35,7 @@ impl Puller {
         };
         let index = match list {
             Ok(list) => parse(&list)?,
-            Err(PullError::Offline(name)) => return self.offline_referrers(call, name, subject).await,
+            Err(PullError::Offline(name)) => return self.offline_referrers(call, name, subject, query).await,
             // Clients try this API on a name before they push to it, and take a 404 to mean that it is missing.
             Err(PullError::Unroutable(Unroutable::Unlisted(_))) if by_default => Index::default(),
             Err(PullError::Upstream(failures)) if failures.means_not_found(by_default) => Index::default(),
@@ -51,9 +56,10 @@ impl Puller {
         call: &mut Call,
         name: RemoteName,
         subject: &Digest,
+        query: &ReferrersQuery,
     ) -> Result<Index, PullError> {
         for repository in self.pushed_stand_ins(&name) {
-            let manifests = self.pushed_referrers(&repository, subject).await?;
+            let manifests = self.pushed_referrers(&repository, subject, query).await?;
             if !manifests.is_empty() {
                 call.trace.outcome = Some(Outcome::Local);
                 return Ok(Index { manifests });
