@@ -69,12 +69,15 @@ impl Service {
 
     /// With a bucket, a command sees what all replicas have done, and they see what it did when it ends.
     fn execute(&self, command: Command, input: impl Read, output: &Sender) -> Result<Value> {
-        let Some(bucket) = self.puller.bucket() else { return self.perform(command, input, output) };
-        let warn = |text: String| drop(output.send(&Message::Notice(Notice::Warning(text))));
         let is_write = matches!(
             command,
             Command::Pin(_) | Command::Unpin { .. } | Command::Remove { .. } | Command::Import(_)
         );
+        if is_write || matches!(command, Command::Warm(_)) {
+            self.store.require_writable()?;
+        }
+        let Some(bucket) = self.puller.bucket() else { return self.perform(command, input, output) };
+        let warn = |text: String| drop(output.send(&Message::Notice(Notice::Warning(text))));
         let may_fetch = matches!(command, Command::Warm(_) | Command::Export(_) | Command::Pin(_));
         match self.runtime.block_on(bucket.refresh()) {
             Ok(()) => self.runtime.block_on(self.puller.catch_up()),
@@ -139,7 +142,11 @@ impl Drop for Socket {
     }
 }
 
-pub fn listen(store: Arc<Store>, puller: Arc<Puller>) -> io::Result<Socket> {
+/// A read-only data directory has no socket. Commands open it themselves, beside the server.
+pub fn listen(store: Arc<Store>, puller: Arc<Puller>) -> io::Result<Option<Socket>> {
+    if store.is_read_only() {
+        return Ok(None);
+    }
     let path = store.directory().join(SOCKET);
     // We hold the directory's lock, so one that is there was left by a crash.
     let _ = fs::remove_file(&path);
@@ -154,5 +161,5 @@ pub fn listen(store: Arc<Store>, puller: Arc<Puller>) -> io::Result<Socket> {
             }
         }
     });
-    Ok(Socket(path))
+    Ok(Some(Socket(path)))
 }

@@ -40,7 +40,7 @@ pub fn collection_interval(grace: Duration) -> Duration {
 }
 
 async fn collect(store: &Arc<Store>, grace: Duration) {
-    loop {
+    while !store.is_read_only() {
         sleep(collection_interval(grace)).await;
         match store.run(move |store| store.collect(grace)).await {
             Ok(collected) if collected == Default::default() => {}

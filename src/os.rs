@@ -9,4 +9,6 @@ mod calls;
 #[path = "os/portable.rs"]
 mod calls;
 
-pub use calls::{HAS_SENDFILE, lower_thread_priority, read_if_in_memory, sendfile, short_path, write_behind};
+pub use calls::{
+    HAS_SENDFILE, about_process, lower_thread_priority, read_if_in_memory, sendfile, short_path, write_behind,
+};

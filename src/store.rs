@@ -3,6 +3,7 @@
 //! Calls wait for the disk unless they say otherwise, so async code makes them through
 //! [`Store::run`].
 
+mod advice;
 mod arrivals;
 mod blobs;
 mod collect;
@@ -21,6 +22,7 @@ mod overdraft;
 mod partial;
 mod pushed;
 mod read;
+mod read_only;
 mod records;
 mod scan;
 mod scrub;
@@ -39,6 +41,7 @@ use dashmap::{DashMap, DashSet};
 use parking_lot::{Mutex, MutexGuard, RwLock};
 use tempfile::NamedTempFile;
 
+pub use self::advice::advice_on_directory;
 pub use self::arrivals::Arrivals;
 pub use self::blobs::StoredBlob;
 pub use self::handover::Used;
@@ -47,7 +50,7 @@ pub use self::inspect::{Holding, Inspection, Share};
 pub use self::intake::Intake;
 pub use self::kept::{Keeping, KeptImage, Referrer};
 pub use self::layout::fingerprint;
-pub use self::open::{OpenError, advice_on_directory};
+pub use self::open::OpenError;
 pub use self::partial::{Partial, Spool};
 pub use self::pushed::PutError;
 pub use self::read::read_chunk;
@@ -63,6 +66,7 @@ use crate::oci::{Digest, Repository};
 pub struct Store {
     layout: layout::Layout,
     limits: Limits,
+    read_only: Option<read_only::ReadOnly>,
     ledger: Arc<ledger::Ledger>,
     /// Held while space is counted and made. Taken before a blob's lock, never after.
     eviction: Mutex<eviction::Candidates>,
@@ -105,6 +109,7 @@ impl Store {
     }
 
     fn stage(&self, bytes: &[u8]) -> io::Result<NamedTempFile> {
+        self.check_writable()?;
         files::stage_in(&self.layout.staging(), bytes, 0o666)
     }
 

@@ -54,7 +54,7 @@ impl Alone {
             Arc::new(Puller::new(store.clone(), upstreams, fills, resolver, policy).with_bucket(bucket));
 
         let owner = store.directory().metadata()?.uid();
-        if owner != rustix::process::geteuid().as_raw() {
+        if !store.is_read_only() && owner != rustix::process::geteuid().as_raw() {
             warnings.push(format!(
                 "the data directory belongs to user {owner}, who may be unable to use the files that this writes"
             ));

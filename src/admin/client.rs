@@ -100,7 +100,7 @@ impl Client {
             }
             None => self.connect().with_context(|| {
                 format!(
-                    "another pullgate is using {} and cannot be reached; if it is a command, wait for it to end",
+                    "another pullgate is using {} and cannot be reached; if it is a command, wait for it to end, and if it serves the directory read-only, stop it",
                     self.directory.display()
                 )
             })?,

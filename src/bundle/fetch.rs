@@ -175,6 +175,10 @@ impl Job<'_> {
         if let Some(arrivals) = arrivals {
             return Ok(arrivals.receive(blob, Some(digest)).map(|_| None)?);
         }
+        if self.store.is_read_only() {
+            // It can be had, and passes through when it is needed.
+            return Ok(None);
+        }
         io::copy(&mut blob, &mut io::sink())?;
         self.runtime.block_on(self.puller.blob_filed(name, digest));
         let hold = self.store.hold(digest).filter(|_| self.store.held_size(name, digest).is_some());

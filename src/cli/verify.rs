@@ -17,8 +17,12 @@ pub(super) fn run(args: &StoreArgs) -> Result<()> {
     if args.json {
         writeln!(out, "{}", serde_json::to_string(&report)?)?;
     } else {
+        let outcome = match report.is_read_only {
+            true => "left in the cache, since the data directory is read-only",
+            false => "removed from the cache, and the next pull fetches it again",
+        };
         for digest in &report.removed {
-            writeln!(out, "{digest}: damaged; removed from the cache, and the next pull fetches it again")?;
+            writeln!(out, "{digest}: damaged; {outcome}")?;
         }
         for content in &report.lost {
             writeln!(out, "{content}: pushed content is damaged or missing; push it again")?;

@@ -35,3 +35,8 @@ pub fn lower_thread_priority() {
 pub fn short_path(directory: &File) -> Option<PathBuf> {
     Some(format!("/proc/self/fd/{}", directory.as_raw_fd()).into())
 }
+
+/// One of the kernel's files about this process, such as `mountinfo`.
+pub fn about_process(file: &str) -> Option<String> {
+    Some(String::from_utf8_lossy(&std::fs::read(format!("/proc/self/{file}")).ok()?).into_owned())
+}

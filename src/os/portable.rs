@@ -23,3 +23,7 @@ pub fn lower_thread_priority() {}
 pub fn short_path(_: &File) -> Option<PathBuf> {
     None
 }
+
+pub fn about_process(_: &str) -> Option<String> {
+    None
+}

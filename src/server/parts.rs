@@ -1,7 +1,7 @@
 //! Makes each part of a server from its settings.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -31,6 +31,9 @@ pub fn api(
     bucket: Option<Arc<Bucket>>,
 ) -> Result<Api> {
     let (flags, security) = (&settings.flags, &settings.flags.security);
+    if !(flags.dial.offline && flags.read_only) {
+        store.require_writable()?;
+    }
     let users = security
         .htpasswd
         .clone()
@@ -90,13 +93,34 @@ pub fn tls(settings: &Settings, published: Arc<ArcSwapOption<Bytes>>) -> Result<
         return Ok(None);
     }
     let names: Vec<Host> = settings.flags.routing.alias.iter().cloned().chain(hostname().parse()).collect();
+    let may_be_read_only = settings.flags.dial.offline && settings.flags.read_only;
+    let temporary =
+        directory.as_deref().filter(|_| may_be_read_only).and_then(temporary_authority).map(Arc::new);
     let load = move || {
-        let authority = directory.as_deref().map(Authority::open).transpose()?.map(Arc::new);
+        let authority = match &temporary {
+            Some(temporary) => Some(temporary.clone()),
+            None => directory.as_deref().map(Authority::open).transpose()?.map(Arc::new),
+        };
         let tls = Tls::new(&flags, authority.as_ref(), &names)?;
         published.store(authority.map(|authority| Arc::new(authority.pem.clone().into())));
         Ok((tls, Vec::new()))
     };
     Watched::new("tls", load).map(Some)
+}
+
+/// A CA for this process alone, if the data directory has none that it can use and is read-only.
+fn temporary_authority(directory: &Path) -> Option<Authority> {
+    let is_writable = |path: &Path| rustix::fs::access(path, rustix::fs::Access::WRITE_OK).is_ok();
+    if directory.parent().is_some_and(is_writable) || Authority::open(directory).is_ok() {
+        return None;
+    }
+    // A container with a read-only root still has the second.
+    let scratch = tempfile::tempdir().or_else(|_| tempfile::tempdir_in("/dev/shm")).ok()?;
+    let authority = Authority::open(&scratch.path().join("tls")).ok()?;
+    tracing::warn!(
+        "the data directory is read-only and has no usable CA, so TLS uses one that lasts until the next start"
+    );
+    Some(authority)
 }
 
 pub async fn peers(settings: &Settings, listening: &[SocketAddr]) -> Result<Option<Arc<Peers>>> {

@@ -89,7 +89,12 @@ impl Store {
             let Some(file) = present(File::open(self.layout.blob(tier, digest)))? else { continue };
             let stamp = Stamp::from(&file.metadata()?);
             let record = self.record(tier, digest)?;
-            let unchanged = record.verified == stamp;
+            let unchanged = match self.read_only.as_ref().and_then(|it| it.checked.get(digest).map(|it| *it))
+            {
+                Some(None) => return Ok(None),
+                Some(Some(verified)) => verified == stamp,
+                None => record.verified == stamp,
+            };
             let blob = StoredBlob {
                 file: Arc::new(file),
                 size: stamp.size,
@@ -113,6 +118,9 @@ impl Store {
                 let intact = has_digest(&blob.file, digest).or_else(|error| {
                     if error.raw_os_error() == Some(libc::EIO) { Ok(false) } else { Err(error) }
                 })?;
+                if let Some(read_only) = &self.read_only {
+                    read_only.checked.insert(digest.clone(), intact.then_some(verified));
+                }
                 if intact {
                     // If this fails the blob is only hashed again next time.
                     let _ = self.write_record(
@@ -127,7 +135,9 @@ impl Store {
                     .damaged_blobs
                     .get_or_create(&[("tier", if blob.tier == Tier::Kept { "kept" } else { "cache" })])
                     .inc();
-                if blob.tier == Tier::Kept {
+                if self.is_read_only() {
+                    tracing::error!(%digest, "content is damaged and will not be served; the data directory is read-only");
+                } else if blob.tier == Tier::Kept {
                     tracing::error!(%digest, "pushed content is damaged and was set aside; push it again, or import or pin its image again");
                     files::rename(
                         &self.layout.blob(Tier::Kept, digest),

@@ -68,7 +68,7 @@ impl Store {
     /// Removes an item, even one that is being read. The caller holds its lock.
     pub(super) fn discard(&self, item: &Item) -> io::Result<()> {
         let _space = self.ledger.take(item);
-        self.remove_item(item)
+        if self.is_read_only() { Ok(()) } else { self.remove_item(item) }
     }
 
     fn remove_item(&self, item: &Item) -> io::Result<()> {
@@ -93,7 +93,7 @@ impl Store {
 
     /// Writes the time of last use to disk, where it outlives a restart. Hits themselves write nothing.
     pub fn save_recency(&self) {
-        for (item, used) in self.ledger.take_unsaved() {
+        for (item, used) in self.ledger.take_unsaved().into_iter().filter(|_| !self.is_read_only()) {
             // At worst the item is evicted early after a restart.
             let _ = match &item {
                 Item::Blob(digest) => {

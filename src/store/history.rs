@@ -139,7 +139,7 @@ impl Store {
         let history = &self.history;
         let is_due = is_last || seconds_now() >= history.saved_at.load(Relaxed) + SAVE_TIMES_AFTER_SECONDS;
         let has_new_times = is_due && history.has_new_times.swap(false, Relaxed);
-        if !(history.has_new_entries.swap(false, Relaxed) || has_new_times) {
+        if self.is_read_only() || !(history.has_new_entries.swap(false, Relaxed) || has_new_times) {
             return;
         }
         history.saved_at.store(seconds_now(), Relaxed);

@@ -35,7 +35,7 @@ impl Store {
     /// Evicts until the floor of inodes holds, or else until one write fits. If neither is in reach,
     /// nothing is evicted, and the write finds out for itself.
     pub(super) fn free_inodes(&self, candidates: &mut Candidates, inodes: Option<Inodes>) {
-        let Some(inodes) = inodes.filter(|it| it.free < it.floor()) else { return };
+        let Some(inodes) = inodes.filter(|it| it.free < it.floor() && !self.is_read_only()) else { return };
         // Some network file systems report none free whatever they have.
         if inodes.free == 0 && tempfile::tempfile_in(self.layout.root()).is_ok() {
             return;

@@ -323,8 +323,12 @@ impl Store {
         let mut broken = self.unreadable_images();
         for (name, image) in self.kept.images() {
             for digest in image.content() {
-                // A pull may have fetched a lost blob again, into the cache.
-                let is_lost = !self.layout.blob(Tier::Kept, digest).try_exists()? && {
+                let is_lost = if self.is_read_only() {
+                    self.open_blob(digest)?.is_none()
+                } else if self.layout.blob(Tier::Kept, digest).try_exists()? {
+                    false
+                } else {
+                    // A pull may have fetched a lost blob again, into the cache.
                     let _using = self.using([digest]);
                     self.kept.holder(&name.name, digest).is_some() && !self.keep(digest)?
                 };

@@ -1,15 +1,16 @@
 //! Opens a data directory: locks it, checks its format, and rebuilds the index.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::layout::{Layout, Tier};
 use super::ledger::{Item, Moment, on_disk};
+use super::read_only::ReadOnly;
 use super::scan::{Listing, joined};
-use super::{Limits, Store};
+use super::{Limits, Store, advice_on_directory};
 use crate::files::{self, Durability, STAGED_PREFIX, present};
 
 const FORMAT: &str = "pullgate store 1";
@@ -27,38 +28,29 @@ pub enum OpenError {
     Unusable { path: PathBuf, error: io::Error },
 }
 
-pub fn advice_on_directory(path: &Path, error: &io::Error) -> String {
-    let (user, group) = (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw());
-    let path_text = path.display();
-    match (error.kind(), fs::metadata(path)) {
-        (ErrorKind::PermissionDenied, Ok(metadata)) => format!(
-            "it belongs to user {} and pullgate runs as user {user}. Fix it with `chown -R {user}:{group} {path_text}`, \
-             or for a Docker volume with `docker run --rm -v VOLUME:/data busybox chown -R {user}:{group} /data`, \
-             or in Kubernetes with securityContext.fsGroup; or pass another --data-dir",
-            metadata.uid()
-        ),
-        (ErrorKind::PermissionDenied, Err(_)) => {
-            format!(
-                "create it with `sudo install -d -o {user} -g {group} {path_text}`, or pass another --data-dir"
-            )
-        }
-        (ErrorKind::ReadOnlyFilesystem, _) => {
-            "mount a writable volume there, or pass another --data-dir".into()
-        }
-        (ErrorKind::StorageFull, _) => "free some space, or pass another --data-dir".into(),
-        _ => "pass a directory that pullgate can write to as --data-dir".into(),
-    }
+fn open_lock(root: &Path) -> io::Result<(File, Option<ReadOnly>)> {
+    let path = root.join("lock");
+    let writable = rustix::fs::access(root, rustix::fs::Access::WRITE_OK).map_err(io::Error::from);
+    let error = match writable.and_then(|()| File::options().create(true).append(true).open(&path)) {
+        Ok(lock) => return Ok((lock, None)),
+        Err(error) => error,
+    };
+    let read_only = ReadOnly::because_of(&error).filter(|_| Store::exists(root)).ok_or(error)?;
+    // A backup has no lock file.
+    Ok((File::open(path).or_else(|_| File::open(root.join("format")))?, Some(read_only)))
 }
 
 impl Store {
+    /// A store that cannot be written to is opened for reading. See [`Self::require_writable`].
     pub fn open(directory: &Path, limits: Limits) -> Result<Arc<Self>, OpenError> {
         let path = || directory.to_owned();
         let unusable = |error| OpenError::Unusable { path: path(), error };
         let root = std::path::absolute(directory).map_err(unusable)?;
         // Private images end up here.
         DirBuilder::new().recursive(true).mode(0o750).create(&root).map_err(unusable)?;
-        let lock = File::options().create(true).append(true).open(root.join("lock")).map_err(unusable)?;
-        match lock.try_lock() {
+        let (lock, read_only) = open_lock(&root).map_err(unusable)?;
+        // Readers keep a writer out, who may reach the directory by another mount, but not each other.
+        match if read_only.is_some() { lock.try_lock_shared() } else { lock.try_lock() } {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => return Err(OpenError::InUse(path())),
             Err(TryLockError::Error(error)) => return Err(unusable(error)),
@@ -68,7 +60,7 @@ impl Store {
         if !found.is_empty() && found != FORMAT {
             return Err(OpenError::Format { path: path(), found: crate::oci::excerpt(&found) });
         }
-        let store = Self::unindexed(root, limits, lock);
+        let store = Self { read_only, ..Self::unindexed(root, limits, lock) };
         store.prepare(found.is_empty()).map_err(unusable)?;
         Ok(Arc::new(store))
     }
@@ -77,6 +69,7 @@ impl Store {
         Self {
             layout: Layout(root),
             limits,
+            read_only: None,
             ledger: Arc::default(),
             eviction: Default::default(),
             incomplete: Default::default(),
@@ -102,21 +95,22 @@ impl Store {
 
     fn prepare(&self, is_new: bool) -> io::Result<()> {
         let root = self.layout.root();
-        rustix::fs::access(root, rustix::fs::Access::WRITE_OK)?;
         if is_new {
             self.write_file(&root.join("format"), format!("{FORMAT}\n").as_bytes(), Durability::Promised)?;
         }
-        files::each_entry(&self.layout.staging(), |name, entry| {
-            if name.starts_with(STAGED_PREFIX) { fs::remove_file(entry.path()) } else { Ok(()) }
-        })?;
+        if !self.is_read_only() {
+            files::each_entry(&self.layout.staging(), |name, entry| {
+                if name.starts_with(STAGED_PREFIX) { fs::remove_file(entry.path()) } else { Ok(()) }
+            })?;
+            self.index_partials()?;
+            self.index_uploads()?;
+        }
         std::thread::scope(|scope| {
             let tags = scope.spawn(|| self.index_tags());
             self.index_blobs().and(joined(tags))
         })?;
-        self.index_partials()?;
         self.index_repositories()?;
         self.index_kept()?;
-        self.index_uploads()?;
         self.load_history()?;
         self.enforce_limits()
     }
@@ -135,6 +129,7 @@ impl Store {
         records.stat_all(|digest, size, modified| {
             match self.ledger.bytes(&Item::Blob(digest.clone())) {
                 Some(bytes) => self.enlist(digest, bytes + on_disk(size), modified.into()),
+                None if self.is_read_only() => {}
                 None => fs::remove_file(self.layout.record(Tier::Cache, digest))?,
             }
             Ok(())

@@ -24,12 +24,15 @@ pub struct Verification {
     pub lost: Vec<String>,
     /// Imported and pinned images that have lost something.
     pub broken: Vec<String>,
+    /// Nothing could be removed or set aside.
+    #[serde(default, rename = "readOnly", skip_serializing_if = "std::ops::Not::not")]
+    pub is_read_only: bool,
 }
 
 impl Store {
     /// `pace` is told of each stretch of bytes read. It may sleep, and stops the check by failing.
     pub fn verify(&self, mut pace: impl FnMut(u64) -> io::Result<()>) -> io::Result<Verification> {
-        let mut report = Verification::default();
+        let mut report = Verification { is_read_only: self.is_read_only(), ..Default::default() };
         for tier in [Tier::Kept, Tier::Cache] {
             files::each_digest(&self.layout.blobs(tier), |digest, _| {
                 let Some((blob, _)) = self.open_blob(&digest)? else { return Ok(()) };
@@ -49,6 +52,9 @@ impl Store {
         }
         report.lost = self.lost_content()?;
         report.broken = self.broken_images()?;
+        if self.is_read_only() {
+            return Ok(report);
+        }
         // Without the stamp the next scrub only comes early.
         let _ = std::fs::write(
             self.layout.scrub_stamp(),

@@ -95,6 +95,9 @@ impl Store {
 
     /// Evicts until the limits hold, as far as it can. Other programs fill the disk too.
     pub fn enforce_limits(&self) -> io::Result<()> {
+        if self.is_read_only() {
+            return Ok(());
+        }
         let mut candidates = self.eviction.lock();
         let mut shortfall = self.shortfall(0, 0)?;
         // If that would not be enough, emptying the cache would lose it for nothing.
@@ -146,6 +149,7 @@ impl Store {
 
     /// For `under_cap` more bytes in the cache, and `on_disk` more on the disk.
     pub(super) fn shortfall(&self, under_cap: u64, on_disk: u64) -> io::Result<Shortfall> {
+        self.check_writable()?;
         let disk = rustix::fs::statvfs(self.layout.root())?;
         let (free, size) = bytes_of(&disk);
         let floor = self.limits.floor(size);

@@ -262,3 +262,41 @@ fn old_content_makes_way_when_inodes_run_out_and_doctor_says_so() {
         site.app().pull(&format!("new{number}"), image);
     }
 }
+
+#[test]
+fn a_store_on_a_read_only_mount_is_served_and_read_by_commands() {
+    let mut site = Site::start("0");
+    let (cached, mine) = (site.cache("v1", MIB), Image::small("mine"));
+    let uncached = site.offer("v2", MIB);
+    site.gate.repo(MINE).push("v1", &mine);
+    site.gate.kill();
+    run(Command::new("mount").args(["-o", "remount,ro"]).arg(site.disk.0.path()));
+    let launch = site.gate.launch();
+    testkit::assert_mentions(&launch.clone().refusal(), &["Read-only", "--offline --read-only"]);
+
+    site.gate.restart_with(|launch| launch.args(["--offline", "--read-only"]));
+    site.app().pull("v1", &cached);
+    site.gate.repo(MINE).pull("v1", &mine);
+    assert_eq!(launch.image_names(), ["docker.io/team/app:v1"]);
+    launch.run("verify");
+    launch.run("export team/app:v1 team/app:v2 -o out.tar");
+    assert!(!site.gate.log().contains("WARN"));
+
+    let far = pullgate().arg("--offline").start();
+    far.launch().run(&format!("import {}", launch.path("out.tar").display()));
+    far.repo(APP).pull("v1", &cached);
+    far.repo(APP).pull("v2", &uncached);
+}
+
+#[test]
+fn a_bind_mount_that_cannot_be_written_to_is_named_as_the_host_knows_it() {
+    let (disk, inside) = (Disk::mount(), Disk(TempDir::new().unwrap()));
+    let outside = disk.0.path().join("srv/registry");
+    fs::create_dir_all(&outside).unwrap();
+    std::os::unix::fs::chown(&outside, Some(1234), None).unwrap();
+    run(Command::new("mount").arg("--bind").args([&outside, inside.0.path()]));
+    let launch =
+        pullgate().wrapped_in(["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"]);
+    let message = launch.data_dir(inside.0.path()).refusal();
+    testkit::assert_mentions(&message, &["user 1234", "the host's /srv/registry", "sudo chown -R "]);
+}
