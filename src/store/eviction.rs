@@ -28,7 +28,7 @@ impl Store {
         mut to_free: u64,
         mut files: u64,
     ) -> bool {
-        let mut progressed = true;
+        let (began, mut progressed) = (Moment::now(), true);
         while to_free > 0 || files > 0 || self.ledger.total() + bytes > self.limits.cache_size {
             let Some((item, used)) = candidates.pop() else {
                 *candidates = self.ledger.oldest();
@@ -37,6 +37,10 @@ impl Store {
                 }
                 continue;
             };
+            if used < began && self.is_tag_of_kept_image(&item) {
+                progressed |= self.ledger.touch(&item);
+                continue;
+            }
             match self.evict_item(&item, used) {
                 Ok(0) => {}
                 Ok(freed) => {
@@ -50,6 +54,13 @@ impl Store {
             }
         }
         true
+    }
+
+    /// Pulls of a pinned image do not use its cached tag, but need it again after `unpin`. So it goes last.
+    fn is_tag_of_kept_image(&self, item: &Item) -> bool {
+        let Item::Tag(path) = item else { return false };
+        path.strip_prefix(self.layout.held_tags())
+            .is_ok_and(|name| self.layout.kept_images().join(name).exists())
     }
 
     fn evict_item(&self, item: &Item, used: Moment) -> io::Result<u64> {

@@ -122,34 +122,52 @@ fn rm_of_an_import_leaves_a_cached_image_the_layer_that_it_was_served_from_it() 
     site.pull();
 }
 
+/// Pins while there is no cache, so that nothing is linked there.
+fn pin_past_the_cache(site: &mut Site, image: &str) {
+    site.gate.stop();
+    site.run(&format!("pin --cache-size 0 {image}"));
+    site.gate.restart();
+}
+
 #[test]
 fn unpin_leaves_a_cached_image_its_layer_and_evicts_nothing_for_one_that_cannot_fit() {
-    let site = Site::with_flags(SMALL_CACHE);
-    let layers = vec![site.layer().clone(), testkit::Blob::seeded("large", 2 * testkit::MIB)];
-    let large = Image::of_layers("large", layers);
-    site.upstream.add_image(APP, "large", &large);
     for is_pulled in [false, true] {
-        site.run("pin team/app:large");
+        let mut site = Site::with_flags(SMALL_CACHE);
+        let layers = vec![site.layer().clone(), testkit::Blob::seeded("large", 2 * testkit::MIB)];
+        let large = Image::of_layers("large", layers);
+        site.upstream.add_image(APP, "large", &large);
+        pin_past_the_cache(&mut site, "team/app:large");
         site.pull();
+        site.gate.wait_until_cached(&site.image.config);
         site.gate.wait_until_cached(&site.image.layers[1]);
         if is_pulled {
             site.app().pull("large", &large);
         }
+        site.upstream.stop();
         site.run("unpin team/app:large");
         assert!(site.gate.files("kept").is_empty() && !site.gate.has_cached(&large.layers[1]));
-        assert!(site.image.blobs().all(|blob| site.gate.has_cached(blob)));
+        site.pull();
     }
-    site.upstream.stop();
-    site.pull();
 }
 
 #[test]
 fn a_pinned_image_that_clients_pulled_is_cached_after_unpin_even_if_it_came_past_the_cache() {
-    let site = Site::with_flags(SMALL_CACHE);
-    site.upstream.add_image(APP, "large", &Image::seeded("large", &[2 * testkit::MIB]));
-    site.run("pin team/app:v1 team/app:large");
+    let mut site = Site::with_flags(SMALL_CACHE);
+    pin_past_the_cache(&mut site, "team/app:v1");
     site.pull();
     site.upstream.stop();
     site.run("unpin team/app:v1");
+    site.app().pull(&site.image.manifest.digest, &site.image);
+}
+
+#[test]
+fn a_tag_that_was_pinned_while_the_cache_turned_over_is_there_after_unpin() {
+    let mut site = Site::with_flags(SMALL_CACHE);
+    site.run("pin team/app:v1");
+    site.crowd_out(&site.cache_blob("canary", 10));
+    site.pull();
+    site.upstream.stop();
+    site.run("unpin team/app:v1");
+    site.gate.restart();
     site.pull();
 }
