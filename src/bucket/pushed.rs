@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::content::{own_provenance, secure};
 use super::state::{Change, Object, State};
 use super::{Bucket, BucketError, Result, now};
-use crate::oci::{Descriptor, Digest, Manifest, Part, Reference, Repository, Tag};
+use crate::oci::{Descriptor, Digest, Manifest, NamesQuery, Part, Reference, Repository, Tag};
 
 impl Bucket {
     pub fn is_pushed(&self, repository: &Repository) -> bool {
@@ -16,24 +16,20 @@ impl Bucket {
 
     /// The repositories that have a manifest, sorted.
     pub fn catalog(&self) -> Vec<Repository> {
-        let state = self.journal.state();
-        state
-            .repositories
-            .iter()
-            .filter(|(_, it)| !it.manifests().is_empty())
-            .map(|(it, _)| it.clone())
-            .collect()
+        self.catalog_page(&NamesQuery::ALL)
+    }
+
+    pub fn catalog_page(&self, query: &NamesQuery) -> Vec<Repository> {
+        query.repositories(&self.journal.state().repositories, |it| !it.manifests().is_empty())
     }
 
     /// Sorted.
     pub fn pushed_tags(&self, repository: &Repository) -> Vec<Tag> {
-        self.journal
-            .state()
-            .repositories
-            .get(repository)
-            .iter()
-            .flat_map(|it| it.tags().keys().cloned())
-            .collect()
+        self.pushed_tags_page(repository, &NamesQuery::ALL)
+    }
+
+    pub fn pushed_tags_page(&self, repository: &Repository, query: &NamesQuery) -> Vec<Tag> {
+        self.journal.state().repositories.get(repository).map(|it| query.tags(it.tags())).unwrap_or_default()
     }
 
     pub fn pushed_referrers(&self, repository: &Repository, subject: &Digest) -> Vec<Descriptor> {

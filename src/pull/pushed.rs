@@ -23,7 +23,7 @@ impl Puller {
     /// The repositories that have a manifest, sorted.
     pub async fn catalog(&self, query: NamesQuery) -> Result<Vec<Repository>, PullError> {
         match self.known_bucket().await? {
-            Some(bucket) => Ok(bucket.catalog()),
+            Some(bucket) => Ok(bucket.catalog_page(&query)),
             None => Ok(self.store.run(move |store| store.catalog_page(&query)).await?),
         }
     }
@@ -40,7 +40,7 @@ impl Puller {
         };
         call.trace.outcome = Some(Outcome::Local);
         Ok(Some(match self.known_bucket().await? {
-            Some(bucket) => bucket.pushed_tags(&repository),
+            Some(bucket) => bucket.pushed_tags_page(&repository, &query),
             None => self.store.run(move |store| store.pushed_tags_page(&repository, &query)).await?,
         }))
     }
