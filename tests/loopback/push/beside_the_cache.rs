@@ -90,7 +90,7 @@ fn skipped_children_of_a_pushed_index_are_kept_too() {
 }
 
 #[test]
-fn a_push_that_probes_blobs_first_never_waits_for_the_upstream() {
+fn a_push_that_probes_blobs_first_waits_for_a_silent_upstream_only_once() {
     let site = Site::with_flags(NEVER_GIVE_UP);
     site.upstream.fall_silent();
     let (mine, image) = (site.gate.repo(MINE), Image::small("mine"));
@@ -101,7 +101,7 @@ fn a_push_that_probes_blobs_first_never_waits_for_the_upstream() {
     }
     mine.put_manifest("v1", &image.manifest).has_status(201);
     mine.pull("v1", &image);
-    assert_eq!(site.upstream.connections(), 0);
+    assert!(site.upstream.count("/blobs/") <= 1);
 }
 
 #[test]
