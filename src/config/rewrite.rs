@@ -16,7 +16,7 @@ use self::template::Template;
 /// Real rules compile to a few kilobytes.
 const MAX_COMPILED_BYTES: usize = 1 << 20;
 
-/// Rules in file order. The first that changes a name applies, and no other.
+/// Rules in file order. The first that matches applies, and no other.
 #[derive(Clone, Debug, Default)]
 pub struct Rewrites(Vec<Rule>);
 
@@ -65,13 +65,12 @@ impl Rule {
         self.pattern.contains('\\') && unescaped(&self.pattern).is_none()
     }
 
-    /// The new name, if the rule changes it. Every match is replaced and the path is cleaned, as in k3s. The
+    /// The new name, if the rule matches. Every match is replaced and the path is cleaned, as in k3s. The
     /// result may not be a valid name.
     pub fn apply(&self, repository: &str) -> Option<String> {
         // Looking for groups allocates, and most rules do not match.
-        let replaced =
-            self.regex.is_match(repository).then(|| self.regex.replace_all(repository, &self.template))?;
-        (replaced != repository).then(|| cleaned(replaced.into_owned()))
+        let replace = || cleaned(self.regex.replace_all(repository, &self.template).into_owned());
+        self.regex.is_match(repository).then(replace)
     }
 }
 
@@ -89,7 +88,7 @@ impl Rewrites {
     }
 
     pub fn rule_for(&self, repository: &str) -> Option<&Rule> {
-        self.0.iter().find(|rule| rule.apply(repository).is_some())
+        self.0.iter().find(|rule| rule.regex.is_match(repository))
     }
 
     pub fn apply<'a>(&self, repository: &'a str) -> Cow<'a, str> {

@@ -3,6 +3,7 @@
 //! Those bytes are cached, but not for this repository, so the image could not be pulled in an outage. They are
 //! fetched for it as if the client had asked: confirmed by the endpoint that supplied them, or else downloaded.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,7 +13,7 @@ use http::HeaderValue;
 use parking_lot::Mutex;
 use quick_cache::sync::Cache;
 use tokio::sync::Semaphore;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::prefetch::PULL_TIME;
 use super::{PullError, Puller};
@@ -25,6 +26,7 @@ use crate::upstream::{Cause, Failure, Failures};
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_REVIEWS: usize = 256;
 const MAX_CONCURRENT_FETCHES: usize = 8;
+const MAX_TURN: Duration = Duration::from_secs(1);
 /// More than any real image has, with all its platforms.
 const MAX_PARTS: usize = 512;
 const MAX_REPOSITORIES_PER_PART: usize = 64;
@@ -146,7 +148,7 @@ impl Puller {
 
     /// Returns the part, if it is a manifest that the repository now has.
     async fn link_if_stored(self: &Arc<Self>, mention: &Mention) -> Result<Option<Arc<Manifest>>, PullError> {
-        let Mention { name, part: Part { digest, is_manifest, .. }, via, .. } = mention;
+        let Mention { name, part: Part { digest, is_manifest, .. }, .. } = mention;
         let key = (name.clone(), digest.clone());
         if self.skipped.refused.get(&key).is_some_and(|at| at.elapsed() < PULL_TIME) {
             return Ok(None);
@@ -166,7 +168,19 @@ impl Puller {
         if is_linked {
             return Ok(if *is_manifest { self.held.manifest(name, digest).await } else { None });
         }
-        let _turn = self.skipped.fetches.acquire().await;
+        let turn = self.skipped.fetches.acquire().await;
+        let mut fetch = pin!(self.fetch_part(mention));
+        // A long download must not hold up the confirmations behind it.
+        let quick = timeout(MAX_TURN, &mut fetch).await;
+        drop(turn);
+        match quick {
+            Ok(result) => result,
+            Err(_) => fetch.await,
+        }
+    }
+
+    async fn fetch_part(self: &Arc<Self>, mention: &Mention) -> Result<Option<Arc<Manifest>>, PullError> {
+        let Mention { name, part: Part { digest, is_manifest, .. }, via, .. } = mention;
         let plan = self.plan(name, via)?;
         if self.upstreams.are_all_down(&plan) {
             return Err(Failures::from(Failure::new(Cause::Broken, name, "its endpoints are down")).into());

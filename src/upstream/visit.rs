@@ -162,8 +162,9 @@ impl Visit {
     }
 
     pub(super) fn tls_for(&self, url: &Url) -> Option<Arc<TlsSettings>> {
-        let tls_of = |host: &Host| self.upstreams.routing.get().registries.config_for(host)?.tls.clone();
-        host_of(url).and_then(|host| tls_of(&host)).or_else(|| tls_of(self.route.endpoint.host()))
+        let routing = self.upstreams.routing.get();
+        let own = host_of(url).and_then(|host| routing.registries.named_config(&host)?.tls.clone());
+        own.or_else(|| routing.registries.config_for(self.route.endpoint.host())?.tls.clone())
     }
 
     pub(super) fn is_listed(&self, url: &Url) -> bool {

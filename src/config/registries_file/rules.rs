@@ -50,13 +50,15 @@ impl<'a> Review<'a> {
         let mut rivals = Vec::new();
         for (earlier, other) in &self.earlier {
             let Some(both) = self.search.example(&[valid, &names, other], &[])? else { continue };
-            if earlier.apply(&both).is_some() {
-                rivals.push((earlier.line, other, both));
-            } else if rule.apply(&both).is_some() {
-                let why =
-                    format!("the rule on line {} leaves it as it is, and so does not count", earlier.line);
-                self.report.warn(rule.line, format!("this rule rewrites {both}, as in k3s: {why}"));
+            if earlier.apply(&both).as_ref() == Some(&both) && rule.apply(&both).as_ref() != Some(&both) {
+                let here =
+                    format!("the rule on line {} exempts names like {both} from this one", earlier.line);
+                self.report.warn(
+                    rule.line,
+                    format!("{here}; k3s passes over a rule that changes nothing, and would rewrite them"),
+                );
             }
+            rivals.push((earlier.line, other, both));
         }
         let taken: Vec<_> = rivals.iter().map(|(_, names, _)| *names).collect();
         let Some(name) = self.search.example(&[valid, &names], &taken)? else {

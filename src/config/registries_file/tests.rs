@@ -189,9 +189,12 @@ fn a_rule_that_gives_no_valid_name_is_shown_with_an_example() {
 }
 
 #[test]
-fn a_rule_that_changes_nothing_shadows_nothing() {
+fn a_rule_that_changes_nothing_is_said_to_differ_in_k3s() {
     let rules = hub_rules(&["'^rancher/(.*)': rancher/$1", "'(.*)': hub/$1"]);
-    assert_finds(&rules, &[("warning 6: this rule rewrites rancher/a", "line 5 leaves it as it is")]);
+    assert_finds(
+        &rules,
+        &[("warning 6: the rule on line 5 exempts names like rancher/a", "k3s"), ("note 6", "both match")],
+    );
 }
 
 #[test]

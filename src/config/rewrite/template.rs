@@ -32,8 +32,7 @@ impl Template {
 }
 
 fn group(name: &str, groups: &[Option<String>]) -> Result<Piece, String> {
-    // To Go, `01` is a name.
-    let indexes: Vec<_> = match name.parse::<usize>().ok().filter(|index| index.to_string() == name) {
+    let indexes: Vec<_> = match name.parse::<usize>().ok() {
         Some(index) => (index <= groups.len()).then_some(index).into_iter().collect(),
         None => {
             (1..).zip(groups).filter(|(_, it)| it.as_deref() == Some(name)).map(|(index, _)| index).collect()

@@ -12,8 +12,6 @@ fn rules(list: &[(&str, &str)]) -> Result<Rewrites, String> {
 fn mistakes_are_named() {
     for (pattern, replacement, expected) in [
         ("a/b", "c/$1", "no such group"),
-        ("(a)", "$01", "no such group"),
-        ("(a)", "${+1}", "no such group"),
         ("(a)", "$1_x", "write ${1}_x"),
         ("(a)", "$$1", "'$'"),
         ("(?!x)", "a", "look-around"),
@@ -69,12 +67,10 @@ fn a_pattern_that_only_the_regex_crate_allows_still_applies() {
 }
 
 #[test]
-fn a_rule_that_leaves_a_name_as_it_is_passes_it_to_the_next() {
+fn a_rule_that_leaves_a_name_as_it_is_exempts_it_from_the_next() {
     let rewrites = rules(&[("^(?:hub/)?(.*)", "hub/$1"), ("^hub/(.*)", "second/$1")]).unwrap();
-    assert_eq!([rewrites.apply("a/b"), rewrites.apply("hub/b")], ["hub/a/b", "second/b"]);
-    assert_eq!(rewrites.rule_for("hub/b").unwrap().replacement, "second/$1");
-    // k3s compares the names before it cleans the path.
-    assert_eq!(rules(&[("^a/", "a//"), ("^a/", "c/")]).unwrap().apply("a/b"), "a/b");
+    assert_eq!([rewrites.apply("a/b"), rewrites.apply("hub/b")], ["hub/a/b", "hub/b"]);
+    assert_eq!(rewrites.rule_for("hub/b").unwrap().replacement, "hub/$1");
 }
 
 proptest! {

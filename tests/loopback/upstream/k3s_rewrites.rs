@@ -19,16 +19,9 @@ fn the_rewritten_path_is_cleaned_and_so_is_the_token_scope() {
 }
 
 #[test]
-fn rules_are_read_and_chosen_as_in_k3s() {
-    let site = with_rules(&[
-        ("^(?:same/)?(same/.*)", "$1"),
-        ("^same/", "changed/"),
-        (r"^\\Qa.b\\E/(\\pL+)$", "quoted/$1"),
-        ("^[x&&y]/(?P<1st>.*)", "class/${1st}"),
-    ]);
-    for (name, sent) in
-        [("same/a", "changed/a"), ("a.b/c", "quoted/c"), ("a-b/c", "a-b/c"), ("y/c", "class/c")]
-    {
+fn rules_are_read_as_in_k3s() {
+    let site = with_rules(&[(r"^\\Qa.b\\E/(\\pL+)$", "quoted/$1"), ("^[x&&y]/(?P<1st>.*)", "class/${1st}")]);
+    for (name, sent) in [("a.b/c", "quoted/c"), ("a-b/c", "a-b/c"), ("y/c", "class/c")] {
         assert_eq!(name_sent(&site, name), sent);
     }
 }
@@ -63,4 +56,14 @@ fn the_wildcard_config_gives_certificates_to_a_registry_but_not_to_a_mirror() {
     registry.require_login("robot", "hunter2");
     gate.repo(APP).ns(registry.host()).manifest("v2").is_error(403);
     assert!(!registry.was_sent_a_password());
+}
+
+#[test]
+fn the_wildcard_config_does_not_displace_an_endpoint_s_own_ca_at_its_storage_service() {
+    let (own, other, image) = (TestCa::generate(), TestCa::generate(), Image::small("app"));
+    let [mirror, storage] = [(); 2].map(|()| registry_with(&image).with_tls(&own.issue_for_loopback(), None));
+    mirror.redirect("GET /blobs/", &storage);
+    let configs = yaml::config(&mirror.host(), &format!("tls: {{ ca_file: {:?} }}", own.cert_file()))
+        + &format!("  '*': {{ tls: {{ ca_file: {:?} }} }}\n", other.cert_file());
+    hub(&pullgate().registries(yaml::hub_at(&[&mirror]) + &configs).start(), APP).pull("v1", &image);
 }
