@@ -2,7 +2,6 @@
 
 mod greeting;
 mod parts;
-mod volume;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -33,8 +32,7 @@ const FILE_POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// Serves until SIGTERM or SIGINT.
 pub fn run(settings: &Settings) -> Result<()> {
     let routing = Resolver::following(&settings.flags.routing)?;
-    let store =
-        Store::open(&settings.data_dir, Limits::from(&settings.flags.cache)).map_err(volume::explain)?;
+    let store = Store::open(&settings.data_dir, Limits::from(&settings.flags.cache))?;
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .max_blocking_threads(MAX_BLOCKING_THREADS)
         .event_interval(TASKS_BETWEEN_SOCKET_POLLS)
