@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use testkit::real::{DockerRegistry, Dockerd, Run, Sandbox};
 use testkit::{Client, Image, assert_mentions, wait_until};
 
-use crate::support::{PROJECT, pullgate, shell};
+use crate::support::{PROJECT, load_busybox, pullgate, shell};
 
 pub const IMAGE: &str = "pullgate:latest";
 
@@ -106,6 +106,27 @@ fn on_a_volume_of_the_stock_registry_it_prints_a_fix_and_leaves_the_old_data() {
     docker.run(&format!("run --detach --name gate {volume} --publish 5000:5000 {IMAGE}"));
     wait_until_listening(&sandbox, "gate", 5000).repo("app").push("1", &Image::small("app"));
     assert_eq!(sandbox.read(old_file), "old");
+}
+
+#[test]
+fn under_k3d_a_host_directory_of_root_s_is_named_with_a_remedy_that_brings_it_up() {
+    let sandbox = Sandbox::enter();
+    let docker = docker_with_image(&sandbox);
+    sandbox.run("mkdir images");
+    docker.run(&format!(
+        "run --detach --name registry.localhost --hostname registry.localhost --privileged --init
+         --restart unless-stopped --publish 5000:5000 --volume {}:/var/lib/registry {IMAGE}",
+        sandbox.path("images").display()
+    ));
+    wait_until("the refusal", || logs(&sandbox, "registry.localhost").contains("chown"));
+    // The sandbox's /run is a file system of its own.
+    let remedy = ["sudo chown -R 65532:0 /home/images", "put its mount point in front"];
+    assert_mentions(&logs(&sandbox, "registry.localhost"), &remedy);
+
+    // The guide's other remedy, which needs no path.
+    load_busybox(&docker, "busybox");
+    docker.run("run --rm --volumes-from registry.localhost busybox busybox chown 65532:0 /var/lib/registry");
+    wait_until_listening(&sandbox, "registry.localhost", 5000).repo("app").push("1", &Image::small("app"));
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::Value;
 use testkit::real::images::{ARCHITECTURE, greeter};
 use testkit::real::{DockerRegistry, Dockerd, Release, Sandbox};
-use testkit::{assert_mentions, sha256, wait_until};
+use testkit::{TestCa, assert_mentions, sha256, wait_until};
 
 use crate::content::BUSYBOX;
 use crate::image::{docker_with_image, wait_until_listening};
@@ -41,16 +41,22 @@ struct Cluster<'a> {
     docker: Dockerd<'a>,
     /// `registries` in `deploy/k3d.yaml`.
     settings: Value,
+    /// Stands in for the public CAs.
+    ca: TestCa,
 }
 
 impl<'a> Cluster<'a> {
     fn create(sandbox: &'a Sandbox) -> Self {
-        sandbox.add_host(NAME, "127.0.0.1");
-        sandbox.write("pullgate/registries.yaml", registries_yaml());
         sandbox.write("pullgate/env", "PULLGATE_NO_DEFAULT_ENDPOINT=true\n");
+        Self::with_registries(sandbox, &registries_yaml())
+    }
+
+    fn with_registries(sandbox: &'a Sandbox, yaml: &str) -> Self {
+        sandbox.add_host(NAME, "127.0.0.1");
+        sandbox.write("pullgate/registries.yaml", yaml);
         let mut config: Value = serde_saphyr::from_str(include_str!("../../deploy/k3d.yaml")).unwrap();
-        let cluster =
-            Self { sandbox, docker: docker_with_image(sandbox), settings: config["registries"].take() };
+        let (docker, ca) = (docker_with_image(sandbox), TestCa::generate());
+        let cluster = Self { sandbox, docker, settings: config["registries"].take(), ca };
         cluster.docker.run(&format!("network create {NETWORK}"));
         cluster.start_registry();
         cluster
@@ -65,8 +71,10 @@ impl<'a> Cluster<'a> {
         self.docker.run(&format!(
             "create --name {name} --hostname {name} --privileged --init --restart unless-stopped
              --tmpfs /run --tmpfs /var/run --env K3S_KUBECONFIG_OUTPUT=/output/kubeconfig.yaml
-             --publish {host}:{port}:5000 --volume {volume} --volume {}:/etc/pullgate:ro {image}",
-            mounted.display()
+             --publish {host}:{port}:5000 --volume {volume} --volume {}:/etc/pullgate:ro
+             --volume {}:/etc/ssl/certs/ca-certificates.crt:ro {image}",
+            mounted.display(),
+            self.ca.cert_file().display(),
         ));
         self.docker.run(&format!("network connect {NETWORK} {name}"));
         self.docker.run(&format!("start {name}"));
@@ -187,6 +195,57 @@ fn one_name_serves_the_host_pods_and_containerd() {
 #[test]
 fn one_name_serves_the_host_pods_and_containerd2() {
     one_name_serves_host_pods_and_nodes(Release::Two);
+}
+
+/// Both upstreams are containers, which pullgate finds by Docker's DNS under k3d's hostname.
+#[test]
+fn what_one_node_pulled_from_a_mirror_and_an_unlisted_registry_another_pulls_in_an_outage() {
+    const MIRROR: &str = "mirror.localhost";
+    const UNLISTED: &str = "unlisted.test";
+    let sandbox = Sandbox::enter();
+    let rewrite = r#"{"^rancher/(.*)": "docker-internal/rancher/$1"}"#;
+    let yaml = format!("mirrors: {{docker.io: {{endpoint: ['http://{MIRROR}:5000'], rewrite: {rewrite}}}}}");
+    let cluster = Cluster::with_registries(&sandbox, &yaml);
+    let docker = &cluster.docker;
+    cluster.start_node(Release::System);
+
+    // The guard takes these addresses for public. They lead nowhere else, and nodes cannot reach them.
+    docker.run("network create --internal --subnet 11.213.0.0/24 outside");
+    docker.run(&format!("network connect outside {NAME}"));
+    let mirror = DockerRegistry::options().listen(":5000");
+    let mirror = mirror.start_in_container(&format!("--name {MIRROR} --network {NETWORK} node"));
+    let unlisted = DockerRegistry::options().listen(":443").tls(&cluster.ca.issue(&[UNLISTED]));
+    let unlisted = unlisted.start_in_container(&format!("--name {UNLISTED} --network outside node"));
+
+    let images = [
+        ("docker.io/rancher/pause", &mirror, "docker-internal/rancher/pause"),
+        ("unlisted.test/team/tool", &unlisted, "team/tool"),
+        ("docker.io/team/app", &mirror, "team/app"),
+    ]
+    .map(|(name, registry, stored_as)| {
+        let image = greeter(ARCHITECTURE, name);
+        registry.add_image(stored_as, "1", &image);
+        cluster.assert_node_pulls(&format!("{name}:1"), &image.manifest.digest);
+        (name, registry, stored_as, image)
+    });
+    let base = &images[0].3.layers[0].digest;
+    for (_, registry, stored_as, image) in &images {
+        assert_eq!(&image.layers[0].digest, base);
+        let request = format!("/v2/{stored_as}/blobs/{base}");
+        wait_until("the base layer to be confirmed", || registry.daemon().log().contains(&request));
+    }
+    let log = shell(&sandbox, &format!("docker logs {NAME} 2>&1"));
+    let asked = |name: &str| log.contains(&format!("path=/v2/{name}/blobs/{base}"));
+    assert_eq!(["rancher/pause", "team/tool", "team/app"].map(asked), [true, false, false], "{log}");
+
+    docker.run(&format!("rm --force node {MIRROR} {UNLISTED}"));
+    cluster.start_node(Release::Two);
+    assert_eq!(docker.run("exec node ctr content list --quiet"), "");
+    for (name, .., image) in &images {
+        cluster.assert_node_pulls(&format!("{name}:1"), &image.manifest.digest);
+    }
+    let ready = docker.run("exec node ctr images check --quiet");
+    assert_eq!(ready.lines().count(), images.len(), "{ready}");
 }
 
 #[test]

@@ -44,9 +44,27 @@ impl RegistryOptions {
 
     #[track_caller]
     pub fn start(self) -> DockerRegistry {
+        self.start_as(Command::new(find_program("docker-registry")))
+    }
+
+    /// Runs it by `docker run` with the words of `options`, which end with any image. The container gets the
+    /// machine's libraries and temporary directory.
+    #[track_caller]
+    pub fn start_in_container(self, options: &str) -> DockerRegistry {
+        let (program, mut docker) = (find_program("docker-registry"), Command::new(find_program("docker")));
+        let shared = ["/usr".into(), "/lib".into(), "/lib64".into(), std::env::temp_dir(), program.clone()];
+        docker.args(["run", "--rm"]);
+        for path in shared.iter().filter(|path| path.exists()) {
+            docker.arg(format!("--volume={0}:{0}:ro", path.display()));
+        }
+        docker.args(options.split_whitespace()).arg(program);
+        self.start_as(docker)
+    }
+
+    #[track_caller]
+    fn start_as(self, mut command: Command) -> DockerRegistry {
         let config_file = self.directory.path().join("config.yml");
         fs::write(&config_file, self.config.to_string()).unwrap();
-        let mut command = Command::new(find_program("docker-registry"));
         let mut daemon = Daemon::spawn("docker-registry", command.env_clear().arg("serve").arg(config_file));
         let addr = daemon.wait_for_log("listening on ").split(['"', ',']).next().unwrap().parse().unwrap();
         DockerRegistry { daemon, addr, directory: self.directory }
