@@ -147,3 +147,15 @@ fn a_cached_image_keeps_the_layers_that_an_abandoned_push_mounted() {
     fleet.upstream.stop();
     [&gate, &fleet.replica()].iter().for_each(|gate| hub(gate, APP).pull("v1", &fleet.image));
 }
+
+#[test]
+fn a_cached_image_keeps_the_layers_that_an_abandoned_push_to_its_name_had_uploaded() {
+    let fleet = Fleet::new();
+    let gate = fleet.replica();
+    gate.repo(APP).push_blobs(&fleet.image);
+    gate.repo(APP).pull("v1", &fleet.image);
+    fleet.wait_until_shared();
+    collect_everything(&fleet);
+    fleet.upstream.stop();
+    fleet.replica().repo(APP).pull("v1", &fleet.image);
+}
