@@ -63,6 +63,13 @@ impl Bucket {
         })
     }
 
+    /// Whether the bucket has these bytes, but not for this name.
+    pub async fn has_only_for_others(&self, name: &RemoteName, digest: &Digest) -> Result<bool> {
+        let has_bytes = self.kept_size(digest).is_some()
+            || self.client.size_of(&layout::cached_blob(digest)).await?.is_some();
+        Ok(has_bytes && self.size_of(name, digest).await?.is_none())
+    }
+
     /// A cached manifest or config, verified.
     pub async fn cached_document(&self, name: &RemoteName, digest: &Digest) -> Result<Option<(Bytes, Link)>> {
         let key = layout::cached_blob(digest);

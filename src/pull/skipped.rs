@@ -24,6 +24,10 @@ use crate::upstream::{Cause, Failure, Failures};
 
 /// A manifest is looked into at most this often, so that hits stay cheap.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
+/// Requests to a bucket cost money.
+const BUCKET_INTERVAL: Duration = Duration::from_secs(60);
+/// Time for the client to ask for the part itself, and for other replicas to write what they have fetched.
+const BUCKET_DELAY: Duration = Duration::from_secs(2);
 const MAX_REVIEWS: usize = 256;
 const MAX_CONCURRENT_FETCHES: usize = 8;
 const MAX_TURN: Duration = Duration::from_secs(1);
@@ -48,6 +52,7 @@ pub struct SkippedParts {
     mentions: Cache<Digest, Arc<Mutex<Vec<Mention>>>>,
     /// What the upstream would not give for a repository, so that it is not asked at every pull.
     refused: Cache<(RemoteName, Digest), Instant>,
+    asked_bucket: Cache<(RemoteName, Digest), Instant>,
     /// Parts for which a task is already waiting on a download.
     awaited: DashSet<(RemoteName, Digest)>,
     tasks: Arc<Semaphore>,
@@ -62,6 +67,7 @@ impl Default for SkippedParts {
             mentions: Cache::new(4096),
             refused: Cache::new(1024),
             tasks: Arc::new(Semaphore::new(MAX_REVIEWS)),
+            asked_bucket: Cache::new(4096),
             awaited: DashSet::new(),
             retries: Semaphore::new(MAX_REVIEWS),
             fetches: Semaphore::new(MAX_CONCURRENT_FETCHES),
@@ -164,9 +170,11 @@ impl Puller {
         let look = self.store.run(move |store| {
             store.find(&key.1).map(|found| found.map(|blob| store.serves(&key.0, &key.1, &blob)))
         });
-        let Ok(Some(is_linked)) = look.await else { return Ok(None) };
-        if is_linked {
-            return Ok(if *is_manifest { self.held.manifest(name, digest).await } else { None });
+        match look.await {
+            Ok(Some(true)) if *is_manifest => return Ok(self.held.manifest(name, digest).await),
+            Ok(Some(false)) => {}
+            Ok(None) if self.is_in_bucket_for_others(name, digest).await => {}
+            _ => return Ok(None),
         }
         let turn = self.skipped.fetches.acquire().await;
         let mut fetch = pin!(self.fetch_part(mention));
@@ -177,6 +185,22 @@ impl Puller {
             Ok(result) => result,
             Err(_) => fetch.await,
         }
+    }
+
+    /// The client may have had the bytes from another replica.
+    async fn is_in_bucket_for_others(&self, name: &RemoteName, digest: &Digest) -> bool {
+        let (Some(bucket), key) = (self.bucket(), (name.clone(), digest.clone())) else { return false };
+        if self.skipped.asked_bucket.get(&key).is_some_and(|at| at.elapsed() < BUCKET_INTERVAL) {
+            return false;
+        }
+        self.skipped.asked_bucket.insert(key.clone(), Instant::now());
+        sleep(BUCKET_DELAY).await;
+        let is_there = bucket.if_prompt(bucket.has_only_for_others(name, digest)).await == Some(true);
+        if is_there {
+            // So that a retry asks again.
+            self.skipped.asked_bucket.remove(&key);
+        }
+        is_there
     }
 
     async fn fetch_part(self: &Arc<Self>, mention: &Mention) -> Result<Option<Arc<Manifest>>, PullError> {

@@ -159,3 +159,21 @@ fn a_cached_image_keeps_the_layers_that_an_abandoned_push_to_its_name_had_upload
     fleet.upstream.stop();
     fleet.replica().repo(APP).pull("v1", &fleet.image);
 }
+
+#[test]
+fn a_base_layer_that_the_client_had_from_another_replica_is_there_in_an_outage() {
+    let fleet = Fleet::new();
+    let (first, mut second) = (fleet.replica(), fleet.replica());
+    hub(&first, APP).pull("v1", &fleet.image);
+    fleet.wait_until_shared();
+    let base = &fleet.image.layers[0];
+    let derived = Image::of_layers("derived", vec![base.clone()]);
+    fleet.upstream.add_image("team/derived", "v1", &derived);
+
+    hub(&second, "team/derived").pull_manifest("v1", &derived.manifest);
+    hub(&second, "team/derived").pull_blob(&derived.config);
+    second.wait_until_cached(base);
+    second.stop();
+    fleet.upstream.stop();
+    hub(&fleet.replica(), "team/derived").pull("v1", &derived);
+}
