@@ -141,7 +141,9 @@ impl Api {
             upload.cancel().await?;
             return Err(error);
         }
-        upload.append(Chunk { bytes: body.chunks(), range }).await
+        upload
+            .append(Chunk { bytes: body.chunks(), range, is_last: context.head.method == Method::PUT })
+            .await
     }
 
     async fn finish_upload(

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use super::content::{own_provenance, secure};
 use super::state::{Change, Object, State};
 use super::{Bucket, BucketError, Result, now};
-use crate::oci::{Descriptor, Digest, Manifest, NamesQuery, Part, Reference, Repository, Tag};
+use crate::oci::{
+    Descriptor, Digest, Manifest, NamesQuery, Part, Reference, ReferrersQuery, Repository, Tag,
+};
 
 impl Bucket {
     pub fn is_pushed(&self, repository: &Repository) -> bool {
@@ -32,9 +34,18 @@ impl Bucket {
         self.journal.state().repositories.get(repository).map(|it| query.tags(it.tags())).unwrap_or_default()
     }
 
-    pub fn pushed_referrers(&self, repository: &Repository, subject: &Digest) -> Vec<Descriptor> {
+    /// Those on the page, and the one after them.
+    pub fn pushed_referrers(
+        &self,
+        repository: &Repository,
+        subject: &Digest,
+        query: &ReferrersQuery,
+    ) -> std::io::Result<Vec<Descriptor>> {
         let state = self.journal.state();
-        state.repositories.get(repository).iter().flat_map(|it| it.referrers(subject)).cloned().collect()
+        let Some(pushed) = state.repositories.get(repository) else { return Ok(Vec::new()) };
+        let load =
+            |digest| pushed.manifests().get(&digest)?.referrer.as_ref().map(|it| it.descriptor.clone());
+        query.load(pushed.referrers(subject).map(|it| it.digest.clone()).collect(), |digest| Ok(load(digest)))
     }
 
     /// The manifest's digest and media type.

@@ -50,6 +50,11 @@ impl Upload {
         self.session.pieces.iter().map(|piece| piece.size).sum()
     }
 
+    /// The bucket is not told: no later request needs the piece, and some servers limit writes to a key.
+    pub fn add_last(&mut self, piece: Piece) {
+        self.session.pieces.push(piece);
+    }
+
     pub fn algorithm(&self) -> Algorithm {
         if self.session.sha512 { Algorithm::Sha512 } else { Algorithm::Sha256 }
     }

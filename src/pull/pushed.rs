@@ -63,7 +63,7 @@ impl Puller {
     ) -> Result<Vec<Descriptor>, PullError> {
         let key = (repository.clone(), subject.clone(), query.clone());
         match self.known_bucket().await? {
-            Some(bucket) => Ok(bucket.pushed_referrers(repository, subject)),
+            Some(bucket) => Ok(bucket.pushed_referrers(repository, subject, query)?),
             None => {
                 let _turn = REFERRER_READS.acquire().await;
                 Ok(self.store.run(move |store| store.pushed_referrers(&key.0, &key.1, &key.2)).await?)

@@ -21,10 +21,12 @@ pub async fn append(
     if ended.is_ok() && chunk.range.is_some_and(|range| range.end != end) {
         return Err(PushError::WrongLength);
     }
-    if let Some(piece) = piece
-        && !bucket.extend_upload(&mut upload, piece).await?
-    {
-        return Err(PushError::OutOfOrder { length: upload.length() });
+    if let Some(piece) = piece {
+        if chunk.is_last && ended.is_ok() {
+            upload.add_last(piece);
+        } else if !bucket.extend_upload(&mut upload, piece).await? {
+            return Err(PushError::OutOfOrder { length: upload.length() });
+        }
     }
     ended.map(|()| upload).map_err(PushError::Body)
 }

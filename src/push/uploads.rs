@@ -19,6 +19,8 @@ pub struct Chunk<S> {
     pub bytes: S,
     /// Where the client says it goes. Docker and Podman do not say.
     pub range: Option<Range<u64>>,
+    /// The same request closes the upload.
+    pub is_last: bool,
 }
 
 pub enum Upload {

@@ -95,3 +95,15 @@ fn doctor_passes_a_server_that_takes_one_write_a_second_to_a_key() {
     assert_mentions(&String::from_utf8_lossy(&output.stdout), &["are enforced"]);
     assert_eq!(fleet.bucket.list(""), []);
 }
+
+#[test]
+fn the_request_that_closes_an_upload_does_not_rewrite_its_session() {
+    let fleet = Fleet::new();
+    let (gate, relay) = fleet.relayed(&[]);
+    let location = gate.repo(MINE).start_upload();
+    // Only a session has this field.
+    let _held = relay.hold(r#""pieces":"#);
+    gate.repo(MINE).closing_call(&location, &blob(0)).body(blob(0).bytes).send().has_status(201);
+    assert!(!relay.has_struck());
+    fleet.replica().repo(MINE).pull_blob(&blob(0));
+}
