@@ -155,7 +155,7 @@ impl Api {
                 }
                 let query = Query::of(head);
                 let asked = Asked { name, namespace: query.namespace()?, host: host_of(head) };
-                let call = notes.call.insert(Call { asked, via, trace: Default::default() });
+                let call = notes.call.insert(Call::new(asked, via));
                 let mut context = Context { head, query, call, mappings: client.mappings.as_ref() };
                 match purpose {
                     Purpose::Push => Box::pin(self.write(&mut context, &resource, body)).await,

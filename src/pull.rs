@@ -49,7 +49,15 @@ pub struct Call {
     pub asked: Asked,
     /// For requests made on its behalf.
     pub via: HeaderValue,
+    /// When the client must have its headers, once it has had to wait.
+    pub headers_due: Option<tokio::time::Instant>,
     pub trace: Trace,
+}
+
+impl Call {
+    pub fn new(asked: Asked, via: HeaderValue) -> Self {
+        Self { asked, via, headers_due: None, trace: Trace::default() }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -62,8 +70,6 @@ pub struct Trace {
     pub trouble: Option<String>,
     /// This is the first request for a blob that was fetched ahead of it.
     pub was_prefetched: bool,
-    /// When the client must have its headers, once it has had to wait.
-    pub headers_due: Option<tokio::time::Instant>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

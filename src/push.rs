@@ -105,7 +105,8 @@ impl Pusher {
             self.puller.look_for_loop(&name, &call.via).await;
         }
         let repository = match self.puller.resolve(call)? {
-            Target::Local(repository) | Target::Remote(Remote { local: Some(repository), .. }) => repository,
+            Target::Local(local) => call.asked.own_repository(&local).cloned().unwrap_or(local),
+            Target::Remote(Remote { local: Some(repository), .. }) => repository,
             Target::Remote(remote) => return Err(PushError::OtherRegistry(remote.name.registry)),
         };
         call.trace.target = Some(Target::Local(repository.clone()));

@@ -18,6 +18,13 @@ pub struct Asked {
     pub host: Option<Host>,
 }
 
+impl Asked {
+    /// Where a push goes, if reads get `local` only because the name is that with one of ours in front.
+    pub fn own_repository(&self, local: &Repository) -> Option<&Repository> {
+        self.name.whole().filter(|whole| *whole != local)
+    }
+}
+
 /// What a running server has found out.
 pub trait Facts {
     fn is_pushed(&self, repository: &Repository) -> bool;

@@ -12,9 +12,9 @@ use http::{HeaderValue, StatusCode};
 pub use self::board::{Board, Name, Pull};
 use self::page::{Details, Page};
 use super::error::ApiError;
-use super::gate::{Purpose, scheme_of};
+use super::gate::{Purpose, public_host, scheme_of};
 use super::query::Query;
-use super::{Api, Response, document, host_of};
+use super::{Api, Response, document};
 use crate::listen::Client;
 use crate::metrics::{METRICS, level};
 use crate::oci::Code;
@@ -80,7 +80,7 @@ impl Api {
             images,
             more_images,
             scheme: scheme_of(head, client),
-            host: host_of(head)
+            host: public_host(head)
                 .filter(|host| !host.is_unspecified())
                 .map_or_else(|| "localhost:5000".to_owned(), |host| host.to_string()),
         }

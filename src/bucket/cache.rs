@@ -28,6 +28,12 @@ pub struct Link {
     pub supplier: Option<String>,
 }
 
+impl Link {
+    pub(super) fn is_blob(&self) -> bool {
+        self.media_type.is_none()
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct CachedTag {
     #[serde(flatten)]
@@ -58,8 +64,8 @@ impl Bucket {
     /// The size of a blob that the bucket has for this name, kept or cached.
     pub async fn size_of(&self, name: &RemoteName, digest: &Digest) -> Result<Option<u64>> {
         Ok(match self.store.kept().holder(name, digest) {
-            Some(_) => self.kept_size(digest),
-            None => self.link(name, digest).await?.map(|link| link.size),
+            Some(image) => self.kept_size(digest).filter(|_| image.blobs.contains(digest)),
+            None => self.link(name, digest).await?.filter(Link::is_blob).map(|link| link.size),
         })
     }
 
@@ -67,7 +73,9 @@ impl Bucket {
     pub async fn has_only_for_others(&self, name: &RemoteName, digest: &Digest) -> Result<bool> {
         let has_bytes = self.kept_size(digest).is_some()
             || self.client.size_of(&layout::cached_blob(digest)).await?.is_some();
-        Ok(has_bytes && self.size_of(name, digest).await?.is_none())
+        Ok(has_bytes
+            && self.store.kept().holder(name, digest).is_none()
+            && self.link(name, digest).await?.is_none())
     }
 
     /// A cached manifest or config, verified.

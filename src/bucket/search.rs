@@ -32,7 +32,8 @@ pub struct BlobSearch {
 impl BlobSearch {
     pub fn new(bucket: Arc<Bucket>, name: &RemoteName, digest: &Digest) -> Self {
         Self {
-            is_kept: *name == own_name() || bucket.store.kept().holder(name, digest).is_some(),
+            is_kept: *name == own_name()
+                || bucket.store.kept().holder(name, digest).is_some_and(|image| image.blobs.contains(digest)),
             bucket,
             name: name.clone(),
             digest: digest.clone(),
@@ -67,7 +68,7 @@ impl BlobSearch {
         let (bucket, key) = (&self.bucket, layout::cached_blob(&self.digest));
         let (link, reading) =
             tokio::try_join!(bucket.link(&self.name, &self.digest), bucket.client.open(&key, offset))?;
-        let found = reading.zip(link).filter(|(reading, link)| reading.size == link.size);
+        let found = reading.zip(link).filter(|(reading, link)| link.is_blob() && reading.size == link.size);
         Ok(found.map(|(reading, link)| (reading, place(link.supplier))))
     }
 

@@ -83,7 +83,7 @@ async fn examine(args: &Args) -> Result<Vec<Section>> {
     }
 
     let directory = args.listen.store.data_dir()?;
-    let checks = disk::examine(&directory, (&args.cache).into());
+    let checks = disk::examine(&directory, (&args.cache).into(), args.dial.offline);
     sections.push(Section { subject: format!("data directory {}", directory.display()), checks });
 
     if let Some(address) = &args.listen.store.bucket.bucket {

@@ -14,7 +14,7 @@ pub struct Connection {
 }
 
 pub enum Body {
-    Upstream(BlobBody),
+    Upstream(Box<BlobBody>),
     Nearby(Supply, Place),
 }
 

@@ -145,7 +145,7 @@ impl Download {
         // When every endpoint has been too slow, it is the link, and slow is better than never.
         body.timer.needs_speed = self.slow_connections < self.plan.routes.len();
         let start = body.start;
-        self.connection = Some(Connection::new(Body::Upstream(body), start));
+        self.connection = Some(Connection::new(Body::Upstream(Box::new(body)), start));
         (self.source, self.decoding) = (Some(Source::Upstream(route)), decoding);
         Ok(())
     }

@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{Call, Outcome, PullError, Puller};
 use crate::fill::{Order, Origin, Reader};
-use crate::oci::{Digest, MAX_BLOB_BYTES, RemoteName, Repository};
+use crate::oci::{Digest, MAX_BLOB_BYTES, MAX_MANIFEST_BYTES, RemoteName, Repository};
 use crate::resolve::{Remote, Target};
 use crate::store::{Store, StoredBlob, read_chunk};
 use crate::upstream::Plan;
@@ -101,6 +101,13 @@ impl Puller {
     ) -> Result<Blob, PullError> {
         let (target, key) = (self.resolve(call)?, digest.clone());
         call.start_header_clock();
+        // What a push under way has uploaded.
+        if let Target::Local(local) = &target
+            && let Some(own) = call.asked.own_repository(local).cloned()
+            && let Some(blob) = Box::pin(self.pushed_blob(call, &own, digest, intent)).await?
+        {
+            return Ok(blob);
+        }
         if let (Target::Local(repository), Some(_)) = (&target, self.bucket()) {
             let found = Box::pin(self.pushed_blob(call, repository, digest, intent)).await?;
             return found.ok_or_else(|| not_in(repository, digest));
@@ -121,6 +128,11 @@ impl Puller {
         match (found, target) {
             (Some((stored, outcome)), target) => {
                 match (outcome, target) {
+                    (Outcome::Hit, Target::Remote(remote))
+                        if self.is_only_a_manifest(&remote.name, digest, &stored) =>
+                    {
+                        Box::pin(self.confirm_as_blob(call, &remote, digest)).await?
+                    }
                     (Outcome::Hit, Target::Remote(remote)) => {
                         self.prefetch_layers_after(&remote.name, digest, &call.via, intent)
                     }
@@ -141,6 +153,31 @@ impl Puller {
                 })?;
                 Box::pin(self.missing_blob(call, &remote, digest, intent)).await
             }
+        }
+    }
+
+    /// Manifests and blobs are stored together, but a registry serves each only under its own path.
+    fn is_only_a_manifest(&self, name: &RemoteName, digest: &Digest, stored: &StoredBlob) -> bool {
+        stored.size <= MAX_MANIFEST_BYTES as u64
+            && self
+                .store
+                .kept()
+                .holder(name, digest)
+                .map_or(stored.is_manifest(), |it| !it.blobs.contains(digest))
+            && self.described_size(name, digest).is_none()
+    }
+
+    /// A few registries do serve a manifest as a blob too.
+    async fn confirm_as_blob(
+        self: &Arc<Self>,
+        call: &mut Call,
+        remote: &Remote,
+        digest: &Digest,
+    ) -> Result<(), PullError> {
+        let may_ask = !self.policy.offline && !self.is_kept(&remote.name, digest);
+        match may_ask && self.blob_size(call, remote, digest).await?.is_some() {
+            true => Ok(()),
+            false => Err(PullError::Unknown(format!("{digest} is a manifest; ask for it under manifests/"))),
         }
     }
 

@@ -20,18 +20,27 @@ const TAG_LIST_MEMORY_BYTES: u64 = 16 << 20;
 
 type TagList = Arc<[Tag]>;
 
+/// A list whose first page has been served.
+#[derive(Clone)]
+struct Paged {
+    made: Instant,
+    tags: TagList,
+    /// For the later pages.
+    outcome: Outcome,
+}
+
 #[derive(Clone)]
 struct BySize;
 
-impl Weighter<FlightKey<()>, (Instant, TagList)> for BySize {
-    fn weight(&self, _: &FlightKey<()>, (_, tags): &(Instant, TagList)) -> u64 {
+impl Weighter<FlightKey<()>, Paged> for BySize {
+    fn weight(&self, _: &FlightKey<()>, Paged { tags, .. }: &Paged) -> u64 {
         tags.iter().map(|tag| tag.as_str().len() as u64 + 48).sum::<u64>() + 1024
     }
 }
 
 pub struct TagLists {
     fetches: Flights<(), (TagList, Route)>,
-    being_paged: Cache<FlightKey<()>, (Instant, TagList), BySize>,
+    being_paged: Cache<FlightKey<()>, Paged, BySize>,
 }
 
 impl Default for TagLists {
@@ -74,13 +83,14 @@ impl Puller {
         }
         self.admit(&name)?;
         call.start_header_clock();
+        let offline = || Plan { routes: Vec::new(), via: call.via.clone() };
+        let list_key = FlightKey::new(&name, &self.plan(&name, &call.via).unwrap_or_else(|_| offline()), ());
         if is_next_page
-            && let Ok(plan) = self.plan(&name, &call.via)
-            && let Some((when, tags)) = self.tag_lists.being_paged.get(&FlightKey::new(&name, &plan, ()))
-            && when.elapsed() < PAGING_TIME
+            && let Some(list) = self.tag_lists.being_paged.get(&list_key)
+            && list.made.elapsed() < PAGING_TIME
         {
-            call.trace.outcome = Some(Outcome::Hit);
-            return Ok(tags);
+            call.trace.outcome = Some(list.outcome);
+            return Ok(list.tags);
         }
         let (rewritten, key, puller) = (self.resolver.get().rewritten(&name)?, name.clone(), self.clone());
         let held = self
@@ -109,7 +119,11 @@ impl Puller {
         }
         (call.trace.outcome, call.trace.trouble) =
             (Some(outcome), (outcome == Outcome::Stale).then(|| error.to_string()));
-        Ok(held.into())
+        let tags = TagList::from(held);
+        self.tag_lists
+            .being_paged
+            .insert(list_key, Paged { made: Instant::now(), tags: tags.clone(), outcome });
+        Ok(tags)
     }
 
     async fn upstream_tags(
@@ -142,7 +156,10 @@ impl Puller {
         let list = |visit: Visit| async move { visit.tags().await };
         let found = self.upstreams.list(&plan, Need::Miss, &Subject::tags(), list).await?;
         let tags = TagList::from(merged(&found.entries, &self.store.kept().tags(&name)));
-        self.tag_lists.being_paged.insert(FlightKey::new(&name, &plan, ()), (Instant::now(), tags.clone()));
+        self.tag_lists.being_paged.insert(
+            FlightKey::new(&name, &plan, ()),
+            Paged { made: Instant::now(), tags: tags.clone(), outcome: Outcome::Hit },
+        );
         Ok((tags, found.route))
     }
 }

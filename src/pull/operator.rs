@@ -46,7 +46,7 @@ impl Puller {
             namespace: Some(name.registry.clone()),
             host: None,
         };
-        Call { asked, via: self.upstreams.loops.own_via(), trace: Default::default() }
+        Call::new(asked, self.upstreams.loops.own_via())
     }
 
     /// With the reason, if it is a held copy that the upstream did not confirm.

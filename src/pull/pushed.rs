@@ -71,7 +71,7 @@ impl Puller {
         }
     }
 
-    pub(super) async fn pushed_manifest(
+    pub async fn pushed_manifest(
         &self,
         repository: &Repository,
         reference: &Reference,

@@ -15,13 +15,15 @@ const MAX_MANIFESTS_PER_REPOSITORY: usize = 32;
 const MAX_BLOBS: usize = 4096;
 /// Long enough for the layers of one push.
 const DENIAL_MEMORY: Duration = Duration::from_secs(30);
+/// Long enough for a refused push to be tried again. After it, HEAD agrees with GET once more.
+const WITHDRAWAL_MEMORY: Duration = Duration::from_secs(300);
 
 type Served = Arc<Mutex<VecDeque<(Digest, Instant)>>>;
 
 pub struct Recent {
     served: Cache<RemoteName, Served>,
     /// Content that a push relied on and that could not be had.
-    withdrawn: Cache<(RemoteName, Digest), ()>,
+    withdrawn: Cache<(RemoteName, Digest), Instant>,
     /// Blobs that a HEAD found upstream, and that a push may therefore leave out.
     reported: Cache<(RemoteName, Digest), ()>,
     /// Repositories that the upstream denied to such a HEAD, as Docker Hub does for names that it does not know.
@@ -82,10 +84,12 @@ impl Recent {
     }
 
     pub fn withdraw(&self, name: &RemoteName, digest: &Digest) {
-        self.withdrawn.insert((name.clone(), digest.clone()), ());
+        self.withdrawn.insert((name.clone(), digest.clone()), Instant::now());
     }
 
     pub fn is_withdrawn(&self, name: &RemoteName, digest: &Digest) -> bool {
-        self.withdrawn.contains_key(&(name.clone(), digest.clone()))
+        self.withdrawn
+            .get(&(name.clone(), digest.clone()))
+            .is_some_and(|when| when.elapsed() < WITHDRAWAL_MEMORY)
     }
 }

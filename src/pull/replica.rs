@@ -95,7 +95,9 @@ impl Puller {
                 return Ok(Some(blob));
             }
         }
-        match bucket.kept_size(digest).filter(|_| self.is_kept(name, digest)) {
+        let is_blob =
+            self.store.kept().holder(name, digest).is_some_and(|image| image.blobs.contains(digest));
+        match bucket.kept_size(digest).filter(|_| is_blob && self.permits(name)) {
             None => Ok(None),
             size if intent.is_head => Ok(Some(Blob { size, source: BlobSource::Elsewhere })),
             _ => self.blob_in_bucket(bucket, call, name, digest, intent).await.map(Some),

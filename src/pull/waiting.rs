@@ -13,7 +13,7 @@ const MAX_HEADER_WAIT: Duration = Duration::from_secs(25);
 impl Call {
     /// Limits all the waits of a client's read together. Commands, peers and pushes have no such limit.
     pub(super) fn start_header_clock(&mut self) {
-        self.trace.headers_due.get_or_insert_with(|| Instant::now() + MAX_HEADER_WAIT);
+        self.headers_due.get_or_insert_with(|| Instant::now() + MAX_HEADER_WAIT);
     }
 }
 
@@ -30,7 +30,7 @@ impl Puller {
     }
 
     pub(super) fn wait_limit(&self, call: &Call) -> Duration {
-        let left = call.trace.headers_due.map(|due| due.saturating_duration_since(Instant::now()));
+        let left = call.headers_due.map(|due| due.saturating_duration_since(Instant::now()));
         // Whole seconds, for the message.
         let left = left.map(|left| Duration::from_secs(left.as_secs_f64().round() as u64));
         self.upstreams.client_patience().min(left.unwrap_or(Duration::MAX))

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::{PushError, Pusher};
-use crate::oci::{Digest, Manifest, ManifestError, Name, Part, RemoteName, Repository};
+use crate::oci::{Digest, Manifest, ManifestError, Name, Part, Reference, RemoteName, Repository};
 use crate::pull::{Call, Intent};
 use crate::resolve::{Asked, Remote, Target};
 use crate::store::Store;
@@ -26,11 +26,7 @@ impl Pusher {
         digest: &Digest,
         from: Name,
     ) -> Result<bool, PushError> {
-        let mut source = Call {
-            asked: Asked { name: from, ..call.asked.clone() },
-            via: call.via.clone(),
-            trace: Default::default(),
-        };
+        let mut source = Call::new(Asked { name: from, ..call.asked.clone() }, call.via.clone());
         let local = match self.puller.resolve(&mut source) {
             Ok(Target::Local(repository)) => Some(repository),
             Ok(Target::Remote(remote)) => remote.local,
@@ -77,11 +73,19 @@ impl Pusher {
         repository: &Repository,
         manifest: &Arc<Manifest>,
     ) -> Result<Vec<Arc<Manifest>>, PushError> {
-        let Some(upstream) = upstream else { return Ok(Vec::new()) };
+        let stand_in = match self.puller.resolve(call)? {
+            Target::Local(local) if local != *repository => Some(local),
+            _ => None,
+        };
+        call.trace.target = Some(Target::Local(repository.clone()));
+        if upstream.is_none() && stand_in.is_none() {
+            return Ok(Vec::new());
+        }
         let mut adoption = Adoption {
             pusher: self,
             call,
             upstream,
+            stand_in,
             repository,
             children: Vec::new(),
             missing: HashSet::new(),
@@ -99,7 +103,9 @@ impl Pusher {
 struct Adoption<'a> {
     pusher: &'a Pusher,
     call: &'a mut Call,
-    upstream: &'a Remote,
+    upstream: Option<&'a Remote>,
+    /// The pushed repository that has answered this name's HEADs, as `app` does for `localhost/app`.
+    stand_in: Option<Repository>,
     repository: &'a Repository,
     children: Vec<Arc<Manifest>>,
     missing: HashSet<Digest>,
@@ -143,16 +149,23 @@ impl Adoption<'_> {
     }
 
     async fn adopt_child(&mut self, digest: &Digest, depth: usize) -> Result<bool, PushError> {
-        let (puller, name) = (&self.pusher.puller, &self.upstream.name);
+        let (puller, name) = (&self.pusher.puller, self.upstream.map(|upstream| &upstream.name));
         if self.children.iter().any(|child| child.digest == *digest) {
             return Ok(true);
         }
-        // A HEAD that finds it also caches it.
-        let Some(child) = puller.held_manifest(name, digest).await else { return Ok(false) };
+        let child = match (&self.stand_in, name) {
+            (Some(stand_in), _) => {
+                puller.pushed_manifest(stand_in, &Reference::Digest(digest.clone())).await.unwrap_or_default()
+            }
+            // A HEAD that finds it also caches it.
+            (None, Some(name)) => puller.held_manifest(name, digest).await,
+            (None, None) => None,
+        };
+        let Some(child) = child else { return Ok(false) };
         match Box::pin(self.gather(&child, depth + 1)).await {
             Ok(()) => self.children.push(child),
             Err(PushError::Missing(_)) => {
-                puller.withdraw(name, digest);
+                name.into_iter().for_each(|name| puller.withdraw(name, digest));
                 return Ok(false);
             }
             Err(error) => return Err(error),
@@ -162,24 +175,29 @@ impl Adoption<'_> {
 
     /// `is_in_child` says that a HEAD for the manifest around it has vouched for it.
     async fn adopt_blob(&mut self, part: &Part, is_in_child: bool) -> Result<bool, PushError> {
-        let (pusher, name, digest) = (self.pusher, &self.upstream.name, &part.digest);
-        if pusher.adopt_held_blob(self.repository, digest, None, Some(name.clone())).await? {
+        let (pusher, digest) = (self.pusher, &part.digest);
+        let name = self.upstream.map(|upstream| upstream.name.clone());
+        if pusher.adopt_held_blob(self.repository, digest, self.stand_in.clone(), name).await? {
             return Ok(true);
         }
         // Where no HEAD can have found it, the client has simply left it out.
-        if !(is_in_child || pusher.puller.may_have_vouched_for(self.upstream, digest)) {
-            return Ok(false);
-        }
-        let is_downloaded = !self.is_upstream_down && self.download(part).await?;
+        let was_found =
+            |upstream: &&Remote| is_in_child || pusher.puller.may_have_vouched_for(upstream, digest);
+        let Some(Remote { name, .. }) = self.upstream.filter(was_found) else { return Ok(false) };
+        let is_downloaded = !self.is_upstream_down && self.download(name, part).await?;
         if !is_downloaded && !part.foreign {
             pusher.puller.withdraw(name, digest);
         }
         Ok(is_downloaded)
     }
 
-    async fn download(&mut self, Part { digest, foreign, .. }: &Part) -> Result<bool, PushError> {
+    async fn download(
+        &mut self,
+        name: &RemoteName,
+        Part { digest, foreign, .. }: &Part,
+    ) -> Result<bool, PushError> {
         let (repository, intent) = (self.repository, Intent { is_partial: true, ..Intent::WHOLE });
-        let blob = match self.pusher.puller.fetch_blob(self.call, &self.upstream.name, digest, intent).await {
+        let blob = match self.pusher.puller.fetch_blob(self.call, name, digest, intent).await {
             Ok(blob) => blob,
             Err(error) => {
                 tracing::warn!(%repository, %digest, %error, "cannot fetch a blob that a push left out");

@@ -30,6 +30,11 @@ impl StoredBlob {
         self.record.repositories.contains(&name.to_string())
     }
 
+    /// Whether it was fetched as a manifest.
+    pub fn is_manifest(&self) -> bool {
+        self.record.media_type.is_some()
+    }
+
     /// Whether the supplier has shown that it has these bytes, so that its word about them counts.
     pub fn came_from(&self, supplier: &str) -> bool {
         self.record.suppliers.iter().any(|known| known == supplier)

@@ -32,8 +32,10 @@ impl Upstreams {
     {
         let (queue, skipped) = self.in_order(plan, need, subject);
         let mut failures: Vec<_> = skipped.into_iter().map(|failure| (failure, None)).collect();
+        // Boxed, since a request's state is large and every caller would carry it.
+        let operation = |visit: &Visit| Box::pin(operation(visit.clone()));
         for (visit, condition) in queue {
-            match visit.watch(need, subject, operation(visit.clone())).await {
+            match visit.watch(need, subject, operation(&visit)).await {
                 Ok(value) => {
                     if plan.routes.first().is_some_and(|first| first.endpoint != visit.route.endpoint) {
                         visit.report_fallback(failures.iter().map(|(failure, _)| failure));
@@ -61,7 +63,7 @@ impl Upstreams {
                     Cause::Throttled { until } if until <= give_up => sleep_until(until).await,
                     _ => break,
                 }
-                match visit.watch(need, subject, operation(visit.clone())).await {
+                match visit.watch(need, subject, operation(visit)).await {
                     Ok(value) => return Ok((value, visit.route.clone())),
                     Err(again) => *failure = again,
                 }

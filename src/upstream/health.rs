@@ -175,11 +175,10 @@ impl Visit {
         &self,
         need: Need,
         subject: &Subject,
-        operation: impl Future<Output = Result<T, Failure>>,
+        mut operation: impl Future<Output = Result<T, Failure>> + Unpin,
     ) -> Result<T, Failure> {
         let (began, scope) = (Instant::now(), Scope::new(&self.route, subject.clone()));
         let _counted = self.health.begin_operation();
-        let mut operation = Box::pin(operation);
         let result = tokio::select! {
             result = &mut operation => result,
             () = self.watch_for_silence(need, &scope, began) => operation.await,

@@ -21,8 +21,8 @@ use crate::resolve::Route;
 
 /// Room for a few hundred thousand tags.
 const MAX_TAG_LIST_BYTES: usize = 16 << 20;
-/// A short entry takes many times its length once it is parsed.
-const MAX_ENTRIES: usize = 300_000;
+/// A tag takes many times its length once it is parsed.
+const MAX_TAGS: usize = 300_000;
 const MAX_PAGES: usize = 5000;
 
 /// One endpoint's list.
@@ -131,7 +131,10 @@ impl Visit {
             reply::read_document(&mut response, &mut pages, self).await?;
             let nonsense = |why: &str| Failure::at(response.url(), Cause::Nonsense, why);
             let Some(link) = reply::lines(response.headers(), LINK).find_map(next_link) else {
-                return Ok(Listing { entries: parse_pages(pages.as_slice()).map_err(nonsense)?, is_stale });
+                return Ok(Listing {
+                    entries: parse_pages(pages.as_slice(), accept != INDEX).map_err(nonsense)?,
+                    is_stale,
+                });
             };
             let mut url = response.url().join(link).map_err(|_| nonsense("its Link is not a URL"))?;
             // Behind a proxy a registry may not know its own scheme or host; only the path and query count.
@@ -149,14 +152,14 @@ impl Visit {
                 return Err(nonsense("its pages never end"));
             }
             let request = Request { headers: headers.clone(), ..Request::get(url) };
-            response = self.within_rate_limit(Kind::List, self.ask_url(request)).await?;
+            response = self.within_rate_limit(Kind::List, Box::pin(self.ask_url(request))).await?;
         }
     }
 }
 
 /// JSON documents, one after another.
-fn parse_pages<P: DeserializeOwned>(bytes: &[u8]) -> Result<Vec<P>, &'static str> {
-    if bytes.iter().filter(|&&byte| byte == b',').count() > MAX_ENTRIES {
+fn parse_pages<P: DeserializeOwned>(bytes: &[u8], is_tags: bool) -> Result<Vec<P>, &'static str> {
+    if is_tags && bytes.iter().filter(|&&byte| byte == b',').count() > MAX_TAGS {
         return Err("the list has too many entries");
     }
     let pages = serde_json::Deserializer::from_slice(bytes).into_iter().collect::<Result<Vec<P>, _>>();

@@ -1,4 +1,5 @@
-//! `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY` and `NO_PROXY`, decided for each hop.
+//! `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY`, decided for each hop. `ALL_PROXY` is ignored, as Docker and
+//! containerd ignore it.
 //!
 //! reqwest has its own reading of them, but it ignores ports and does not say what it chose, which
 //! the address guard must know.
@@ -23,14 +24,8 @@ pub struct Proxies {
 impl Proxies {
     pub fn from_env() -> Result<Self> {
         let exempt = variable("NO_PROXY").unwrap_or_default();
-        // Docker and containerd ignore this one, so a value meant for another program stops nothing.
-        let all = proxy("ALL_PROXY").inspect_err(|error| tracing::warn!("{error}; it is ignored"));
-        let all = all.unwrap_or_default();
-        let proxies = Self {
-            https: proxy("HTTPS_PROXY")?.or(all.clone()),
-            http: proxy("HTTP_PROXY")?.or(all),
-            exempt: NoProxy::new(&exempt),
-        };
+        let proxies =
+            Self { https: proxy("HTTPS_PROXY")?, http: proxy("HTTP_PROXY")?, exempt: NoProxy::new(&exempt) };
         for (scheme, proxy) in [("https", &proxies.https), ("http", &proxies.http)] {
             if let Some(proxy) = proxy {
                 let proxy = label(proxy);

@@ -65,7 +65,7 @@ impl Visit {
     pub(super) async fn within_rate_limit(
         &self,
         kind: Kind,
-        request: impl Future<Output = Result<Response, Failure>>,
+        request: impl Future<Output = Result<Response, Failure>> + Unpin,
     ) -> Result<Response, Failure> {
         let (scope, sent) = (Scope::new(&self.route, Subject::any(kind)), Instant::now());
         if let Some(until) = self.health.rate_limits.lock().admit(&scope, sent) {

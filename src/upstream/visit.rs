@@ -44,8 +44,8 @@ impl Visit {
             if matches!(kind, Kind::ManifestHead | Kind::BlobHead) { Method::HEAD } else { Method::GET };
         let text = format!("{}/{}/{resource}", self.route.endpoint, self.route.repository);
         let url: Url = text.parse().map_err(|error| Failure::new(Cause::NotFound, text, error))?;
-        self.within_rate_limit(kind, self.ask_with_namespace(Request { method, url, headers, body: None }))
-            .await
+        let request = Request { method, url, headers, body: None };
+        self.within_rate_limit(kind, Box::pin(self.ask_with_namespace(request))).await
     }
 
     async fn ask_with_namespace(&self, request: Request) -> Result<Response, Failure> {

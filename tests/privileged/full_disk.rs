@@ -279,6 +279,8 @@ fn a_store_on_a_read_only_mount_is_served_and_read_by_commands() {
     site.gate.repo(MINE).pull("v1", &mine);
     assert_eq!(launch.image_names(), ["docker.io/team/app:v1"]);
     launch.run("verify");
+    let doctor = launch.cli("doctor --offline --node-root .").output().unwrap();
+    testkit::assert_mentions(&String::from_utf8_lossy(&doctor.stdout), &["serve it with --read-only"]);
     launch.run("export team/app:v1 team/app:v2 -o out.tar");
     assert!(!site.gate.log().contains("WARN"));
 

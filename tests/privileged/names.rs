@@ -219,7 +219,7 @@ fn a_server_shares_answers_among_connections_and_follows_the_hosts_file() {
 fn the_guard_refuses_an_inside_address_however_dns_gives_it() {
     let (machine, inside, proxy) = (Machine::start(), FakeRegistry::start(), FakeRegistry::start());
     let socks = format!("socks5://{}", proxy.host());
-    for variable in [None, Some(("HTTPS_PROXY", &*proxy.url(""))), Some(("ALL_PROXY", &*socks))] {
+    for variable in [None, Some(("HTTPS_PROXY", &*proxy.url(""))), Some(("HTTPS_PROXY", &*socks))] {
         for case in [
             case("r.test", "r.test 127.0.0.1", ""),
             case("r.test", "r.test ::ffff:127.0.0.1", ""),

@@ -7,9 +7,9 @@ use rustix::fs::Access;
 
 use crate::config::Size;
 use crate::diagnosis::Check;
-use crate::store::{Inodes, Limits, advice_on_directory, disk_space};
+use crate::store::{Inodes, Limits, Store, advice_on_directory, disk_space};
 
-pub fn examine(directory: &Path, limits: Limits) -> Vec<Check> {
+pub fn examine(directory: &Path, limits: Limits, is_offline: bool) -> Vec<Check> {
     // `serve` would create what is missing, under the nearest directory that exists.
     let existing = directory.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
     let writable = match existing.is_dir() {
@@ -18,6 +18,14 @@ pub fn examine(directory: &Path, limits: Limits) -> Vec<Check> {
     };
     let access = match writable {
         Ok(()) => Check::ok("access", format!("this user can write to {}", existing.display())),
+        Err(error) if is_offline && Store::exists(directory) => {
+            let detail = format!("cannot write to {}: {error}", existing.display());
+            return vec![Check::warning(
+                "access",
+                detail,
+                "serve it with --read-only; nothing can be imported",
+            )];
+        }
         Err(error) => {
             let detail = format!("cannot write to {}: {error}", existing.display());
             Check::failed("access", detail, advice_on_directory(directory, &error))

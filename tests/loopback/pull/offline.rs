@@ -2,7 +2,7 @@
 
 use testkit::Image;
 
-use crate::site::{MINE, Site, hub};
+use crate::site::{APP, MINE, Site, hub};
 use crate::yaml;
 
 #[test]
@@ -46,4 +46,29 @@ fn only_offline_finds_a_pushed_image_under_its_host_its_name_or_its_rewritten_na
     for (_, asked_as) in loaded {
         hub(&site.gate, asked_as).pull("v1", &Image::small(asked_as));
     }
+}
+
+#[test]
+fn a_manifest_is_not_served_as_a_blob_unless_it_is_one_too() {
+    let mut site = Site::start().warmed();
+    let manifest = site.image.manifest.clone();
+    let assert_no_blob = |site: &Site| {
+        for repo in [site.app(), site.gate.repo(APP)] {
+            repo.head_blob(&manifest).has_status(404);
+            repo.blob(&manifest).has_error(404, "BLOB_UNKNOWN");
+        }
+    };
+    assert_no_blob(&site);
+
+    // An artifact may hold a manifest as one of its files.
+    let archive = Image::of_layers("archive", vec![manifest.clone()]);
+    site.upstream.add_image("team/archive", "v1", &archive);
+    hub(&site.gate, "team/archive").pull("v1", &archive);
+    site.gate.launch().run(&format!("pin {APP}:v1"));
+    assert_no_blob(&site);
+
+    site.gate.stop();
+    site.gate.restart_with(|launch| launch.arg("--offline"));
+    assert_no_blob(&site);
+    hub(&site.gate, "team/archive").pull("v1", &archive);
 }

@@ -2,7 +2,7 @@
 
 use std::net::TcpListener;
 
-use testkit::{Client, Image, ReservedPort};
+use testkit::{Client, Image, Index, ReservedPort};
 
 use crate::site::{APP, MINE, Site, hub, pullgate};
 use crate::yaml;
@@ -125,4 +125,30 @@ fn two_pullgates_that_mirror_each_other_do_not_go_round() {
     }
     gates[1].stop();
     assert!(gates[1].log().matches("method=").count() <= 10);
+}
+
+#[test]
+fn a_push_under_one_of_our_names_makes_its_own_repository_whatever_was_pushed_before() {
+    for flags in [&[][..], &["--local", "app"]] {
+        let gate = pullgate().args(flags).start();
+        let (first, app, prefixed) =
+            (Index::seeded("first", &["amd64"]), gate.repo("app"), gate.repo("localhost/app"));
+        app.push_by_digest(&first.images[0]);
+        app.put_manifest("v1", &first.manifest).has_status(201);
+        prefixed.pull_index("v1", &first);
+        prefixed.delete_manifest("v1").is_error(404);
+
+        // The client skips the platform that a HEAD finds, and checks what it has uploaded.
+        let added = Image::small("added");
+        prefixed.head_manifest(&first.images[0].manifest.digest).has_status(200);
+        prefixed.push_blobs(&added);
+        prefixed.head_blob(&added.config).describes(&added.config);
+        let second = Index::new([("arm64", first.images[0].clone())]);
+        prefixed.put_manifest("v1", &second.manifest).has_status(201);
+        prefixed.put_manifest("v2", &added.manifest).has_status(201);
+
+        prefixed.pull_index("v1", &second);
+        app.pull_index("v1", &first);
+        app.manifest("v2").is_error(404);
+    }
 }

@@ -1,4 +1,4 @@
-//! SOCKS proxies, and `ALL_PROXY`.
+//! SOCKS proxies.
 
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
@@ -68,7 +68,8 @@ fn negotiate(mut client: &TcpStream) -> io::Result<String> {
 fn the_proxy_gets_the_login_and_a_name_that_only_it_can_resolve() {
     let (ca, image) = (TestCa::generate(), Image::small("app"));
     let upstream = registry_with(&image).with_tls(&ca.issue(&["mirror.test"]), None);
-    for (variable, scheme) in [("HTTPS_PROXY", "socks5"), ("https_proxy", "socks5h"), ("ALL_PROXY", "socks")]
+    for (variable, scheme) in
+        [("HTTPS_PROXY", "socks5"), ("https_proxy", "socks5h"), ("HTTPS_PROXY", "socks")]
     {
         let proxy = Socks::to(&upstream);
         let launch = pullgate()
@@ -92,32 +93,17 @@ fn the_proxy_gets_the_login_and_a_name_that_only_it_can_resolve() {
 }
 
 #[test]
-fn all_proxy_gives_way_to_a_scheme_s_own_variable_and_to_no_proxy() {
-    let (image, http) = (Image::small("app"), registry_with(&Image::small("app")));
-    for (variable, value, is_used) in [
-        ("HTTPS_PROXY", http.url(""), true),
-        ("HTTP_PROXY", http.url(""), false),
-        ("NO_PROXY", "127.0.0.1".into(), false),
-    ] {
-        let upstream = registry_with(&image);
-        let proxy = Socks::to(&upstream);
-        let launch = pullgate().registries(yaml::hub_at(&[&upstream])).env(variable, value);
-        let gate = launch.env("all_proxy", format!("socks5://u:p@{}", proxy.addr)).start();
-        hub(&gate, APP).pull("v1", &image);
-        assert_eq!(proxy.asked(), Vec::from_iter(is_used.then(|| format!("u:p@{}", upstream.host()))));
-        assert!(upstream.requests("").iter().all(|request| request.header("proxy-authorization").is_none()));
-    }
+fn all_proxy_is_ignored_as_containerd_ignores_it() {
+    let proxy = Socks::to(&FakeRegistry::start());
+    let url = format!("socks5://{}", proxy.addr);
+    Site::launched(Image::small("app"), |launch, _| launch.env("ALL_PROXY", url)).pull();
+    assert!(proxy.asked().is_empty());
 }
 
 #[test]
-fn an_unknown_scheme_stops_the_start_unless_it_is_in_all_proxy() {
-    let url = "ftp://user:secret@127.0.0.1:1";
-    let refusal = pullgate().env("HTTPS_PROXY", url).refusal();
+fn an_unknown_scheme_stops_the_start() {
+    let refusal = pullgate().env("HTTPS_PROXY", "ftp://user:secret@127.0.0.1:1").refusal();
     assert!(refusal.contains("socks5://") && !refusal.contains("secret"), "{refusal}");
-
-    let site = Site::launched(Image::small("app"), |launch, _| launch.env("ALL_PROXY", url));
-    site.pull();
-    site.gate.wait_for_log(&["WARN", "ALL_PROXY", "ignored"]);
 }
 
 #[test]
@@ -126,7 +112,7 @@ fn the_guard_judges_the_target_and_not_the_proxy() {
     let upstream = registry_with(&image).with_tls(&ca.issue(&["public.test"]), None);
     let proxy = Socks::to(&upstream);
     let launch = pullgate().with_default_endpoint().env("SSL_CERT_FILE", ca.cert_file());
-    let gate = launch.env("ALL_PROXY", format!("socks5://{}", proxy.addr)).start();
+    let gate = launch.env("HTTPS_PROXY", format!("socks5://{}", proxy.addr)).start();
     gate.repo(APP).ns("public.test").pull("v1", &image);
     let inside = FakeRegistry::start_on([127, 0, 0, 2]);
     gate.repo(APP).ns(inside.host()).manifest("v1").has_error(403, "DENIED");
