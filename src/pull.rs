@@ -180,6 +180,11 @@ impl Puller {
         Ok(target)
     }
 
+    /// The pushed repository that answers for what `repository` lacks.
+    pub fn fallback_for(&self, asked: &Asked, repository: &Repository) -> Option<Repository> {
+        self.resolver.get().unprefixed(asked, self).filter(|other| other != repository)
+    }
+
     /// A pushed repository that this name could be mistaken for.
     pub fn pushed_namesake(&self, name: &RemoteName) -> Option<Repository> {
         self.pushed_stand_ins(name).into_iter().next()

@@ -165,6 +165,13 @@ impl Resolver {
         self.choose(asked, facts, &|name| self.is_always_local(name))
     }
 
+    /// `app` for `localhost/app`. It answers for what the longer name lacks, because a client skips pushing that.
+    pub fn unprefixed(&self, asked: &Asked, facts: &impl Facts) -> Option<Repository> {
+        let Name::Hosted { host, rest, .. } = &asked.name else { return None };
+        let is_ours = self.is_our_name(&host.clone().canonical(), asked, facts);
+        (is_ours && facts.is_pushed(rest)).then(|| rest.clone())
+    }
+
     fn is_always_local(&self, repository: &Repository) -> bool {
         self.local.iter().any(|pattern| pattern.matches(repository))
     }

@@ -109,8 +109,10 @@ impl Puller {
             return Ok(blob);
         }
         if let (Target::Local(repository), Some(_)) = (&target, self.bucket()) {
-            let found = Box::pin(self.pushed_blob(call, repository, digest, intent)).await?;
-            return found.ok_or_else(|| not_in(repository, digest));
+            return match Box::pin(self.pushed_blob(call, repository, digest, intent)).await? {
+                Some(blob) => Ok(blob),
+                None => Box::pin(self.fallback_blob(call, repository, digest, intent)).await,
+            };
         }
         let admitted = match &target {
             Target::Remote(remote) => self.admit(&remote.name),
@@ -142,7 +144,9 @@ impl Puller {
                 call.trace.outcome = Some(outcome);
                 Ok(stored.into())
             }
-            (None, Target::Local(repository)) => Err(not_in(&repository, digest)),
+            (None, Target::Local(repository)) => {
+                Box::pin(self.fallback_blob(call, &repository, digest, intent)).await
+            }
             (None, Target::Remote(remote)) => {
                 if let Some(blob) = Box::pin(self.blob_in_journal(call, &remote, digest, intent)).await? {
                     return Ok(blob);
@@ -154,6 +158,20 @@ impl Puller {
                 Box::pin(self.missing_blob(call, &remote, digest, intent)).await
             }
         }
+    }
+
+    async fn fallback_blob(
+        self: &Arc<Self>,
+        call: &mut Call,
+        repository: &Repository,
+        digest: &Digest,
+        intent: Intent,
+    ) -> Result<Blob, PullError> {
+        let found = match self.fallback_for(&call.asked, repository) {
+            Some(other) => self.pushed_blob(call, &other, digest, intent).await?,
+            None => None,
+        };
+        found.ok_or_else(|| not_in(repository, digest))
     }
 
     /// Manifests and blobs are stored together, but a registry serves each only under its own path.

@@ -155,6 +155,13 @@ impl Puller {
     async fn fetch_tags(self: Arc<Self>, plan: Plan, name: RemoteName) -> Result<(TagList, Route), Failures> {
         let list = |visit: Visit| async move { visit.tags().await };
         let found = self.upstreams.list(&plan, Need::Miss, &Subject::tags(), list).await?;
+        // The cached tags may be from the endpoint that is down.
+        if found.entries.is_empty() && found.failures.is_outage() {
+            let key = name.clone();
+            if self.store.run(move |store| store.has_held_tags(&key)).await {
+                return Err(found.failures);
+            }
+        }
         let tags = TagList::from(merged(&found.entries, &self.store.kept().tags(&name)));
         self.tag_lists.being_paged.insert(
             FlightKey::new(&name, &plan, ()),

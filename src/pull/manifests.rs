@@ -75,7 +75,10 @@ impl Puller {
             Target::Local(repository) => {
                 let unknown =
                     PullError::Unknown(format!("{reference} is not in the local repository {repository}"));
-                let manifest = self.pushed_manifest(&repository, &reference).await?;
+                let mut manifest = self.pushed_manifest(&repository, &reference).await?;
+                if let (None, Some(other)) = (&manifest, self.fallback_for(&call.asked, &repository)) {
+                    manifest = self.pushed_manifest(&other, &reference).await?;
+                }
                 call.trace.outcome = Some(Outcome::Local);
                 return manifest.ok_or(unknown);
             }

@@ -30,6 +30,7 @@ const BUCKET_INTERVAL: Duration = Duration::from_secs(60);
 const BUCKET_DELAY: Duration = Duration::from_secs(2);
 const MAX_REVIEWS: usize = 256;
 const MAX_CONCURRENT_FETCHES: usize = 8;
+const MIN_BACKOFF: Duration = Duration::from_secs(1);
 const MAX_TURN: Duration = Duration::from_secs(1);
 /// More than any real image has, with all its platforms.
 const MAX_PARTS: usize = 512;
@@ -50,8 +51,8 @@ pub struct SkippedParts {
     reviewed: Cache<(RemoteName, Digest), Instant>,
     /// For content that arrives only after the manifest, as when a client pulls two images at once.
     mentions: Cache<Digest, Arc<Mutex<Vec<Mention>>>>,
-    /// What the upstream would not give for a repository, so that it is not asked at every pull.
-    refused: Cache<(RemoteName, Digest), Instant>,
+    /// For a part that the upstream refuses or the disk does not save: when it was last asked for, and the wait.
+    backoff: Cache<(RemoteName, Digest), (Instant, Duration)>,
     asked_bucket: Cache<(RemoteName, Digest), Instant>,
     /// Parts for which a task is already waiting on a download.
     awaited: DashSet<(RemoteName, Digest)>,
@@ -65,7 +66,7 @@ impl Default for SkippedParts {
         Self {
             reviewed: Cache::new(1024),
             mentions: Cache::new(4096),
-            refused: Cache::new(1024),
+            backoff: Cache::new(4096),
             tasks: Arc::new(Semaphore::new(MAX_REVIEWS)),
             asked_bucket: Cache::new(4096),
             awaited: DashSet::new(),
@@ -142,9 +143,7 @@ impl Puller {
                 match result {
                     Ok(Some(child)) => mentions.extend(mentions_in(&child, &mention.name, &mention.via)),
                     Ok(None) => {}
-                    Err(error) if error.is_absence() => {
-                        self.skipped.refused.insert((mention.name, mention.part.digest), Instant::now())
-                    }
+                    Err(error) if error.is_absence() => {}
                     Err(_) => failed.push(mention),
                 }
             }
@@ -156,9 +155,6 @@ impl Puller {
     async fn link_if_stored(self: &Arc<Self>, mention: &Mention) -> Result<Option<Arc<Manifest>>, PullError> {
         let Mention { name, part: Part { digest, is_manifest, .. }, .. } = mention;
         let key = (name.clone(), digest.clone());
-        if self.skipped.refused.get(&key).is_some_and(|at| at.elapsed() < PULL_TIME) {
-            return Ok(None);
-        }
         if self.fills.is_running(digest) {
             if !self.skipped.awaited.insert(key.clone()) {
                 return Ok(None);
@@ -167,24 +163,42 @@ impl Puller {
             self.skipped.awaited.remove(&key);
         }
         // Finding it counts as a use, so the parts of an image are evicted together.
+        let own = key.clone();
         let look = self.store.run(move |store| {
-            store.find(&key.1).map(|found| found.map(|blob| store.serves(&key.0, &key.1, &blob)))
+            store.find(&own.1).map(|found| found.map(|blob| store.serves(&own.0, &own.1, &blob)))
         });
         match look.await {
-            Ok(Some(true)) if *is_manifest => return Ok(self.held.manifest(name, digest).await),
+            Ok(Some(true)) => {
+                self.skipped.backoff.remove(&key);
+                return Ok(if *is_manifest { self.held.manifest(name, digest).await } else { None });
+            }
             Ok(Some(false)) => {}
             Ok(None) if self.is_in_bucket_for_others(name, digest).await => {}
             _ => return Ok(None),
         }
+        let backoff = self.skipped.backoff.get(&key);
+        match backoff.map(|(at, wait)| wait.saturating_sub(at.elapsed())) {
+            Some(left) if left > MIN_BACKOFF => return Ok(None),
+            Some(left) => sleep(left).await,
+            None => {}
+        }
+        // Set first, because this fetch links for other repositories, whose fetches would link for this one.
+        let wait = backoff.map_or(MIN_BACKOFF, |(_, wait)| (2 * wait).min(PULL_TIME));
+        self.skipped.backoff.insert(key.clone(), (Instant::now(), wait));
         let turn = self.skipped.fetches.acquire().await;
         let mut fetch = pin!(self.fetch_part(mention));
         // A long download must not hold up the confirmations behind it.
         let quick = timeout(MAX_TURN, &mut fetch).await;
         drop(turn);
-        match quick {
+        let result = match quick {
             Ok(result) => result,
             Err(_) => fetch.await,
+        };
+        // An outage has its own retries, and must not delay the link once it is over.
+        if result.as_ref().is_err_and(|error| !error.is_absence()) {
+            self.skipped.backoff.remove(&key);
         }
+        result
     }
 
     /// The client may have had the bytes from another replica.

@@ -75,7 +75,7 @@ impl Pusher {
     ) -> Result<Vec<Arc<Manifest>>, PushError> {
         let stand_in = match self.puller.resolve(call)? {
             Target::Local(local) if local != *repository => Some(local),
-            _ => None,
+            _ => self.puller.fallback_for(&call.asked, repository),
         };
         call.trace.target = Some(Target::Local(repository.clone()));
         if upstream.is_none() && stand_in.is_none() {

@@ -82,6 +82,9 @@ impl Upstreams {
         let (mut queue, mut skipped) = (Vec::new(), Vec::new());
         for visit in plan.routes.iter().map(|route| self.visit(route, &plan.via)) {
             match (visit.health.condition_for(&Scope::new(&visit.route, subject.clone())), need) {
+                (down @ Condition::Down(_), Need::Check) if visit.health.take_trial() => {
+                    queue.push((visit, down))
+                }
                 (Condition::Down(cause), Need::Check | Need::Probe) => skipped.push(visit.skipped(cause)),
                 (condition, Need::Probe) if condition == Condition::Suspect || visit.health.is_overdue() => {
                     skipped.push(visit.skipped(Cause::Silent))
@@ -95,10 +98,12 @@ impl Upstreams {
         if let Some((last, _)) = queue.last_mut() {
             (last.patience, last.is_last_resort) = (last.patience * 2, true);
         }
-        // Checks that nobody waits for must not pile up.
+        // Checks that nobody waits for must not pile up. One at a time has its full time, for a slow registry.
         for (visit, _) in queue.iter_mut().filter(|(_, it)| *it == Condition::Suspect && need == Need::Check)
         {
-            visit.patience = visit.patience.min(2 * CHECK_DEADLINE);
+            if !visit.health.begin_long_check(Scope::new(&visit.route, subject.clone()), visit.patience) {
+                visit.patience = visit.patience.min(2 * CHECK_DEADLINE);
+            }
         }
         (queue, skipped)
     }

@@ -51,6 +51,8 @@ pub struct Health {
     /// The values of `ns` that it answers with 400.
     pub refused_namespaces: Cache<Host, ()>,
     pub refuses_blob_head: AtomicBool,
+    /// When the check that has its full time, although its scope is suspect, runs out.
+    long_checks: Cache<Scope, Instant>,
 }
 
 #[derive(Default)]
@@ -63,6 +65,8 @@ struct State {
     is_diagnosing: bool,
     /// A task is waiting for it to come back.
     is_awaiting_recovery: bool,
+    /// One real check may be sent although it is down, since some registries fail every ping.
+    may_try: bool,
     /// How many operations are under way, and since when there have been any.
     operations: (usize, Option<Instant>),
     last_up: Option<Instant>,
@@ -94,6 +98,7 @@ impl Health {
             wants_basic: AtomicBool::new(false),
             refused_namespaces: Cache::new(16),
             refuses_blob_head: AtomicBool::new(false),
+            long_checks: Cache::new(256),
         }
     }
 
@@ -120,6 +125,19 @@ impl Health {
             None if is_suspect => Condition::Suspect,
             None => Condition::Up,
         }
+    }
+
+    /// False if another check of this scope is still within its `time`.
+    pub fn begin_long_check(&self, scope: Scope, time: Duration) -> bool {
+        let is_free = self.long_checks.get(&scope).is_none_or(|end| end <= Instant::now());
+        if is_free {
+            self.long_checks.insert(scope, Instant::now() + time);
+        }
+        is_free
+    }
+
+    pub fn take_trial(&self) -> bool {
+        std::mem::take(&mut self.state.lock().may_try)
     }
 
     /// Whether it has already left requests unanswered for as long as a probe would wait.
@@ -153,6 +171,7 @@ impl Health {
     }
 
     pub fn note_delivery(&self, scope: &Scope, sent: Instant) {
+        self.long_checks.remove(scope);
         let timeouts = &mut self.state.lock().timeouts;
         timeouts.record_success(scope, sent);
         // It may have been noted as slow while it ran.
@@ -210,7 +229,8 @@ impl Visit {
     async fn watch_for_silence(&self, need: Need, scope: &Scope, began: Instant) {
         let limit = if need == Need::Miss { SILENT_MISS } else { CHECK_DEADLINE - MARGIN };
         let limit = limit.min(self.upstreams.timeout * 9 / 10);
-        sleep(limit / 2).await;
+        // Early enough for the answer to come before the endpoint counts as overdue.
+        sleep((limit / 2).min(PROBE_DEADLINE * 2 / 3)).await;
         if !self.health.has_had_contact_since(began) {
             self.diagnose_after(Duration::ZERO);
         }
@@ -299,8 +319,13 @@ impl Visit {
             }
             // Short at first, since a ping that hangs delays the next.
             self.patience = self.upstreams.timeout.min(CHECK_DEADLINE + delay);
-            if self.ping().await {
-                self.mark_up();
+            let sent = Instant::now();
+            match self.ping().await {
+                true => self.mark_up(),
+                false => {
+                    let is_answered = self.health.has_had_contact_since(sent);
+                    self.health.state.lock().may_try = is_answered;
+                }
             }
             delay = (delay * 2).min(MAX_PING_INTERVAL);
         }

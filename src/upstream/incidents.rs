@@ -19,7 +19,7 @@ const MEMORY: Duration = Duration::from_secs(60);
 pub const REPOSITORIES_FOR_REGISTRY: usize = 3;
 
 /// Registries limit and serve these separately. Docker Hub counts only `ManifestGet`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
     ManifestHead,
     ManifestGet,
@@ -29,7 +29,7 @@ pub enum Kind {
 }
 
 /// What is asked of a repository.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Subject {
     pub(super) kind: Kind,
     reference: String,
@@ -63,7 +63,7 @@ impl Subject {
 }
 
 /// A subject in one repository of one of the registries that an endpoint serves.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Scope {
     registry: Option<Host>,
     repository: Repository,

@@ -7,7 +7,7 @@ use clap::CommandFactory;
 use super::{Flag, Section};
 
 const PREAMBLE: &str = "# Flags\n\n\
-    Generated from the code by `UPDATE_DOCS=1 cargo test --lib reference`. Every flag also has a\n\
+    Generated from the code by `UPDATE_DOCS=1 cargo test --lib reference`. Most flags also have a\n\
     [variable](configuration.md#flags-and-variables).\n";
 
 fn code(text: &str) -> String {

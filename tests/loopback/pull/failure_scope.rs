@@ -125,3 +125,40 @@ fn an_endpoint_is_down_once_it_fails_a_ping_too() {
     site.upstream.behave();
     wait_until("the endpoint to be back", || site.pull_tag().header("cache-status").ends_with("revalidated"));
 }
+
+#[test]
+fn a_slow_registrys_tag_moves_although_its_checks_keep_timing_out() {
+    let site = Site::with_flags(NEVER_GIVE_UP).warmed();
+    let moved = Image::small("moved");
+    site.upstream.on("HEAD /manifests/", |_, reply| {
+        // Longer than the time that a check gets after others have timed out.
+        std::thread::sleep(std::time::Duration::from_millis(4500));
+        reply
+    });
+    site.pull_tag().has_cache_status("hit; detail=stale");
+    site.upstream.add_image(APP, "v1", &moved);
+    wait_until("the tag to move", || site.app().manifest("v1").body == moved.manifest.bytes);
+}
+
+#[test]
+fn an_endpoint_that_fails_every_ping_is_found_to_be_up_by_a_tag_check() {
+    for ping in [login_page(), Reply::status(500)] {
+        let (site, moved) = (Site::start().warmed(), Image::small("moved"));
+        site.upstream
+            .on("/v2/", move |request, reply| if request.path() == "/v2/" { ping.clone() } else { reply });
+        site.upstream.answer("/team/bad/", Reply::status(502));
+        hub(&site.gate, "team/bad").manifest("v1").is_error(503);
+        wait_until("the ping to fail", || site.gate.metric("endpoint_up") == 0.0);
+        site.upstream.add_image(APP, "v1", &moved);
+        wait_until("the tag to move", || site.app().manifest("v1").body == moved.manifest.bytes);
+    }
+}
+
+#[test]
+fn an_empty_tag_list_from_one_endpoint_does_not_hide_the_cached_tags_of_one_that_is_down() {
+    let first = FakeRegistry::start();
+    first.answer("/tags/list", Reply::json(200, &serde_json::json!({"name": APP, "tags": []})));
+    let site = Site::with_yaml(|second| yaml::hub_at(&[&first, second])).warmed();
+    site.upstream.stop();
+    assert_eq!(site.app().get("tags/list").json()["tags"], serde_json::json!(["v1"]));
+}

@@ -153,3 +153,20 @@ fn a_layer_that_clients_keep_skipping_is_not_the_first_to_be_evicted() {
     }
     assert!(site.gate.has_cached(site.layer()));
 }
+
+#[test]
+fn a_link_that_was_refused_once_is_made_at_a_later_pull() {
+    let site = Site::with_flags(&["--no-prefetch"]).warmed();
+    let (image, other) = (derived(&site), hub(&site.gate, OTHER));
+    site.upstream.add_image(OTHER, "v1", &image);
+    let path = format!("/{OTHER}/blobs/{}", site.layer().digest);
+    site.upstream.answer(path.as_str(), Reply::error(403, "DENIED"));
+    pull_without_the_base(&other, &image);
+    site.upstream.wait_for_request(path.as_str());
+    let_background_work_run();
+    site.upstream.behave();
+    wait_until("a pull to link the layer", || {
+        other.pull_manifest("v1", &image.manifest);
+        is_linked(&site.gate, "docker.io/team/other", site.layer())
+    });
+}

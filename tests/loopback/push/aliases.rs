@@ -152,3 +152,19 @@ fn a_push_under_one_of_our_names_makes_its_own_repository_whatever_was_pushed_be
         app.manifest("v2").is_error(404);
     }
 }
+
+#[test]
+fn what_a_client_skipped_pushing_under_one_of_our_names_stays_after_a_real_push_there() {
+    let gate = pullgate().start();
+    let (app, prefixed) = (gate.repo("app"), gate.repo("localhost/app"));
+    let (skipped, pushed) = (Image::small("skipped"), Image::small("pushed"));
+    app.push("v1", &skipped);
+    prefixed.head_manifest("v1").has_status(200);
+    prefixed.push("v2", &pushed);
+    prefixed.pull("v1", &skipped);
+
+    // Its HEADs still find the blobs, so a manifest alone is a whole push.
+    prefixed.put_manifest("v3", &skipped.manifest).has_status(201);
+    app.delete_manifest(&skipped.manifest.digest).has_status(202);
+    prefixed.pull("v3", &skipped);
+}

@@ -6,7 +6,7 @@ use std::process::Output;
 
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use testkit::disk::{flip_a_byte, truncate};
-use testkit::{Image, KIB, MIB, Pullgate, assert_mentions, wait_until};
+use testkit::{Image, Index, KIB, MIB, Pullgate, assert_mentions, wait_until};
 
 use crate::site::{MINE, Site, hub};
 
@@ -121,6 +121,26 @@ fn a_write_that_fails_part_way_does_not_reach_the_client_and_caching_comes_back(
 
     limit_files_to(None).unwrap();
     wait_until("caching to come back", || site.pull_layer().header("cache-status") == "pullgate; hit");
+}
+
+#[test]
+fn links_that_cannot_be_saved_do_not_keep_the_upstream_busy() {
+    let ignoring_sigxfsz = ["sh", "-c", r#"trap "" XFSZ; exec "$@""#, "sh"];
+    let site = Site::launched(Image::small("app"), |launch, _| launch.wrapped_in(ignoring_sigxfsz));
+    let (index, names) = (Index::seeded("shared", &["amd64"]), ["team/a", "team/b", "team/c"]);
+    names.iter().for_each(|name| site.upstream.add_index(name, "v1", &index));
+    hub(&site.gate, names[0]).pull_index("v1", &index);
+    let nothing = Rlimit { current: Some(0), maximum: None };
+    prlimit(Pid::from_raw(site.gate.pid() as i32), Resource::Fsize, nothing).unwrap();
+
+    let child = &index.images[0].manifest;
+    site.upstream.forget_requests();
+    for name in &names[1..] {
+        hub(&site.gate, name).pull_manifest("v1", &index.manifest);
+    }
+    site.upstream.wait_for_request(child);
+    crate::site::let_background_work_run();
+    assert!(site.upstream.count(child) <= 8, "{} requests", site.upstream.count(child));
 }
 
 #[test]
