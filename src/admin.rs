@@ -67,7 +67,7 @@ impl Service {
         std::thread::Builder::new().name("command".into()).spawn(answer).map(drop)
     }
 
-    /// With a bucket, a command sees what all replicas have done, and they see what it did when it ends.
+    /// A command sees what all replicas have done, and they see what it did when it ends.
     fn execute(&self, command: Command, input: impl Read, output: &Sender) -> Result<Value> {
         let is_write = matches!(
             command,
@@ -76,21 +76,23 @@ impl Service {
         if is_write || matches!(command, Command::Warm(_)) {
             self.store.require_writable()?;
         }
-        let Some(bucket) = self.puller.bucket() else { return self.perform(command, input, output) };
+        let hosted = &self.puller.hosted;
         let warn = |text: String| drop(output.send(&Message::Notice(Notice::Warning(text))));
         let may_fetch = matches!(command, Command::Warm(_) | Command::Export(_) | Command::Pin(_));
-        match self.runtime.block_on(bucket.refresh()) {
+        match self.runtime.block_on(hosted.refresh()) {
             Ok(()) => self.runtime.block_on(self.puller.catch_up()),
             Err(error) if is_write => return Err(error.into()),
             Err(error) => warn(format!("{error}; going by what this replica knows")),
         }
         let result = self.perform(command, input, output);
         self.runtime.block_on(async {
-            if may_fetch && !bucket.flush().await {
+            if let Some(cache) = self.puller.shared_cache().filter(|_| may_fetch)
+                && !cache.flush().await
+            {
                 warn("not all that was fetched has reached the bucket's cache yet".into());
             }
             if is_write {
-                tokio::join!(bucket.settle(), bucket.save_state(), self.puller.catch_up());
+                tokio::join!(hosted.settle(), self.puller.catch_up());
             }
         });
         result
@@ -103,7 +105,7 @@ impl Service {
         Ok(match command {
             Command::Verify => {
                 let mut report = store.verify(|_| Ok(()))?;
-                puller.bucket().map(|bucket| runtime.block_on(bucket.verify(&mut report))).transpose()?;
+                runtime.block_on(puller.hosted.verify_remote(&mut report))?;
                 to_value(report)
             }
             Command::Warm(request) => to_value(job.warm(&request)),

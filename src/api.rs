@@ -150,7 +150,7 @@ impl Api {
                 // Before the login, so that a loop is found even when it would be asked for one.
                 let via = self.via(head)?;
                 notes.user = self.admit(head, client, purpose).await?;
-                if self.puller.is_behind() {
+                if self.puller.hosted.is_behind() {
                     Box::pin(self.puller.catch_up()).await;
                 }
                 let query = Query::of(head);

@@ -27,6 +27,7 @@ mod state;
 #[cfg(test)]
 mod tests;
 mod throttle;
+mod tier;
 mod transfer;
 mod trial;
 mod trim;
@@ -45,10 +46,11 @@ use self::journal::Journal;
 pub use self::saved::{LastKnown, unused_bucket};
 pub use self::secrets::Secret;
 pub use self::state::Removal;
-pub use self::uploads::Upload;
+pub use self::tier::BucketTier;
+pub use self::uploads::{Piece, Upload};
 use crate::config::BucketFlags;
 use crate::oci::Digest;
-use crate::store::Store;
+use crate::store::{StorageError, Store};
 
 const DEFAULT_BOUND: u64 = 100 << 30;
 const COMMAND_PATIENCE: Duration = Duration::from_secs(10);
@@ -75,6 +77,15 @@ impl BucketError {
         match self {
             Self::Unavailable(cause) => cause.clone(),
             other => other.to_string(),
+        }
+    }
+}
+
+impl From<BucketError> for StorageError {
+    fn from(error: BucketError) -> Self {
+        match error {
+            BucketError::Lost(_) => Self::Lost(error.to_string()),
+            _ => Self::Unavailable(error.to_string()),
         }
     }
 }
@@ -172,7 +183,7 @@ impl Bucket {
     }
 
     /// Why the bucket is being passed over, if it is.
-    pub fn trouble(&self) -> Option<String> {
+    pub fn outage(&self) -> Option<String> {
         self.health.trouble()
     }
 }

@@ -5,6 +5,7 @@
 
 mod archive;
 mod catalog;
+mod content;
 mod docker_save;
 mod export;
 mod fetch;
@@ -15,7 +16,6 @@ mod list;
 mod names;
 mod parts;
 mod remove;
-mod replica;
 mod report;
 mod source;
 mod tap;

@@ -22,9 +22,9 @@ use self::bandwidth::Bandwidth;
 pub use self::progress::Origin;
 use self::progress::{End, Progress};
 pub use self::reader::Reader;
-use crate::nearby::Nearby;
 use crate::oci::{Digest, RemoteName};
 use crate::store::Store;
+use crate::tiers::Tiers;
 use crate::upstream::{Demand, DemandGuard, Failures, Plan, Upstreams};
 
 /// Running or waiting for a connection.
@@ -81,7 +81,7 @@ impl Fill {
 pub struct Fills {
     store: Arc<Store>,
     upstreams: Arc<Upstreams>,
-    pub nearby: Option<Arc<dyn Nearby>>,
+    pub tiers: Tiers,
     /// For each digest, a fill per repository, oldest first. A later one follows an earlier one if
     /// it can show that its repository has the same bytes.
     running: DashMap<Digest, Vec<Arc<Fill>>>,
@@ -108,14 +108,14 @@ impl Fills {
     pub fn new(
         store: Arc<Store>,
         upstreams: Arc<Upstreams>,
-        nearby: Option<Arc<dyn Nearby>>,
+        tiers: Tiers,
         bytes_per_second: Option<u64>,
         parallel_ranges: bool,
     ) -> Self {
         Self {
             store,
             upstreams,
-            nearby,
+            tiers,
             running: DashMap::new(),
             slots: Arc::new(Semaphore::new(MAX_FILLS)),
             doubts: doubts::Doubts::default(),

@@ -5,6 +5,7 @@
 mod access;
 mod admin;
 mod api;
+mod backends;
 mod bucket;
 mod buffer;
 mod bundle;
@@ -14,6 +15,7 @@ mod config;
 mod diagnosis;
 mod files;
 mod fill;
+mod hosted;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod invariants;
@@ -22,7 +24,6 @@ mod log;
 mod maintenance;
 mod memo;
 mod metrics;
-mod nearby;
 mod oci;
 mod os;
 mod peer;
@@ -34,6 +35,7 @@ mod server;
 mod store;
 mod systemd;
 mod task;
+mod tiers;
 mod upstream;
 mod zero_copy;
 

@@ -21,8 +21,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
+use async_trait::async_trait;
 use quick_cache::sync::Cache;
 use tokio::time::Instant;
 
@@ -34,9 +33,9 @@ use self::wire::Answer;
 #[cfg(any(test, fuzzing))]
 pub use self::wire::check_decoding;
 use crate::config::{PeerFlags, Watched};
-use crate::nearby::{Nearby, Place, Search, Tagged, When};
 use crate::oci::{Digest, Manifest, RemoteName, Repository};
 use crate::store::Pointer;
+use crate::tiers::{CacheTier, Place, Search, Tagged, When};
 
 /// A peer that has nothing to send says so this often.
 const HEARTBEAT: Duration = Duration::from_millis(250);
@@ -101,28 +100,24 @@ impl Peers {
     }
 }
 
-impl Nearby for Peers {
+#[async_trait]
+impl CacheTier for Peers {
     fn search(self: Arc<Self>, name: &RemoteName, digest: &Digest, size: Option<u64>) -> Box<dyn Search> {
         Box::new(search::BlobSearch::new(self, (name.clone(), digest.clone()), size))
     }
 
-    fn manifest<'a>(
-        &'a self,
-        name: &'a RemoteName,
-        digest: &'a Digest,
-        when: When,
-    ) -> BoxFuture<'a, Option<(Manifest, Place)>> {
-        self.find_manifest(name, digest, when).boxed()
+    async fn manifest(&self, name: &RemoteName, digest: &Digest, when: When) -> Option<(Manifest, Place)> {
+        self.find_manifest(name, digest, when).await
     }
 
-    fn tag<'a>(
-        &'a self,
-        name: &'a RemoteName,
-        pointer: &'a Pointer,
-        rewritten: &'a Repository,
+    async fn tag(
+        &self,
+        name: &RemoteName,
+        pointer: &Pointer,
+        rewritten: &Repository,
         when: When,
-    ) -> BoxFuture<'a, Option<(Tagged, Place)>> {
-        self.find_tag(name, pointer, rewritten, when).boxed()
+    ) -> Option<(Tagged, Place)> {
+        self.find_tag(name, pointer, rewritten, when).await
     }
 
     fn check_delay(&self, name: &RemoteName, pointer: &Pointer) -> Duration {

@@ -15,7 +15,7 @@ mod prefetch;
 mod pushed;
 mod recent;
 mod referrers;
-mod replica;
+mod shared_cache;
 mod skipped;
 mod waiting;
 
@@ -29,10 +29,11 @@ pub use self::blobs::{Blob, BlobSource, Intent};
 pub use self::for_peer::ForPeer;
 use crate::config::Watched;
 use crate::fill::{DownloadReport, Fills};
-use crate::nearby::Source;
+use crate::hosted::HostedStore;
 use crate::oci::{Digest, Host, Invalid, RemoteName, Repository};
 use crate::resolve::{Asked, Facts, Remote, Resolver, Route, Target, Unroutable};
-use crate::store::Store;
+use crate::store::{StorageError, Store};
+use crate::tiers::Source;
 use crate::upstream::{Failures, Plan, Upstreams};
 
 #[derive(Clone, Copy, Debug)]
@@ -110,10 +111,14 @@ pub enum PullError {
     Upstream(#[from] Failures),
     #[error("too many fetches are in progress; try again shortly")]
     Busy,
-    #[error("cannot read the store: {0}")]
-    Disk(#[from] io::Error),
     #[error(transparent)]
-    Bucket(#[from] crate::bucket::BucketError),
+    Storage(#[from] StorageError),
+}
+
+impl From<io::Error> for PullError {
+    fn from(error: io::Error) -> Self {
+        Self::Storage(error.into())
+    }
 }
 
 pub struct Puller {
@@ -123,7 +128,7 @@ pub struct Puller {
     resolver: Arc<Watched<Resolver>>,
     policy: Policy,
     held: held::Held,
-    kept_manifests: kept::KeptManifests,
+    pub hosted: Arc<dyn HostedStore>,
     /// The registries that running commands name.
     named: parking_lot::Mutex<Vec<Host>>,
     manifest_fetches: flights::Flights<manifests::Wanted, manifests::Fetched>,
@@ -131,12 +136,11 @@ pub struct Puller {
     tag_lists: listings::TagLists,
     prefetcher: prefetch::Prefetcher,
     skipped: skipped::SkippedParts,
-    replica: Option<replica::Replica>,
 }
 
 impl Facts for Puller {
     fn is_pushed(&self, repository: &Repository) -> bool {
-        Puller::is_pushed(self, repository)
+        self.hosted.has_repository(repository)
     }
 
     fn is_this_process(&self, endpoint: &crate::config::Endpoint) -> bool {
@@ -151,6 +155,7 @@ impl Facts for Puller {
 impl Puller {
     pub fn new(
         store: Arc<Store>,
+        hosted: Arc<dyn HostedStore>,
         upstreams: Arc<Upstreams>,
         fills: Arc<Fills>,
         resolver: Arc<Watched<Resolver>>,
@@ -158,14 +163,13 @@ impl Puller {
     ) -> Self {
         Self {
             held: held::Held::new(store.clone()),
-            kept_manifests: Default::default(),
             named: Default::default(),
             manifest_fetches: flights::Flights::default(),
             tag_lists: listings::TagLists::default(),
             prefetcher: prefetch::Prefetcher::default(),
             size_probes: flights::Flights::default(),
             skipped: skipped::SkippedParts::default(),
-            replica: None,
+            hosted,
             store,
             upstreams,
             fills,

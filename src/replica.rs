@@ -28,7 +28,7 @@ impl Replica {
     pub async fn start(self) {
         let saved: Option<String> = self.bucket.load(TOKEN_KEY).await;
         self.api.access.iter().zip(&saved).for_each(|(access, key)| access.sign_tokens_with(key));
-        let has_keys = self.bucket.trouble().is_none() && self.share_keys().await.is_ok();
+        let has_keys = self.bucket.outage().is_none() && self.share_keys().await.is_ok();
         self.bucket.start();
         tokio::spawn(async move {
             tokio::join!(self.bucket.clone().keep_up(), self.follow_removals(), self.await_keys(has_keys))
@@ -39,7 +39,7 @@ impl Replica {
         let mut has_warned = false;
         while !has_keys {
             tokio::time::sleep(RETRY_PAUSE).await;
-            if self.bucket.trouble().is_none() {
+            if self.bucket.outage().is_none() {
                 let shared = self.share_keys().await;
                 has_keys = shared.is_ok();
                 if let (Err(error), false) = (shared, std::mem::replace(&mut has_warned, true)) {

@@ -11,10 +11,10 @@ use anyhow::{Context, Result};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
+use crate::backends::Backends;
 use crate::bucket::Bucket;
 use crate::config::{Reload, Settings, Watched};
 use crate::listen::{self, Protocol, Server, Tls};
-use crate::nearby::Nearby;
 use crate::peer::Answers;
 use crate::replica::Replica;
 use crate::resolve::Resolver;
@@ -61,8 +61,8 @@ async fn serve(settings: &Settings, store: &Arc<Store>, routing: &Arc<Watched<Re
         () = stop_signal() => return Ok(()),
     };
     let peers = parts::peers(settings, &addresses).await?;
-    let nearby = peers.clone().map(|it| it as Arc<dyn Nearby>).or(bucket.clone().map(|it| it as _));
-    let mut api = parts::api(settings, store, routing, nearby, bucket.clone())?;
+    let backends = Backends::new(store, peers.clone(), bucket.clone());
+    let mut api = parts::api(settings, store, routing, backends)?;
     api.configuration.extend(peers.iter().map(|peers| peers.identity.clone() as Arc<dyn Reload>));
     let answers = peers.map(|peers| Answers::new(peers, api.puller.clone(), store.clone()));
     let tls = parts::tls(settings, api.authority.clone())?;

@@ -8,6 +8,7 @@ use anyhow::Result;
 use tokio::runtime::Runtime;
 
 use super::Service;
+use crate::backends::Backends;
 use crate::bucket::{Bucket, unused_bucket};
 use crate::config::{BucketFlags, DEFAULT_CACHE_SIZE, FetchFlags, Size, Watched};
 use crate::fill::Fills;
@@ -40,18 +41,12 @@ impl Alone {
         };
         let timeout = fetch.map_or(Duration::ZERO, |flags| flags.dial.upstream_timeout);
         let upstreams = Arc::new(Upstreams::new(resolver.clone(), timeout)?);
-        let fills = Arc::new(Fills::new(
-            store.clone(),
-            upstreams.clone(),
-            bucket.clone().map(|it| it as _),
-            None,
-            true,
-        ));
+        let Backends { hosted, tiers } = Backends::new(&store, None, bucket.clone());
+        let fills = Arc::new(Fills::new(store.clone(), upstreams.clone(), tiers, None, true));
         let offline = fetch.is_none_or(|flags| flags.dial.offline);
         let policy = Policy { tag_ttl: Duration::ZERO, strict_tags: false, offline, prefetch: false };
         warnings.extend(unused_bucket(store.directory()).filter(|_| bucket.is_none()));
-        let puller =
-            Arc::new(Puller::new(store.clone(), upstreams, fills, resolver, policy).with_bucket(bucket));
+        let puller = Arc::new(Puller::new(store.clone(), hosted, upstreams, fills, resolver, policy));
 
         let owner = store.directory().metadata()?.uid();
         if !store.is_read_only() && owner != rustix::process::geteuid().as_raw() {

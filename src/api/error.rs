@@ -9,11 +9,12 @@ use hyper::ext::ReasonPhrase;
 
 use super::route::BadRoute;
 use super::{JSON, Response, document, header_value};
-use crate::bucket::BucketError;
+use crate::hosted::WriteError;
 use crate::oci::Code;
 use crate::pull::PullError;
 use crate::push::PushError;
 use crate::resolve::Unroutable;
+use crate::store::StorageError;
 use crate::store::UploadError;
 use crate::upstream::{Cause, Failures};
 
@@ -116,12 +117,14 @@ impl ApiError {
             PullError::UnknownRepository(_) => (StatusCode::NOT_FOUND, Code::NameUnknown),
             PullError::Busy => (StatusCode::TOO_MANY_REQUESTS, Code::TooManyRequests),
             // Damaged pushed content is absent, so that a push uploads it again.
-            PullError::Disk(error) if error.kind() == ErrorKind::InvalidData => {
+            PullError::Storage(StorageError::Disk(error)) if error.kind() == ErrorKind::InvalidData => {
                 (StatusCode::NOT_FOUND, unknown)
             }
-            PullError::Disk(error) => (status_of_disk(error), Code::Unavailable),
-            PullError::Bucket(BucketError::Lost(_)) => (StatusCode::NOT_FOUND, unknown),
-            PullError::Bucket(_) => (StatusCode::SERVICE_UNAVAILABLE, Code::Unavailable),
+            PullError::Storage(StorageError::Disk(error)) => (status_of_disk(error), Code::Unavailable),
+            PullError::Storage(StorageError::Lost(_)) => (StatusCode::NOT_FOUND, unknown),
+            PullError::Storage(StorageError::Unavailable(_)) => {
+                (StatusCode::SERVICE_UNAVAILABLE, Code::Unavailable)
+            }
             PullError::Upstream(failures) => verdict(failures, unknown, by_default),
         };
         let mut reply = Self::new(status, code, &error);
@@ -184,23 +187,34 @@ impl From<PushError> for ApiError {
                 return Self::new(StatusCode::METHOD_NOT_ALLOWED, Code::Unsupported, error)
                     .with(ALLOW, HeaderValue::from_static("GET, HEAD"));
             }
-            PushError::OutOfOrder { length } => {
-                return Self::new(StatusCode::RANGE_NOT_SATISFIABLE, Code::BlobUploadInvalid, error)
-                    .with(RANGE, received(length));
-            }
-            PushError::Upload(UploadError::Disk(error)) => return error.into(),
-            PushError::Bucket(_) => (StatusCode::SERVICE_UNAVAILABLE, Code::Unavailable),
+            PushError::Write(error) => return error.into(),
             PushError::OtherRegistry(_) => (StatusCode::FORBIDDEN, Code::Denied),
             PushError::Name(_) => (StatusCode::BAD_REQUEST, Code::NameInvalid),
             PushError::Manifest(_) => (StatusCode::BAD_REQUEST, Code::ManifestInvalid),
-            PushError::Missing(_) => (StatusCode::BAD_REQUEST, Code::ManifestBlobUnknown),
             PushError::UnknownManifest(_) => (StatusCode::NOT_FOUND, Code::ManifestUnknown),
             PushError::UnknownBlob(_) => (StatusCode::NOT_FOUND, Code::BlobUnknown),
-            PushError::UnknownUpload => (StatusCode::NOT_FOUND, Code::BlobUploadUnknown),
-            PushError::WrongLength => (StatusCode::BAD_REQUEST, Code::SizeInvalid),
-            PushError::Body(_) => (StatusCode::BAD_REQUEST, Code::BlobUploadInvalid),
-            PushError::Upload(UploadError::TooMany) => (StatusCode::TOO_MANY_REQUESTS, Code::TooManyRequests),
-            PushError::Upload(UploadError::WrongDigest { .. }) => {
+        };
+        Self::new(status, code, error)
+    }
+}
+
+impl From<WriteError> for ApiError {
+    fn from(error: WriteError) -> Self {
+        let (status, code) = match error {
+            WriteError::OutOfOrder { length } => {
+                return Self::new(StatusCode::RANGE_NOT_SATISFIABLE, Code::BlobUploadInvalid, error)
+                    .with(RANGE, received(length));
+            }
+            WriteError::Upload(UploadError::Disk(error)) => return error.into(),
+            WriteError::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, Code::Unavailable),
+            WriteError::Missing(_) => (StatusCode::BAD_REQUEST, Code::ManifestBlobUnknown),
+            WriteError::UnknownUpload => (StatusCode::NOT_FOUND, Code::BlobUploadUnknown),
+            WriteError::WrongLength => (StatusCode::BAD_REQUEST, Code::SizeInvalid),
+            WriteError::Body(_) => (StatusCode::BAD_REQUEST, Code::BlobUploadInvalid),
+            WriteError::Upload(UploadError::TooMany) => {
+                (StatusCode::TOO_MANY_REQUESTS, Code::TooManyRequests)
+            }
+            WriteError::Upload(UploadError::WrongDigest { .. }) => {
                 (StatusCode::BAD_REQUEST, Code::DigestInvalid)
             }
         };

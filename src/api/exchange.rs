@@ -11,9 +11,9 @@ use super::route::{Resource, Route, split_last};
 use super::status::{Board, Name, Pull};
 use crate::log;
 use crate::metrics::{METRICS, RequestSeries};
-use crate::nearby::Source;
 use crate::pull::{Call, Outcome, Trace};
 use crate::resolve::Target;
+use crate::tiers::Source;
 
 /// nginx's status for a client that left before there was one.
 const CLIENT_LEFT: u16 = 499;

@@ -27,9 +27,9 @@ impl Api {
     pub(super) async fn catalog(&self, query: &Query<'_>) -> Result<Response, ApiError> {
         let paging = query.paging()?;
         self.puller.catch_up().await;
-        let repositories = self.puller.catalog(paging.with_one_more()).await;
+        let repositories = self.puller.hosted.catalog(paging.with_one_more()).await;
         let repositories =
-            repositories.map_err(|error| ApiError::of_pull(error, Code::NameUnknown, false))?;
+            repositories.map_err(|error| ApiError::of_pull(error.into(), Code::NameUnknown, false))?;
         let (page, next) = paging.cut(&repositories, Repository::as_str, str::cmp);
         Ok(paged(
             &serde_json::json!({"repositories": page}),

@@ -66,13 +66,13 @@ impl Api {
             .take(MAX_SEARCH_CHARS)
             .collect();
         let (images, more_images) =
-            self.reports.board.images.search(&self.store, self.puller.bucket(), &search).await;
+            self.reports.board.images.search(&self.store, &self.puller.hosted, &search).await;
         Details {
             traffic: self.reports.board.traffic(),
             cached: self.store.cached_bytes(),
             cap: self.store.cache_size(),
             problems: self.configuration.iter().filter_map(|files| files.problem()).collect(),
-            bucket_trouble: self.puller.bucket().and_then(|bucket| bucket.trouble()),
+            bucket_trouble: self.puller.hosted.outage(),
             downloads: self.puller.downloads(),
             pulls: self.reports.board.pulls(),
             endpoints: self.upstreams.report(),

@@ -1,5 +1,6 @@
 //! Replies to pushes and deletes.
 
+use futures_util::StreamExt;
 use http::header::{CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, LOCATION, RANGE};
 use http::{HeaderValue, Method, StatusCode};
 use uuid::Uuid;
@@ -11,8 +12,9 @@ use super::reads::CONTENT_DIGEST;
 use super::route::Resource;
 use super::{Api, Context, Response, header_value};
 use crate::buffer::Full;
+use crate::hosted::{Chunk, Upload, WriteError};
 use crate::oci::{Algorithm, Code, Digest, MAX_MANIFEST_BYTES, Reference, Repository};
-use crate::push::{Chunk, PushError, Upload};
+use crate::push::PushError;
 
 impl Api {
     pub(super) async fn write(
@@ -59,7 +61,7 @@ impl Api {
         body: &mut RequestBody,
     ) -> Result<Response, ApiError> {
         let repository = self.pusher.repository(context.call).await?;
-        let buffer = body.collect(MAX_MANIFEST_BYTES).await.map_err(PushError::Body)?.map_err(|full| {
+        let buffer = body.collect(MAX_MANIFEST_BYTES).await.map_err(WriteError::Body)?.map_err(|full| {
             let (status, code) = match full {
                 Full::TooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, Code::ManifestInvalid),
                 Full::Crowded => (StatusCode::TOO_MANY_REQUESTS, Code::TooManyRequests),
@@ -85,8 +87,7 @@ impl Api {
     ) -> Result<Response, ApiError> {
         let repository = self.pusher.repository(context.call).await?;
         if let Some(digest) = context.query.digest("digest")? {
-            self.pusher.expect(context.body_length()).await?;
-            self.pusher.put_blob(&repository, &digest, body.chunks()).await?;
+            self.pusher.put_blob(&repository, &digest, body.chunks().boxed(), context.body_length()).await?;
             return Ok(context.blob_created(digest));
         }
         // Without `from`, a mount would hand a blob to anyone who knows its digest.
@@ -99,7 +100,7 @@ impl Api {
         let hinted = context.query.get("digest-algorithm");
         let algorithm = Algorithm::ALL.into_iter().find(|it| Some(it.as_str()) == hinted.as_deref());
         let upload = self.pusher.start_upload(&repository, algorithm.unwrap_or(Algorithm::Sha256)).await?;
-        Ok(context.upload_status(StatusCode::ACCEPTED, &upload))
+        Ok(context.upload_status(StatusCode::ACCEPTED, &*upload))
     }
 
     async fn continue_upload(
@@ -112,45 +113,40 @@ impl Api {
         let upload = self.pusher.upload(&repository, id).await?;
         match context.head.method {
             Method::PATCH => {
-                Ok(context.upload_status(StatusCode::ACCEPTED, &self.append(context, upload, body).await?))
+                Ok(context.upload_status(StatusCode::ACCEPTED, &*self.append(context, upload, body).await?))
             }
             Method::PUT => self.finish_upload(context, &repository, upload, body).await,
             Method::DELETE => {
                 upload.cancel().await?;
                 Ok(empty(StatusCode::NO_CONTENT))
             }
-            _ => Ok(context.upload_status(StatusCode::NO_CONTENT, &upload)),
+            _ => Ok(context.upload_status(StatusCode::NO_CONTENT, &*upload)),
         }
     }
 
     async fn append(
         &self,
         context: &Context<'_>,
-        upload: Upload,
+        upload: Box<dyn Upload>,
         body: &mut RequestBody,
-    ) -> Result<Upload, PushError> {
+    ) -> Result<Box<dyn Upload>, PushError> {
         let parse = |header: &HeaderValue| header.to_str().ok().and_then(parse_chunk_range);
         let range = context
             .head
             .headers
             .get(CONTENT_RANGE)
-            .map(|header| parse(header).ok_or(PushError::OutOfOrder { length: upload.length() }));
+            .map(|header| parse(header).ok_or(WriteError::OutOfOrder { length: upload.length() }));
         let range = range.transpose()?;
-        if let Err(error) = self.pusher.expect(context.body_length()).await {
-            // On a full disk, its space is better given back.
-            upload.cancel().await?;
-            return Err(error);
-        }
-        upload
-            .append(Chunk { bytes: body.chunks(), range, is_last: context.head.method == Method::PUT })
-            .await
+        let chunk =
+            Chunk { bytes: body.chunks().boxed(), range, is_last: context.head.method == Method::PUT };
+        self.pusher.append(upload, chunk, context.body_length()).await
     }
 
     async fn finish_upload(
         &self,
         context: &Context<'_>,
         repository: &Repository,
-        upload: Upload,
+        upload: Box<dyn Upload>,
         body: &mut RequestBody,
     ) -> Result<Response, ApiError> {
         let no_digest = || {
@@ -180,7 +176,7 @@ impl Context<'_> {
         self.created(&Resource::Blob(digest.clone()), &digest)
     }
 
-    fn upload_status(&self, status: StatusCode, upload: &Upload) -> Response {
+    fn upload_status(&self, status: StatusCode, upload: &dyn Upload) -> Response {
         let mut response = empty(status);
         let headers = response.headers_mut();
         headers.insert(LOCATION, header_value(self.location(&Resource::Upload(Some(upload.id())), "")));

@@ -1,18 +1,12 @@
 //! Reads what replicas have fetched from upstreams. Anything missing or damaged is a miss.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
-use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
-use super::search::BlobSearch;
-use super::write_behind::Task;
 use super::{Bucket, BucketError, Result, layout};
-use crate::nearby::{Content, Nearby, Place, Search, Source, Tagged, When};
-use crate::oci::{Digest, MAX_MANIFEST_BYTES, Manifest, RemoteName, Repository, Tag};
+use crate::oci::{Digest, MAX_MANIFEST_BYTES, Manifest, RemoteName, Tag};
 use crate::store::{Pointer, TagRecord};
+use crate::tiers::{Place, When};
 
 /// Says that content may be served under a name. The object's time is that of the last use.
 #[derive(Serialize, Deserialize)]
@@ -53,6 +47,7 @@ impl Bucket {
             When::BeforeUpstream => self.if_prompt(read).await,
             When::InOutage if self.health.answers() => read.await.ok(),
             When::InOutage => None,
+            When::Only => read.await.ok(),
         }
     }
 
@@ -118,55 +113,5 @@ impl Bucket {
             .iter()
             .flat_map(|it| it.name.parse())
             .collect())
-    }
-
-    /// The tags to list while the upstream is out.
-    pub async fn tags_in_outage(&self, name: &RemoteName) -> Vec<Tag> {
-        self.attempt(When::InOutage, self.cached_tags(name)).await.unwrap_or_default()
-    }
-}
-
-impl Nearby for Bucket {
-    fn search(self: Arc<Self>, name: &RemoteName, digest: &Digest, _: Option<u64>) -> Box<dyn Search> {
-        Box::new(BlobSearch::new(self, name, digest))
-    }
-
-    fn manifest<'a>(
-        &'a self,
-        name: &'a RemoteName,
-        digest: &'a Digest,
-        when: When,
-    ) -> BoxFuture<'a, Option<(Manifest, Place)>> {
-        self.attempt(when, self.cached_manifest(name, digest)).map(Option::flatten).boxed()
-    }
-
-    fn tag<'a>(
-        &'a self,
-        name: &'a RemoteName,
-        pointer: &'a Pointer,
-        rewritten: &'a Repository,
-        when: When,
-    ) -> BoxFuture<'a, Option<(Tagged, Place)>> {
-        let read = async move {
-            let record =
-                self.cached_tag(name, pointer).await?.filter(|record| record.rewritten == *rewritten);
-            let Some(record) = record else { return Ok(None) };
-            Ok(self.cached_manifest(name, &record.digest).await?.map(|(manifest, place)| {
-                (Tagged { manifest: Arc::new(manifest), record, confirmed_ago: None }, place)
-            }))
-        };
-        async move { if when == When::InOutage { self.attempt(when, read).await? } else { None } }.boxed()
-    }
-
-    fn note_content(&self, name: &RemoteName, content: Content<'_>, source: Option<&Source>) {
-        let (name, supplier) = (name.clone(), source.and_then(Source::supplier));
-        self.backlog.add(match content {
-            Content::Blob(digest) => Task::Blob { name, digest: digest.clone(), supplier },
-            Content::Manifest(manifest) => Task::Manifest { name, manifest: manifest.clone(), supplier },
-        });
-    }
-
-    fn note_tag(&self, name: &RemoteName, pointer: &Pointer, tag: Option<(&TagRecord, &Arc<Manifest>)>) {
-        self.backlog.add_tag(name, pointer, tag);
     }
 }

@@ -149,7 +149,7 @@ impl Bucket {
 
     /// Why a fill got no blob from the bucket.
     pub fn why_not(&self, digest: &Digest) -> BucketError {
-        match self.trouble() {
+        match self.outage() {
             Some(trouble) => BucketError::Unavailable(trouble),
             None if self.object(digest).is_some_and(|it| it.damaged) => BucketError::Lost(digest.clone()),
             None => BucketError::Unavailable(format!("it did not supply {digest} intact")),

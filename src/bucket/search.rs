@@ -1,23 +1,23 @@
-//! One download's dealings with the bucket.
+//! Reads a blob from the bucket, and remembers what was tried.
 
 use std::io;
 use std::sync::Arc;
 
-use futures_util::future::BoxFuture;
-use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
+use async_trait::async_trait;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
 use super::cache::place;
 use super::client::Reading;
 use super::content::own_name;
 use super::{Bucket, Result, layout};
-use crate::nearby::{Place, Search, Supply, When};
 use crate::oci::{Digest, RemoteName};
+use crate::tiers::{Place, Search, Supply, When};
 
 /// Connections in a row that may bring no byte.
 const FRUITLESS_TRIES: usize = 2;
 
-pub struct BlobSearch {
+pub struct BucketSearch {
     bucket: Arc<Bucket>,
     name: RemoteName,
     digest: Digest,
@@ -29,7 +29,7 @@ pub struct BlobSearch {
     is_exhausted: bool,
 }
 
-impl BlobSearch {
+impl BucketSearch {
     pub fn new(bucket: Arc<Bucket>, name: &RemoteName, digest: &Digest) -> Self {
         Self {
             is_kept: *name == own_name()
@@ -71,8 +71,11 @@ impl BlobSearch {
         let found = reading.zip(link).filter(|(reading, link)| link.is_blob() && reading.size == link.size);
         Ok(found.map(|(reading, link)| (reading, place(link.supplier))))
     }
+}
 
-    async fn next(&mut self, offset: u64, when: When) -> Option<(Supply, Place)> {
+#[async_trait]
+impl Search for BucketSearch {
+    async fn open(&mut self, offset: u64, when: When) -> Option<(Supply, Place)> {
         let tries = self.tried.filter(|(earlier, _)| *earlier == offset).map_or(0, |(_, tries)| tries);
         // Once its bytes have broken off, the upstream is the better bet.
         if self.is_exhausted
@@ -94,12 +97,6 @@ impl BlobSearch {
         let chunks = Mutex::new(reading.chunks.map_err(io::Error::other));
         let chunks = stream::poll_fn(move |context| chunks.lock().poll_next_unpin(context));
         Some((Supply { size: Some(reading.size), chunks: Box::pin(chunks) }, place))
-    }
-}
-
-impl Search for BlobSearch {
-    fn open(&mut self, offset: u64, when: When) -> BoxFuture<'_, Option<(Supply, Place)>> {
-        self.next(offset, when).boxed()
     }
 
     fn blame(&mut self) {

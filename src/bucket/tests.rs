@@ -52,6 +52,12 @@ async fn replica(objects: &Arc<InMemory>, disk: &Disk, delay: u64) -> Arc<Bucket
     bucket
 }
 
+impl Bucket {
+    pub async fn in_memory(store: &Arc<Store>) -> Arc<Self> {
+        Self::join(client(&Arc::default(), 0), store, 1 << 30, Duration::ZERO).await.unwrap()
+    }
+}
+
 fn app() -> Repository {
     "app".parse().unwrap()
 }

@@ -167,7 +167,7 @@ impl Job<'_> {
             }
         }
         let mut digests = self.store.digests()?;
-        digests.extend(self.puller.bucket().iter().flat_map(|bucket| bucket.kept_digests()));
+        digests.extend(self.puller.hosted.remote_digests());
         Ok(Inventory::new(if asked.is_empty() { held } else { asked }, &digests))
     }
 }

@@ -114,7 +114,7 @@ impl Job<'_> {
                 arrivals.receive(&manifest.bytes[..], Some(&manifest.digest))?;
             }
             let source = self.held(name).map(|held| held.source).unwrap_or_default();
-            self.keep_image(name, &tree.to_kept(Keeping::Pinned, &source), arrivals)?;
+            self.puller.hosted.add_image(name, &tree.to_kept(Keeping::Pinned, &source), arrivals)?;
         }
         Ok(())
     }

@@ -271,7 +271,7 @@ impl Importer<'_> {
         if let Some(former) = self.job.store.kept().image(name).filter(|it| it.digest != kept.digest) {
             self.job.warn(format_args!("{name} has moved from {}", former.digest));
         }
-        self.job.keep_image(name, &kept, self.arrivals)?;
+        self.job.puller.hosted.add_image(name, &kept, self.arrivals)?;
         Ok(Some(tree.root().digest.clone()))
     }
 }

@@ -72,7 +72,9 @@ impl Job<'_> {
                     .any(|name| self.store.history().last_pull(name).is_some());
                 let is_needed = |it: &Digest| was_pulled || cached.contains(&(name.name.clone(), it.clone()));
                 family.iter().try_for_each(|it| self.store.link_kept(&it.name, is_needed))?;
-                self.drop_images(&family.iter().map(|it| it.name.clone()).collect::<Vec<_>>())?;
+                self.puller
+                    .hosted
+                    .drop_images(&family.iter().map(|it| it.name.clone()).collect::<Vec<_>>())?;
                 released.extend(family.iter().flat_map(|it| it.content.iter().cloned()));
                 Ok(Some(digest))
             };
@@ -85,7 +87,7 @@ impl Job<'_> {
     pub fn remove(&self, names: &[ImageName]) -> Result<Report> {
         let mut members = self.kept_members();
         let cached = self.catalog()?.into_iter().map(|held| held.image);
-        members.extend(cached.chain(self.cached_in_bucket(names)?).map(|image| {
+        members.extend(cached.chain(self.in_shared_cache(names)?).map(|image| {
             let (subject, Image { name, tree }) = (image.subject(), image);
             let (digest, content) = (tree.root().digest.clone(), tree.content().cloned().collect());
             Member { name, digest, subject, content, kept: None }
@@ -127,12 +129,7 @@ impl Job<'_> {
         let is_cached =
             |digest: &Digest| siblings().any(|it| it.kept.is_none() && it.content.contains(digest));
         images.iter().try_for_each(|image| self.store.link_kept(image, is_cached))?;
-        match self.puller.bucket() {
-            Some(bucket) if !images.is_empty() => {
-                self.runtime.block_on(bucket.remove(&name.name, &images, &content))?
-            }
-            _ => self.drop_images(&images)?,
-        }
+        self.puller.hosted.purge_images(&name.name, &images, &content)?;
         images.iter().for_each(|image| _ = forget(image));
         for digest in &content {
             forget(&ImageName::by_digest(&name.name, digest));

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use futures_util::StreamExt;
 
-use crate::nearby::{Place, Supply};
+use crate::tiers::{Place, Supply};
 use crate::upstream::{BlobBody, Cause, Failure};
 
 pub struct Connection {
@@ -15,7 +15,7 @@ pub struct Connection {
 
 pub enum Body {
     Upstream(Box<BlobBody>),
-    Nearby(Supply, Place),
+    Tier(Supply, Place),
 }
 
 impl Connection {
@@ -23,14 +23,14 @@ impl Connection {
         Self { body, offset, pending: Bytes::new() }
     }
 
-    pub fn is_nearby(&self) -> bool {
-        matches!(self.body, Body::Nearby(..))
+    pub fn is_from_tier(&self) -> bool {
+        matches!(self.body, Body::Tier(..))
     }
 
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, Failure> {
         match &mut self.body {
             Body::Upstream(body) => body.chunk().await,
-            Body::Nearby(supply, _) => {
+            Body::Tier(supply, _) => {
                 supply.chunks.next().await.transpose().map_err(|error| self.broken(&error.to_string()))
             }
         }
@@ -39,7 +39,7 @@ impl Connection {
     pub fn broken(&self, result: &str) -> Failure {
         match &self.body {
             Body::Upstream(body) => body.failure(Cause::Broken, result),
-            Body::Nearby(_, place) => Failure::new(Cause::Broken, &place.label, result),
+            Body::Tier(_, place) => Failure::new(Cause::Broken, &place.label, result),
         }
     }
 }

@@ -12,9 +12,9 @@ use super::connection::{Body, Connection};
 use super::doubts::Doubt;
 use super::request::{RedirectTarget, Request};
 use super::{Fills, Order};
-use crate::nearby::{Place, Search, Source, Supply, When, upstream_or};
 use crate::oci::Digest;
 use crate::resolve::Route;
+use crate::tiers::{Place, Search, Source, Supply, When, upstream_or};
 use crate::upstream::{Cause, Failure, Failures, Need, Plan, Subject};
 
 /// Before each new connection, while none has brought a new byte. When they run out, so has hope.
@@ -58,9 +58,8 @@ impl Download {
     pub fn new(fills: Arc<Fills>, order: Arc<Order>, mut plan: Plan, position: u64) -> Self {
         let is_corrupt = |route: &Route| fills.doubts.about(&order.digest, route) == Some(Doubt::Corrupt);
         plan.routes.sort_by_key(is_corrupt);
-        let nearby = fills.nearby.clone();
         Self {
-            search: nearby.map(|nearby| nearby.search(&order.name, &order.digest, order.described_size)),
+            search: fills.tiers.search(&order.name, &order.digest, order.described_size),
             fills,
             order,
             plan,
@@ -120,11 +119,11 @@ impl Download {
         let (subject, send) = (Subject::blob(&self.order.digest), |visit| request.clone().send(visit));
         let upstream = self.fills.upstreams.first_success(&self.plan, Need::Miss, &subject, send);
         let (search, size) = (&mut self.search, self.size.or(described));
-        let opened = match open_nearby(search, position, size, When::BeforeUpstream).await {
+        let opened = match open_in_tiers(search, position, size, When::BeforeUpstream).await {
             Some(found) => Either::Right(found),
             None => {
-                let nearby = open_nearby(search, position, size, When::InOutage);
-                upstream_or(upstream, nearby).await?
+                let from_tiers = open_in_tiers(search, position, size, When::InOutage);
+                upstream_or(upstream, from_tiers).await?
             }
         };
         self.is_spliced |= position > 0;
@@ -132,8 +131,8 @@ impl Download {
             Either::Left(opened) => opened,
             Either::Right((supply, place)) => {
                 (self.size, self.looks_wrong, self.decoding) = (size.or(supply.size), false, None);
-                self.source = Some(Source::Nearby(place.clone()));
-                self.connection = Some(Connection::new(Body::Nearby(supply, place), position));
+                self.source = Some(Source::Tier(place.clone()));
+                self.connection = Some(Connection::new(Body::Tier(supply, place), position));
                 return Ok(());
             }
         };
@@ -200,7 +199,7 @@ impl Download {
             body.give_up_slot();
         }
         // The limit is for the link to the upstream.
-        let bandwidth = self.fills.bandwidth.as_ref().filter(|_| !connection.is_nearby());
+        let bandwidth = self.fills.bandwidth.as_ref().filter(|_| !connection.is_from_tier());
         loop {
             if connection.pending.is_empty() {
                 match connection.chunk().await? {
@@ -230,7 +229,7 @@ impl Download {
 
     /// Waits until the next try is due, or gives up with `trouble`.
     async fn prepare_to_resume(&mut self, trouble: Failures) -> Result<(), Failures> {
-        if self.connection.take_if(|connection| connection.is_nearby()).is_some() {
+        if self.connection.take_if(|connection| connection.is_from_tier()).is_some() {
             tracing::info!(digest = %self.order.digest, offset = self.position, error = %trouble, "resuming a download");
             self.last_progress = Instant::now();
             return Ok(());
@@ -274,7 +273,7 @@ impl Download {
         let digest = &self.order.digest;
         let source = self.source.as_ref().map(|source| match source {
             Source::Upstream(route) => format!("{}/{}/blobs/", route.endpoint, route.repository),
-            Source::Nearby(place) => format!("{} for ", place.label),
+            Source::Tier(place) => format!("{} for ", place.label),
         });
         let result = format!("wrong bytes: their digest is {found}");
         Failure::new(Cause::Nonsense, format!("{}{digest}", source.unwrap_or_default()), result)
@@ -295,7 +294,7 @@ impl Download {
 }
 
 /// The next nearer place whose copy has the right size.
-async fn open_nearby(
+async fn open_in_tiers(
     search: &mut Option<Box<dyn Search>>,
     offset: u64,
     size: Option<u64>,

@@ -15,10 +15,10 @@ use super::progress::{Attempt, Backing, End, Overflow, Progress};
 use super::writer::Writer;
 use super::{Fill, Fills, Order, parallel};
 use crate::metrics::METRICS;
-use crate::nearby::{Content, Search, Source};
 use crate::oci::Hasher;
 use crate::store::{Partial, Provenance};
 use crate::task::{PumpError, blocking, pump};
+use crate::tiers::{Content, Search, Source};
 use crate::upstream::{Cause, Failure, Failures, Plan};
 
 /// A blob this small is worth a moment's wait, to verify it before promising anything.
@@ -88,12 +88,11 @@ impl Job {
     }
 
     fn note_filed<T>(&self, filed: std::io::Result<T>, source: Option<&Source>) {
-        match (filed, &self.fills.nearby) {
-            (Err(error), _) => self.warn_not_cached(&error),
-            (Ok(_), Some(nearby)) => {
-                nearby.note_content(&self.order().name, Content::Blob(&self.order().digest), source)
+        match filed {
+            Err(error) => self.warn_not_cached(&error),
+            Ok(_) => {
+                self.fills.tiers.note_content(&self.order().name, Content::Blob(&self.order().digest), source)
             }
-            (Ok(_), None) => {}
         }
     }
 

@@ -7,9 +7,9 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::download::Download;
-use crate::nearby::Source;
 use crate::oci::Hasher;
 use crate::store::{Spool, StoredBlob};
+use crate::tiers::Source;
 use crate::upstream::Failures;
 
 #[derive(Clone, Default)]

@@ -14,10 +14,10 @@ use tokio::time::sleep_until;
 use super::download::Download;
 use super::progress::{Attempt, Backing, End, Origin, Overflow, Progress};
 use super::{Fill, Fills};
-use crate::nearby::Source;
 use crate::oci::Hasher;
 use crate::store::read_chunk;
 use crate::task::blocking;
+use crate::tiers::Source;
 use crate::upstream::{Cause, DemandGuard, Failures, Plan};
 use crate::zero_copy::Mappings;
 

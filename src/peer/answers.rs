@@ -17,11 +17,11 @@ use super::wire::{self, About, Answer, BlobQuestion, Frame, Lack, PROTOCOL, Ques
 use super::{BlobKey, HEARTBEAT, Peers, SILENCE, gather};
 use crate::listen::{Duplex, Protocol};
 use crate::metrics::METRICS;
-use crate::nearby::Tagged;
 use crate::oci::{Digest, Hasher, Manifest, RemoteName};
 use crate::pull::{BlobSource, ForPeer, PullError, Puller};
 use crate::store::{Store, StoredBlob};
 use crate::task::blocking;
+use crate::tiers::Tagged;
 use crate::upstream::Cause;
 
 /// An asker that reads nothing for this long has gone.

@@ -11,9 +11,9 @@ use super::link::Trouble;
 use super::members::Subject;
 use super::wire::{About, Answer, Frame, Question};
 use super::{HEARTBEAT, Peers, SILENCE, WAVE, place_of};
-use crate::nearby::{Place, Tagged, When};
 use crate::oci::{Digest, Manifest, RemoteName, Repository};
 use crate::store::Pointer;
+use crate::tiers::{Place, Tagged, When};
 
 /// A dead owner refuses at once, so trying the next costs little.
 const MAX_OWNERS: usize = 4;
@@ -35,7 +35,7 @@ impl Peers {
         let question = Question::Manifest { name: name.clone(), digest: digest.clone(), may_fetch };
         let found = match when {
             When::BeforeUpstream => self.ask_owner(&subject, &question).await,
-            When::InOutage => {
+            When::InOutage | When::Only => {
                 let ask = |peer| self.copy_at(peer, &question);
                 pin!(self.canvass(&subject, ask)).next().await
             }
@@ -59,7 +59,7 @@ impl Peers {
         };
         let Document { manifest, about, place } = match when {
             When::BeforeUpstream => self.ask_owner(&subject, &question).await?,
-            When::InOutage => self.newest_copy(&subject, &question).await?,
+            When::InOutage | When::Only => self.newest_copy(&subject, &question).await?,
         };
         let record = about.tag.filter(|tag| tag.digest == manifest.digest && tag.rewritten == *rewritten)?;
         let confirmed_ago = about.confirmed_ago.filter(|_| may_fetch);

@@ -5,8 +5,7 @@ use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 
-use futures_util::future::BoxFuture;
-use futures_util::{FutureExt, StreamExt, stream};
+use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
@@ -16,7 +15,7 @@ use super::link::Trouble;
 use super::members::Subject;
 use super::wire::{BlobQuestion, Lack, Question, Refusal};
 use super::{BlobKey, HEARTBEAT, Peers, WAVE, place_of};
-use crate::nearby::{Place, Search, Supply, When};
+use crate::tiers::{Place, Search, Supply, When};
 
 /// Owners that are well but do not deliver. After these, the trouble is the upstream's.
 const MAX_FRUITLESS_OWNERS: usize = 3;
@@ -61,20 +60,18 @@ struct Offer {
     supplier: Option<String>,
 }
 
+#[async_trait::async_trait]
 impl Search for BlobSearch {
-    fn open(&mut self, offset: u64, when: When) -> BoxFuture<'_, Option<Found>> {
+    async fn open(&mut self, offset: u64, when: When) -> Option<Found> {
         self.sole_sender = None;
-        async move {
-            let offer = match when {
-                When::BeforeUpstream => self.before_upstream(offset).await?,
-                When::InOutage => self.in_outage(offset).await?,
-            };
-            self.pending = JoinSet::new();
-            self.senders.push(offer.feed.peer());
-            self.sole_sender = (offset == 0).then(|| offer.feed.peer());
-            Some(self.quest.clone().supply(offer))
-        }
-        .boxed()
+        let offer = match when {
+            When::BeforeUpstream => self.before_upstream(offset).await?,
+            When::InOutage | When::Only => self.in_outage(offset).await?,
+        };
+        self.pending = JoinSet::new();
+        self.senders.push(offer.feed.peer());
+        self.sole_sender = (offset == 0).then(|| offer.feed.peer());
+        Some(self.quest.clone().supply(offer))
     }
 
     fn blame(&mut self) {

@@ -6,9 +6,9 @@ use tokio::time::timeout;
 
 use super::flights::FlightKey;
 use super::{Call, PullError, Puller};
-use crate::nearby::{Source, unless_out};
 use crate::oci::{Digest, RemoteName};
 use crate::resolve::{ChosenBy, Remote};
+use crate::tiers::{Source, unless_out};
 use crate::upstream::{Cause, Need, PROBE_DEADLINE, Subject, Visit};
 
 impl Puller {
@@ -71,7 +71,7 @@ impl Puller {
         let (plan, subject) = (self.plan(name, &call.via)?, Subject::blob_size(digest));
         let ask = |visit: Visit| async move { visit.blob_size(digest).await };
         let asking = self.upstreams.first_success(&plan, Need::Miss, &subject, ask);
-        let answer = unless_out(asking, self.fills.nearby.is_some());
+        let answer = unless_out(asking, !self.fills.tiers.is_empty());
         let Some((size, route)) = self.within_patience(call, &plan, answer).await? else { return Ok(None) };
         call.trace.source = Some(Source::Upstream(route));
         Ok(size)
@@ -103,7 +103,7 @@ impl Puller {
     pub fn may_have_vouched_for(&self, remote: &Remote, digest: &Digest) -> bool {
         // Another replica may have answered it.
         self.policy.offline
-            || self.bucket().is_some()
+            || self.shared_cache().is_some()
             || !self.may_be_pushing_to(remote)
             || self.held.recent.was_reported(&remote.name, digest)
             || self.described_size(&remote.name, digest).is_some()

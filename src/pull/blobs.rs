@@ -12,9 +12,10 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::{Call, Outcome, PullError, Puller};
 use crate::fill::{Order, Origin, Reader};
+use crate::hosted::Lookup;
 use crate::oci::{Digest, MAX_BLOB_BYTES, MAX_MANIFEST_BYTES, RemoteName, Repository};
 use crate::resolve::{Remote, Target};
-use crate::store::{Store, StoredBlob, read_chunk};
+use crate::store::{StoredBlob, read_chunk};
 use crate::upstream::Plan;
 use crate::zero_copy::Mappings;
 
@@ -99,79 +100,69 @@ impl Puller {
         digest: &Digest,
         intent: Intent,
     ) -> Result<Blob, PullError> {
-        let (target, key) = (self.resolve(call)?, digest.clone());
+        let target = self.resolve(call)?;
         call.start_header_clock();
-        // What a push under way has uploaded.
-        if let Target::Local(local) = &target
-            && let Some(own) = call.asked.own_repository(local).cloned()
-            && let Some(blob) = Box::pin(self.pushed_blob(call, &own, digest, intent)).await?
+        let remote = match target {
+            Target::Remote(remote) => remote,
+            Target::Local(repository) => {
+                return Box::pin(self.local_blob(call, repository, digest, intent)).await;
+            }
+        };
+        let (name, admitted) = (&remote.name, self.admit(&remote.name));
+        if !intent.is_head {
+            call.trace.was_prefetched = self.claim_prefetch(name, digest);
+        }
+        if (admitted.is_ok() || self.is_kept(name, digest))
+            && let Some(stored) = self.blob_on_disk(name, digest).await
         {
+            match self.is_only_a_manifest(name, digest, &stored) {
+                true => Box::pin(self.confirm_as_blob(call, &remote, digest)).await?,
+                false => self.prefetch_layers_after(name, digest, &call.via, intent),
+            }
+            call.trace.outcome = Some(Outcome::Hit);
+            return Ok(stored.into());
+        }
+        // Until its first manifest arrives, a name means the upstream's repository and its uploads too.
+        if let Some(repository) = &remote.local
+            && let Some(blob) =
+                Box::pin(self.pushed_blob(call, repository, digest, intent, Lookup::Optional)).await?
+        {
+            call.trace.target = Some(Target::Local(repository.clone()));
             return Ok(blob);
         }
-        if let (Target::Local(repository), Some(_)) = (&target, self.bucket()) {
-            return match Box::pin(self.pushed_blob(call, repository, digest, intent)).await? {
-                Some(blob) => Ok(blob),
-                None => Box::pin(self.fallback_blob(call, repository, digest, intent)).await,
-            };
+        if let Some(blob) = Box::pin(self.kept_remote_blob(call, name, digest, intent)).await? {
+            return Ok(blob);
         }
-        let admitted = match &target {
-            Target::Remote(remote) => self.admit(&remote.name),
-            Target::Local(_) => Ok(()),
-        };
-        if let (Target::Remote(remote), false) = (&target, intent.is_head) {
-            call.trace.was_prefetched = self.claim_prefetch(&remote.name, digest);
-        }
-        let use_cache =
-            admitted.is_ok() || matches!(&target, Target::Remote(it) if self.is_kept(&it.name, digest));
-        let look = move |store: &Arc<Store>| {
-            look_up(store, &target, &key, use_cache, intent.is_head).map(|found| (found, target))
-        };
-        let (found, target) = self.store.run(look).await?;
-        match (found, target) {
-            (Some((stored, outcome)), target) => {
-                match (outcome, target) {
-                    (Outcome::Hit, Target::Remote(remote))
-                        if self.is_only_a_manifest(&remote.name, digest, &stored) =>
-                    {
-                        Box::pin(self.confirm_as_blob(call, &remote, digest)).await?
-                    }
-                    (Outcome::Hit, Target::Remote(remote)) => {
-                        self.prefetch_layers_after(&remote.name, digest, &call.via, intent)
-                    }
-                    (_, Target::Remote(remote)) => call.trace.target = remote.local.map(Target::Local),
-                    (_, Target::Local(_)) => {}
-                }
-                call.trace.outcome = Some(outcome);
-                Ok(stored.into())
-            }
-            (None, Target::Local(repository)) => {
-                Box::pin(self.fallback_blob(call, &repository, digest, intent)).await
-            }
-            (None, Target::Remote(remote)) => {
-                if let Some(blob) = Box::pin(self.blob_in_journal(call, &remote, digest, intent)).await? {
-                    return Ok(blob);
-                }
-                admitted.map_err(|refusal| match intent.is_head && self.may_be_pushing_to(&remote) {
-                    true => PullError::Unknown(refusal.to_string()),
-                    false => refusal.into(),
-                })?;
-                Box::pin(self.missing_blob(call, &remote, digest, intent)).await
-            }
-        }
+        admitted.map_err(|refusal| match intent.is_head && self.may_be_pushing_to(&remote) {
+            true => PullError::Unknown(refusal.to_string()),
+            false => refusal.into(),
+        })?;
+        Box::pin(self.missing_blob(call, &remote, digest, intent)).await
     }
 
-    async fn fallback_blob(
+    /// A disk that cannot be read makes a miss.
+    pub(super) async fn blob_on_disk(&self, name: &RemoteName, digest: &Digest) -> Option<StoredBlob> {
+        let (name, digest) = (name.clone(), digest.clone());
+        self.store
+            .run(move |store| store.find(&digest).ok()?.filter(|blob| store.serves(&name, &digest, blob)))
+            .await
+    }
+
+    async fn local_blob(
         self: &Arc<Self>,
         call: &mut Call,
-        repository: &Repository,
+        repository: Repository,
         digest: &Digest,
         intent: Intent,
     ) -> Result<Blob, PullError> {
-        let found = match self.fallback_for(&call.asked, repository) {
-            Some(other) => self.pushed_blob(call, &other, digest, intent).await?,
-            None => None,
-        };
-        found.ok_or_else(|| not_in(repository, digest))
+        let being_pushed = call.asked.own_repository(&repository).cloned();
+        let fallback = self.fallback_for(&call.asked, &repository);
+        for candidate in [being_pushed.as_ref(), Some(&repository), fallback.as_ref()].into_iter().flatten() {
+            if let Some(blob) = self.pushed_blob(call, candidate, digest, intent, Lookup::Required).await? {
+                return Ok(blob);
+            }
+        }
+        Err(PullError::Unknown(format!("{digest} is not in the local repository {repository}")))
     }
 
     /// Manifests and blobs are stored together, but a registry serves each only under its own path.
@@ -211,8 +202,8 @@ impl Puller {
             return Err(PullError::Unknown(format!("{digest} could not be had from {name}")));
         }
         call.trace.outcome = Some(Outcome::Miss);
-        if let Some(bucket) = self.bucket().filter(|_| intent.is_head)
-            && let size @ Some(_) = self.ask_bucket(bucket, name, bucket.size_of(name, digest)).await?
+        if intent.is_head
+            && let size @ Some(_) = self.shared_blob_size(name, digest).await?
         {
             return Ok(Blob { size, source: BlobSource::Elsewhere });
         }
@@ -236,13 +227,11 @@ impl Puller {
         if !self.policy.offline {
             return self.follow_fill(call, name, digest, self.plan(name, &call.via)?, intent).await;
         }
-        if let Some(bucket) = self.bucket()
-            && self.ask_bucket(bucket, name, bucket.size_of(name, digest)).await?.is_some()
-        {
-            return self.blob_in_bucket(bucket, call, name, digest, intent).await;
+        if self.shared_blob_size(name, digest).await?.is_some() {
+            return self.download_stored(call, name, digest, intent).await;
         }
         for repository in self.pushed_stand_ins(name) {
-            if let Some(blob) = self.pushed_blob(call, &repository, digest, intent).await? {
+            if let Some(blob) = self.pushed_blob(call, &repository, digest, intent, Lookup::Required).await? {
                 return Ok(blob);
             }
         }
@@ -304,38 +293,5 @@ impl Puller {
     /// Stops telling clients that they need not push this.
     pub fn withdraw(&self, name: &RemoteName, digest: &Digest) {
         self.held.recent.withdraw(name, digest);
-    }
-}
-
-fn not_in(repository: &Repository, digest: &Digest) -> PullError {
-    PullError::Unknown(format!("{digest} is not in the local repository {repository}"))
-}
-
-/// Until its first manifest arrives, a name means the upstream's repository and its uploads too.
-fn look_up(
-    store: &Store,
-    target: &Target,
-    digest: &Digest,
-    use_cache: bool,
-    is_head: bool,
-) -> io::Result<Option<(StoredBlob, Outcome)>> {
-    let (remote, local) = match target {
-        Target::Local(repository) => (None, Some(repository)),
-        Target::Remote(remote) => (Some(&remote.name).filter(|_| use_cache), remote.local.as_ref()),
-    };
-    // A cache that cannot be read makes a miss.
-    if let Some(name) = remote
-        && let Ok(Some(blob)) = store.find(digest)
-        && store.serves(name, digest, &blob)
-    {
-        return Ok(Some((blob, Outcome::Hit)));
-    }
-    let Some(repository) = local else { return Ok(None) };
-    if is_head {
-        store.renew_blob(repository, digest);
-    }
-    match store.pushed_blob(repository, digest) {
-        Err(_) if remote.is_some() => Ok(None),
-        found => Ok(found?.map(|blob| (blob, Outcome::Local))),
     }
 }

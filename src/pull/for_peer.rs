@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use super::{Blob, BlobSource, Call, Outcome, PullError, Puller};
 use crate::fill::{Order, Origin};
-use crate::nearby::{Source, Tagged};
 use crate::oci::{Digest, Manifest, Reference, RemoteName, Repository};
 use crate::resolve::Target;
 use crate::store::{Pointer, TagRecord};
+use crate::tiers::{Source, Tagged};
 use crate::upstream::{Cause, Failure, Failures, Plan};
 
 pub struct ForPeer<'a> {

@@ -8,8 +8,9 @@ use quick_cache::Weighter;
 use quick_cache::sync::Cache;
 
 use super::recent::Recent;
+use crate::hosted::Forget;
 use crate::memo::Memo;
-use crate::oci::{Digest, Manifest, Part, RemoteName};
+use crate::oci::{Digest, ImageName, Manifest, Part, Reference, RemoteName};
 use crate::store::{Pointer, Provenance, Store, TagRecord};
 
 /// Room for the largest manifest, or for a few thousand ordinary ones.
@@ -116,10 +117,6 @@ impl Held {
         Some(manifest)
     }
 
-    pub fn forget_manifest(&self, name: &RemoteName, digest: &Digest) {
-        self.manifests.remove(&(name.clone(), digest.clone()));
-    }
-
     /// The manifests lately served for a repository, newest first. Does not count as a use.
     pub fn recently_served(&self, name: &RemoteName, within: Duration) -> Vec<Arc<Manifest>> {
         let digests = self.recent.list(name, within).into_iter();
@@ -210,6 +207,21 @@ impl Held {
         let key = (name.clone(), pointer.clone());
         self.tags.remove(&key);
         await_save(self.store.run(move |store| store.drop_tag(&key.0, &key.1)), name).await;
+    }
+}
+
+#[async_trait::async_trait]
+impl Forget for Held {
+    /// Drops a tag from the cache, or a manifest from memory along with its list of referrers.
+    async fn forget(&self, image: &ImageName) {
+        let pointer = match &image.reference {
+            Reference::Tag(tag) => Pointer::Tag(tag.clone()),
+            Reference::Digest(digest) => {
+                self.manifests.remove(&(image.name.clone(), digest.clone()));
+                Pointer::Referrers(digest.clone())
+            }
+        };
+        self.drop_tag(&image.name, &pointer).await;
     }
 }
 

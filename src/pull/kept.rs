@@ -2,31 +2,9 @@
 
 use std::sync::Arc;
 
-use quick_cache::Weighter;
-use quick_cache::sync::Cache;
-
-use super::Puller;
+use super::{Blob, BlobSource, Call, Intent, PullError, Puller};
+use crate::hosted::Lookup;
 use crate::oci::{Digest, Manifest, Reference, RemoteName};
-
-const MANIFEST_MEMORY_BYTES: u64 = 8 << 20;
-
-#[derive(Clone)]
-pub struct BySize;
-
-impl Weighter<Digest, Arc<Manifest>> for BySize {
-    fn weight(&self, _: &Digest, manifest: &Arc<Manifest>) -> u64 {
-        2 * manifest.bytes.len() as u64 + 1536
-    }
-}
-
-/// The store says who may have them.
-pub struct KeptManifests(pub Cache<Digest, Arc<Manifest>, BySize>);
-
-impl Default for KeptManifests {
-    fn default() -> Self {
-        Self(Cache::with_weighter(32, MANIFEST_MEMORY_BYTES, BySize))
-    }
-}
 
 impl Puller {
     /// What is kept needs no endpoint, but it obeys `--allow` and `--deny`.
@@ -51,16 +29,23 @@ impl Puller {
         reference: &Reference,
     ) -> Option<Arc<Manifest>> {
         let digest = self.kept_digest(name, reference)?;
-        if let Some(manifest) = self.kept_manifests.0.get(&digest) {
-            return Some(manifest);
+        self.hosted.image_manifest(name, &digest, Lookup::Optional).await.ok()?
+    }
+
+    /// A blob of an imported or pinned image that is in the shared storage.
+    pub(super) async fn kept_remote_blob(
+        self: &Arc<Self>,
+        call: &mut Call,
+        name: &RemoteName,
+        digest: &Digest,
+        intent: Intent,
+    ) -> Result<Option<Blob>, PullError> {
+        let is_blob =
+            self.store.kept().holder(name, digest).is_some_and(|image| image.blobs.contains(digest));
+        match self.hosted.remote_size(digest).filter(|_| is_blob && self.permits(name)) {
+            None => Ok(None),
+            size if intent.is_head => Ok(Some(Blob { size, source: BlobSource::Elsewhere })),
+            _ => self.download_stored(call, name, digest, intent).await.map(Some),
         }
-        if self.bucket().is_some_and(|bucket| bucket.trouble().is_none()) {
-            return Box::pin(self.kept_in_bucket(name, &digest)).await.ok();
-        }
-        let name = name.clone();
-        let read = Box::pin(self.store.run(move |store| store.kept_manifest(&name, &digest)));
-        let manifest = Arc::new(read.await.ok()??);
-        self.kept_manifests.0.insert(manifest.digest.clone(), manifest.clone());
-        Some(manifest)
     }
 }

@@ -9,9 +9,9 @@ use tokio::time::{Instant, timeout};
 
 use super::flights::{FlightKey, Flights};
 use super::{Call, Outcome, PullError, Puller};
-use crate::nearby::Source;
-use crate::oci::{RemoteName, Tag};
+use crate::oci::{NamesQuery, RemoteName, Tag};
 use crate::resolve::{Route, Target};
+use crate::tiers::{Source, When};
 use crate::upstream::{CHECK_DEADLINE, Failures, Need, Plan, Subject, Visit};
 
 /// The upstream's pages are gathered once for a client that pages through them within this time.
@@ -67,14 +67,14 @@ impl Puller {
         let name = match self.resolve(call)? {
             Target::Remote(remote) => remote.name,
             Target::Local(repository) => {
-                if !self.is_pushed(&repository) {
-                    self.confirm_absence().await?;
+                if !self.hosted.has_repository(&repository) {
+                    self.hosted.confirm_absence().await?;
                 }
-                if !self.is_pushed(&repository) {
+                if !self.hosted.has_repository(&repository) {
                     return Err(PullError::UnknownRepository(repository));
                 }
                 call.trace.outcome = Some(Outcome::Local);
-                return Ok(self.pushed_tags(&repository).await?.into());
+                return Ok(self.hosted.tags(&repository, NamesQuery::ALL).await?.into());
             }
         };
         let kept = self.store.kept().tags(&name);
@@ -105,14 +105,14 @@ impl Puller {
             }
             Err(error @ PullError::Offline(_)) => {
                 for repository in self.pushed_stand_ins(&name) {
-                    held = merged(&held, &self.pushed_tags(&repository).await?);
+                    held = merged(&held, &self.hosted.tags(&repository, NamesQuery::ALL).await?);
                 }
                 (Outcome::Hit, error)
             }
             Err(error) => (Outcome::Stale, error),
         };
-        if let Some(bucket) = self.bucket() {
-            held = merged(&held, &bucket.tags_in_outage(&name).await);
+        if let Some(cache) = self.shared_cache() {
+            held = merged(&held, &cache.stored_tags(&name, When::InOutage).await?);
         }
         if held.is_empty() {
             return Err(error);

@@ -7,10 +7,11 @@ use tokio::time::timeout;
 
 use super::flights::{Flight, FlightKey};
 use super::{Call, Outcome, PullError, Puller};
-use crate::nearby::{Content, Source, When, upstream_or};
+use crate::hosted::Lookup;
 use crate::oci::{Digest, Manifest, Reference, RemoteName};
 use crate::resolve::{ChosenBy, Remote, Target};
 use crate::store::Pointer;
+use crate::tiers::{Content, Source, When, upstream_or};
 use crate::upstream::{CHECK_DEADLINE, Cause, Failures, Need, Plan, Subject, Visit};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -25,7 +26,7 @@ pub struct Fetched {
     pub source: Source,
     /// False if the answer only confirmed what was held.
     pub is_new: bool,
-    /// A tag as somewhere nearby last saw it, since the upstream did not say.
+    /// A tag as a tier last saw it, since the upstream did not say.
     pub is_stale: bool,
 }
 
@@ -75,20 +76,25 @@ impl Puller {
             Target::Local(repository) => {
                 let unknown =
                     PullError::Unknown(format!("{reference} is not in the local repository {repository}"));
-                let mut manifest = self.pushed_manifest(&repository, &reference).await?;
+                let mut manifest = self.hosted.manifest(&repository, &reference).await?;
                 if let (None, Some(other)) = (&manifest, self.fallback_for(&call.asked, &repository)) {
-                    manifest = self.pushed_manifest(&other, &reference).await?;
+                    manifest = self.hosted.manifest(&other, &reference).await?;
                 }
                 call.trace.outcome = Some(Outcome::Local);
                 return manifest.ok_or(unknown);
             }
         };
-        // The bucket has not supplied a kept manifest. The upstream may, but it has no say in the tag.
-        if let Some(digest) = self.bucket().and_then(|_| self.kept_digest(&remote.name, &reference)) {
-            return match self.by_digest(call, &remote.name, &digest, false).await {
-                Err(_) => self.kept_in_bucket(&remote.name, &digest).await,
-                found => found,
+        // An imported or pinned manifest could not be read. The upstream may have it, but has no say in the tag.
+        if let Some(digest) = self.kept_digest(&remote.name, &reference) {
+            let error = match self.by_digest(call, &remote.name, &digest, false).await {
+                Err(error) => error,
+                found => return found,
             };
+            match self.hosted.image_manifest(&remote.name, &digest, Lookup::Required).await? {
+                Some(manifest) => return Ok(manifest),
+                None if matches!(reference, Reference::Digest(_)) => return Err(error),
+                None => {}
+            }
         }
         self.admit(&remote.name)?;
         let is_probe = is_head && remote.chosen_by == ChosenBy::Default;
@@ -101,7 +107,7 @@ impl Puller {
         match result {
             Err(PullError::Offline(name)) => {
                 for repository in self.pushed_stand_ins(&name) {
-                    if let Some(manifest) = self.pushed_manifest(&repository, &reference).await? {
+                    if let Some(manifest) = self.hosted.manifest(&repository, &reference).await? {
                         call.trace.outcome = Some(Outcome::Local);
                         return Ok(manifest);
                     }
@@ -122,7 +128,7 @@ impl Puller {
             return Some(kept);
         }
         match self.held.manifest(name, digest).await {
-            None => self.cached_in_bucket(name, digest).await.ok()?,
+            None => self.shared_manifest(name, digest).await.ok()?,
             held => held,
         }
     }
@@ -139,7 +145,7 @@ impl Puller {
             return Ok(manifest);
         }
         if self.policy.offline
-            && let Some(manifest) = self.cached_in_bucket(name, digest).await?
+            && let Some(manifest) = self.shared_manifest(name, digest).await?
         {
             call.trace.outcome = Some(Outcome::Miss);
             return Ok(manifest);
@@ -168,18 +174,18 @@ impl Puller {
     ) -> Result<Fetched, Failures> {
         let reference = &Reference::Digest(digest.clone());
         let get = |visit: Visit| async move { visit.manifest(reference).await };
-        let nearby = async |when| self.fills.nearby.as_ref()?.manifest(&name, &digest, when).await;
-        let answer = match nearby(When::BeforeUpstream).await {
+        let ask_tiers = |when| self.fills.tiers.manifest(&name, &digest, when);
+        let answer = match ask_tiers(When::BeforeUpstream).await {
             Some(found) => Either::Right(found),
             None => {
                 let subject = Subject::manifest(reference);
                 let upstream = self.upstreams.first_success(&plan, Need::Miss, &subject, get);
-                upstream_or(upstream, nearby(When::InOutage)).await?
+                upstream_or(upstream, ask_tiers(When::InOutage)).await?
             }
         };
         let (manifest, source) = match answer {
             Either::Left((manifest, route)) => (manifest, Source::Upstream(route)),
-            Either::Right((manifest, place)) => (manifest, Source::Nearby(place)),
+            Either::Right((manifest, place)) => (manifest, Source::Tier(place)),
         };
         let fetched = Fetched { manifest: Arc::new(manifest), source, is_new: true, is_stale: false };
         self.take_in(&plan, &name, &fetched).await;
@@ -188,9 +194,7 @@ impl Puller {
 
     pub(super) async fn take_in(self: &Arc<Self>, plan: &Plan, name: &RemoteName, fetched: &Fetched) {
         let saved = self.held.hold_manifest(name, &fetched.manifest, fetched.source.supplier());
-        if let Some(nearby) = &self.fills.nearby {
-            nearby.note_content(name, Content::Manifest(&fetched.manifest), Some(&fetched.source));
-        }
+        self.fills.tiers.note_content(name, Content::Manifest(&fetched.manifest), Some(&fetched.source));
         self.prefetch_config(plan, name, &fetched.manifest);
         saved.await;
         self.link_for_others(name, &fetched.manifest.digest);
@@ -204,8 +208,8 @@ impl Puller {
         is_probe: bool,
     ) -> Result<Arc<Manifest>, PullError> {
         call.trace.outcome = Some(Outcome::of_fetch(flight.joined));
-        // Time for a silent peer, then for a silent upstream, and then to look for a copy nearby.
-        let wait = CHECK_DEADLINE * if self.fills.nearby.is_some() { 3 } else { 1 };
+        // Time for a silent peer, then for a silent upstream, and then to look for a copy in a tier.
+        let wait = CHECK_DEADLINE * if self.fills.tiers.is_empty() { 1 } else { 3 };
         let answer = async {
             loop {
                 match timeout(wait, flight.answer()).await {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::{Blob, Call, Intent, PullError, Puller};
+use crate::hosted::{Forget, Lookup};
 use crate::oci::{Descriptor, Digest, Host, ImageName, Index, Manifest, Name, Reference, RemoteName};
 use crate::resolve::Asked;
 use crate::store::Pointer;
@@ -24,7 +25,7 @@ impl PullError {
     pub fn is_absence(&self) -> bool {
         match self {
             Self::Upstream(failures) => !failures.is_outage(),
-            Self::Busy | Self::Disk(_) | Self::Bucket(_) => false,
+            Self::Busy | Self::Storage(_) => false,
             _ => true,
         }
     }
@@ -57,8 +58,10 @@ impl Puller {
         if let Some(manifest) = self.kept_manifest(name, reference).await {
             return Ok((manifest, None));
         }
-        if let Some(digest) = self.bucket().and_then(|_| self.kept_digest(name, reference)) {
-            return Ok((self.kept_in_bucket(name, &digest).await?, None));
+        if let Some(digest) = self.kept_digest(name, reference)
+            && let Some(manifest) = self.hosted.image_manifest(name, &digest, Lookup::Required).await?
+        {
+            return Ok((manifest, None));
         }
         let mut call = self.own_call(name);
         let manifest = match reference {
@@ -85,18 +88,14 @@ impl Puller {
     }
 
     pub async fn image_blob(self: &Arc<Self>, name: &RemoteName, digest: &Digest) -> Result<Blob, PullError> {
-        let key = digest.clone();
-        match self.store.run(move |store| store.find(&key)).await {
-            Ok(Some(blob)) if self.store.serves(name, digest, &blob) => Ok(blob.into()),
-            // The command decides what to fetch, so nothing is prefetched.
-            _ => {
-                let intent = Intent { is_partial: true, ..Intent::WHOLE };
-                let call = &mut self.own_call(name);
-                match self.bucket().filter(|_| self.store.kept().holder(name, digest).is_some()) {
-                    Some(bucket) => self.blob_in_bucket(bucket, call, name, digest, intent).await,
-                    None => self.fetch_blob(call, name, digest, intent).await,
-                }
-            }
+        if let Some(blob) = self.blob_on_disk(name, digest).await {
+            return Ok(blob.into());
+        }
+        // The command decides what to fetch, so nothing is prefetched.
+        let (call, intent) = (&mut self.own_call(name), Intent { is_partial: true, ..Intent::WHOLE });
+        match self.store.kept().holder(name, digest).and(self.hosted.remote_size(digest)) {
+            Some(_) => self.download_stored(call, name, digest, intent).await,
+            None => self.fetch_blob(call, name, digest, intent).await,
         }
     }
 
@@ -107,15 +106,7 @@ impl Puller {
         }
     }
 
-    /// Drops a tag from the cache, or a manifest from memory along with its list of referrers.
-    pub async fn forget(&self, ImageName { name, reference }: &ImageName) {
-        let pointer = match reference {
-            Reference::Tag(tag) => Pointer::Tag(tag.clone()),
-            Reference::Digest(digest) => {
-                self.held.forget_manifest(name, digest);
-                Pointer::Referrers(digest.clone())
-            }
-        };
-        self.held.drop_tag(name, &pointer).await;
+    pub async fn forget(&self, image: &ImageName) {
+        self.held.forget(image).await;
     }
 }

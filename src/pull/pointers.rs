@@ -11,10 +11,10 @@ use super::held::HeldTag;
 use super::manifests::{Fetched, Wanted};
 use super::{Call, Outcome, PullError, Puller};
 use crate::clock::seconds_now;
-use crate::nearby::{Place, Source, Tagged, When, upstream_or};
 use crate::oci::{Manifest, Reference, RemoteName, Repository, Tag};
 use crate::resolve::Route;
 use crate::store::{Pointer, TagRecord};
+use crate::tiers::{Place, Source, Tagged, When, upstream_or};
 use crate::upstream::{CHECK_DEADLINE, Cause, Failure, Failures, Need, Plan, Subject, Visit};
 
 /// A manifest from the upstream, and whether it had to be fetched.
@@ -48,16 +48,15 @@ impl Puller {
             return Ok(manifest.clone());
         }
         if self.policy.offline
-            && let Some(manifest) = Box::pin(self.tag_in_bucket(call, name, &pointer)).await?
+            && let Some(manifest) = Box::pin(self.shared_tag(call, name, &pointer)).await?
         {
             return Ok(manifest);
         }
         let plan = self.plan(name, &call.via)?;
         let wanted = FlightKey::new(name, &plan, Wanted::Pointer(pointer.clone()));
-        let detour = self.fills.nearby.as_ref().map(|nearby| nearby.check_delay(name, &pointer));
-        let max_age = CHECK_DEADLINE + detour.unwrap_or_default();
-        let deadline =
-            self.upstreams.check_deadline(&plan, &subject_of(&pointer)) + detour.unwrap_or_default();
+        let detour = self.fills.tiers.check_delay(name, &pointer);
+        let max_age = CHECK_DEADLINE + detour;
+        let deadline = self.upstreams.check_deadline(&plan, &subject_of(&pointer)) + detour;
         let tag = held.as_ref().map(|(tag, _)| tag.clone());
         let check = Check { plan: plan.clone(), name: name.clone(), pointer, rewritten, held: tag };
         let check = self.clone().check(check);
@@ -114,10 +113,7 @@ impl Puller {
                     Some(unchanged) => unchanged.record.clone(),
                     None => record_of(&manifest, &route, &check.rewritten),
                 };
-                self.fills
-                    .nearby
-                    .iter()
-                    .for_each(|it| it.note_tag(name, pointer, Some((&record, &manifest))));
+                self.fills.tiers.note_tag(name, pointer, Some((&record, &manifest)));
                 (
                     Fetched { manifest, source: Source::Upstream(route), is_new, is_stale: false },
                     record,
@@ -128,11 +124,11 @@ impl Puller {
                 let is_new = self.held.manifest(name, &manifest.digest).await.is_none();
                 let is_stale = confirmed_ago.is_none();
                 let confirmed = confirmed_ago.and_then(|ago| asked.checked_sub(ago));
-                (Fetched { manifest, source: Source::Nearby(place), is_new, is_stale }, record, confirmed)
+                (Fetched { manifest, source: Source::Tier(place), is_new, is_stale }, record, confirmed)
             }
             Err(failures) => {
                 if self.is_final(&failures) {
-                    self.fills.nearby.iter().for_each(|it| it.note_tag(name, pointer, None));
+                    self.fills.tiers.note_tag(name, pointer, None);
                     if held.is_some() {
                         self.held.drop_tag(name, pointer).await;
                     }
@@ -156,12 +152,12 @@ impl Puller {
         Ok(fetched)
     }
 
-    /// The upstream's answer, or one from nearby: its own check, or else its copy in an outage.
+    /// The upstream's answer, or one from a tier: its own check, or else its copy in an outage.
     async fn ask_anyone(&self, check: &Check) -> Result<Either<(Answer, Route), (Tagged, Place)>, Failures> {
         let Check { name, pointer, rewritten, held, .. } = check;
-        let nearby = async |when| self.fills.nearby.as_ref()?.tag(name, pointer, rewritten, when).await;
+        let ask_tiers = |when| self.fills.tiers.tag(name, pointer, rewritten, when);
         let is_fresh = |tagged: &Tagged| tagged.confirmed_ago.is_some_and(|ago| ago <= self.policy.tag_ttl);
-        match nearby(When::BeforeUpstream).await {
+        match ask_tiers(When::BeforeUpstream).await {
             Some(found) if is_fresh(&found.0) => Ok(Either::Right(found)),
             _ if held.is_some() => self.ask_upstream(check).await.map(Either::Left),
             unconfirmed => {
@@ -172,7 +168,7 @@ impl Puller {
                         answer => answer.map(Ok),
                     }
                 };
-                match upstream_or(upstream, nearby(When::InOutage)).await {
+                match upstream_or(upstream, ask_tiers(When::InOutage)).await {
                     Ok(Either::Left(answer)) => answer.map(Either::Left),
                     Ok(Either::Right(found)) => Ok(Either::Right(found)),
                     Err(failures) => unconfirmed

@@ -20,7 +20,7 @@ impl Puller {
             Target::Remote(remote) => remote,
             Target::Local(repository) => {
                 call.trace.outcome = Some(Outcome::Local);
-                return Ok(Index { manifests: self.pushed_referrers(&repository, subject, query).await? });
+                return Ok(Index { manifests: self.hosted.referrers(&repository, subject, query).await? });
             }
         };
         let (name, by_default) = (&remote.name, remote.chosen_by == ChosenBy::Default);
@@ -59,7 +59,7 @@ impl Puller {
         query: &ReferrersQuery,
     ) -> Result<Index, PullError> {
         for repository in self.pushed_stand_ins(&name) {
-            let manifests = self.pushed_referrers(&repository, subject, query).await?;
+            let manifests = self.hosted.referrers(&repository, subject, query).await?;
             if !manifests.is_empty() {
                 call.trace.outcome = Some(Outcome::Local);
                 return Ok(Index { manifests });

@@ -25,9 +25,9 @@ use crate::upstream::{Cause, Failure, Failures};
 /// A manifest is looked into at most this often, so that hits stay cheap.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 /// Requests to a bucket cost money.
-const BUCKET_INTERVAL: Duration = Duration::from_secs(60);
+const SHARED_CACHE_INTERVAL: Duration = Duration::from_secs(60);
 /// Time for the client to ask for the part itself, and for other replicas to write what they have fetched.
-const BUCKET_DELAY: Duration = Duration::from_secs(2);
+const SHARED_CACHE_DELAY: Duration = Duration::from_secs(2);
 const MAX_REVIEWS: usize = 256;
 const MAX_CONCURRENT_FETCHES: usize = 8;
 const MIN_BACKOFF: Duration = Duration::from_secs(1);
@@ -53,7 +53,7 @@ pub struct SkippedParts {
     mentions: Cache<Digest, Arc<Mutex<Vec<Mention>>>>,
     /// For a part that the upstream refuses or the disk does not save: when it was last asked for, and the wait.
     backoff: Cache<(RemoteName, Digest), (Instant, Duration)>,
-    asked_bucket: Cache<(RemoteName, Digest), Instant>,
+    asked_shared_cache: Cache<(RemoteName, Digest), Instant>,
     /// Parts for which a task is already waiting on a download.
     awaited: DashSet<(RemoteName, Digest)>,
     tasks: Arc<Semaphore>,
@@ -68,7 +68,7 @@ impl Default for SkippedParts {
             mentions: Cache::new(4096),
             backoff: Cache::new(4096),
             tasks: Arc::new(Semaphore::new(MAX_REVIEWS)),
-            asked_bucket: Cache::new(4096),
+            asked_shared_cache: Cache::new(4096),
             awaited: DashSet::new(),
             retries: Semaphore::new(MAX_REVIEWS),
             fetches: Semaphore::new(MAX_CONCURRENT_FETCHES),
@@ -173,7 +173,7 @@ impl Puller {
                 return Ok(if *is_manifest { self.held.manifest(name, digest).await } else { None });
             }
             Ok(Some(false)) => {}
-            Ok(None) if self.is_in_bucket_for_others(name, digest).await => {}
+            Ok(None) if self.is_shared_for_others(name, digest).await => {}
             _ => return Ok(None),
         }
         let backoff = self.skipped.backoff.get(&key);
@@ -202,17 +202,17 @@ impl Puller {
     }
 
     /// The client may have had the bytes from another replica.
-    async fn is_in_bucket_for_others(&self, name: &RemoteName, digest: &Digest) -> bool {
-        let (Some(bucket), key) = (self.bucket(), (name.clone(), digest.clone())) else { return false };
-        if self.skipped.asked_bucket.get(&key).is_some_and(|at| at.elapsed() < BUCKET_INTERVAL) {
+    async fn is_shared_for_others(&self, name: &RemoteName, digest: &Digest) -> bool {
+        let (Some(cache), key) = (self.shared_cache(), (name.clone(), digest.clone())) else { return false };
+        if self.skipped.asked_shared_cache.get(&key).is_some_and(|at| at.elapsed() < SHARED_CACHE_INTERVAL) {
             return false;
         }
-        self.skipped.asked_bucket.insert(key.clone(), Instant::now());
-        sleep(BUCKET_DELAY).await;
-        let is_there = bucket.if_prompt(bucket.has_only_for_others(name, digest)).await == Some(true);
+        self.skipped.asked_shared_cache.insert(key.clone(), Instant::now());
+        sleep(SHARED_CACHE_DELAY).await;
+        let is_there = cache.has_only_for_others(name, digest).await;
         if is_there {
             // So that a retry asks again.
-            self.skipped.asked_bucket.remove(&key);
+            self.skipped.asked_shared_cache.remove(&key);
         }
         is_there
     }

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::{PushError, Pusher};
+use crate::hosted::{Lookup, WriteError};
 use crate::oci::{Digest, Manifest, ManifestError, Name, Part, Reference, RemoteName, Repository};
 use crate::pull::{Call, Intent};
 use crate::resolve::{Asked, Remote, Target};
@@ -43,25 +44,24 @@ impl Pusher {
         local: Option<Repository>,
         upstream: Option<RemoteName>,
     ) -> Result<bool, PushError> {
-        if let Some(bucket) = self.puller.bucket() {
-            bucket.refresh().await?;
-            let key = digest.clone();
-            let is_held = move |store: &Arc<Store>| {
-                upstream.is_some_and(|name| {
-                    store.holds(&name, &key) || store.kept().holder(&name, &key).is_some()
-                })
-            };
-            let is_readable =
-                local.is_some_and(|it| bucket.has_blob(&it, digest)) || self.store.run(is_held).await;
-            return Ok(is_readable && bucket.adopt_blob(repository, digest).await?);
-        }
-        let (repository, digest) = (repository.clone(), digest.clone());
-        let adopt = move |store: &Arc<Store>| {
-            let is_readable = upstream.is_some_and(|name| store.holds(&name, &digest))
-                || local.is_some_and(|source| matches!(store.pushed_blob(&source, &digest), Ok(Some(_))));
-            Ok(is_readable && store.adopt_blob(&repository, &digest)?)
+        self.hosted.refresh().await.map_err(WriteError::from)?;
+        let key = digest.clone();
+        let is_cached = move |store: &Arc<Store>| {
+            upstream
+                .is_some_and(|name| store.holds(&name, &key) || store.kept().holder(&name, &key).is_some())
         };
-        self.store.run(adopt).await
+        let is_readable = match local {
+            Some(source)
+                if matches!(
+                    self.hosted.blob(&source, digest, false, Lookup::Required).await,
+                    Ok(Some(_))
+                ) =>
+            {
+                true
+            }
+            _ => self.store.run(is_cached).await,
+        };
+        Ok(is_readable && self.hosted.link_blob(repository, digest).await?)
     }
 
     /// Gets the repository the blobs that `manifest` needs, and returns the child manifests that it
@@ -122,12 +122,7 @@ impl Adoption<'_> {
             );
             return Err(ManifestError::Malformed(why).into());
         }
-        let (Pusher { puller, store, .. }, repository) = (self.pusher, self.repository);
-        let (key, whole) = (repository.clone(), manifest.clone());
-        let lacking = match puller.bucket() {
-            Some(bucket) => bucket.refresh().await.map(|()| bucket.lacking(repository, manifest))?,
-            None => store.run(move |store| store.lacking(&key, &whole)).await?,
-        };
+        let lacking = self.pusher.hosted.missing_parts(self.repository, manifest).await?;
         let mut first_missing = None;
         for part in lacking {
             let adopted = if self.missing.contains(&part.digest) {
@@ -145,7 +140,7 @@ impl Adoption<'_> {
                 break;
             }
         }
-        first_missing.map_or(Ok(()), |digest| Err(PushError::Missing(digest)))
+        first_missing.map_or(Ok(()), |digest| Err(WriteError::Missing(digest).into()))
     }
 
     async fn adopt_child(&mut self, digest: &Digest, depth: usize) -> Result<bool, PushError> {
@@ -154,9 +149,12 @@ impl Adoption<'_> {
             return Ok(true);
         }
         let child = match (&self.stand_in, name) {
-            (Some(stand_in), _) => {
-                puller.pushed_manifest(stand_in, &Reference::Digest(digest.clone())).await.unwrap_or_default()
-            }
+            (Some(stand_in), _) => self
+                .pusher
+                .hosted
+                .manifest(stand_in, &Reference::Digest(digest.clone()))
+                .await
+                .unwrap_or_default(),
             // A HEAD that finds it also caches it.
             (None, Some(name)) => puller.held_manifest(name, digest).await,
             (None, None) => None,
@@ -164,7 +162,7 @@ impl Adoption<'_> {
         let Some(child) = child else { return Ok(false) };
         match Box::pin(self.gather(&child, depth + 1)).await {
             Ok(()) => self.children.push(child),
-            Err(PushError::Missing(_)) => {
+            Err(PushError::Write(WriteError::Missing(_))) => {
                 name.into_iter().for_each(|name| puller.withdraw(name, digest));
                 return Ok(false);
             }
@@ -206,9 +204,9 @@ impl Adoption<'_> {
             }
         };
         let whole = blob.whole();
-        match self.pusher.put_blob(repository, digest, blob.read(whole)).await {
-            Err(PushError::Body(_)) => Ok(false),
-            result => result.map(|()| true),
+        match self.pusher.hosted.put_blob(repository, digest, blob.read(whole)).await {
+            Err(WriteError::Body(_)) => Ok(false),
+            result => Ok(result.map(|()| true)?),
         }
     }
 }

@@ -10,11 +10,10 @@ use bytes::Bytes;
 
 use crate::access::Access;
 use crate::api::{Api, Reports};
-use crate::bucket::Bucket;
+use crate::backends::Backends;
 use crate::config::{Reload, Settings, TlsMode, Users, Watched, hostname};
 use crate::fill::Fills;
 use crate::listen::{Authority, Tls};
-use crate::nearby::Nearby;
 use crate::oci::Host;
 use crate::peer::{Identity, Peers};
 use crate::pull::{Policy, Puller};
@@ -27,8 +26,7 @@ pub fn api(
     settings: &Settings,
     store: &Arc<Store>,
     routing: &Arc<Watched<Resolver>>,
-    nearby: Option<Arc<dyn Nearby>>,
-    bucket: Option<Arc<Bucket>>,
+    Backends { hosted, tiers }: Backends,
 ) -> Result<Api> {
     let (flags, security) = (&settings.flags, &settings.flags.security);
     if !(flags.dial.offline && flags.read_only) {
@@ -45,7 +43,7 @@ pub fn api(
     let fills = Fills::new(
         store.clone(),
         upstreams.clone(),
-        nearby,
+        tiers,
         flags.bandwidth_limit.map(|rate| rate.0),
         !flags.no_parallel_ranges,
     );
@@ -55,10 +53,14 @@ pub fn api(
         offline: flags.dial.offline,
         prefetch: !flags.no_prefetch,
     };
-    let puller = Arc::new(
-        Puller::new(store.clone(), upstreams.clone(), Arc::new(fills), routing.clone(), policy)
-            .with_bucket(bucket),
-    );
+    let puller = Arc::new(Puller::new(
+        store.clone(),
+        hosted,
+        upstreams.clone(),
+        Arc::new(fills),
+        routing.clone(),
+        policy,
+    ));
     let writes = if flags.read_only {
         Writes::ReadOnly
     } else if flags.dial.offline && !flags.allow_push && !security.requires_login() {

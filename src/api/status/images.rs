@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::bucket::Bucket;
-use crate::oci::{Reference, Repository, Tag};
+use crate::hosted::HostedStore;
+use crate::oci::{Reference, Tag};
 use crate::store::Store;
 
 const MAX_IMAGES_SHOWN: usize = 100;
@@ -29,19 +29,16 @@ impl Images {
     pub async fn search(
         &self,
         store: &Arc<Store>,
-        bucket: Option<&Arc<Bucket>>,
+        hosted: &Arc<dyn HostedStore>,
         search: &str,
     ) -> (Vec<Image>, usize) {
         let mut cached = self.0.lock().await;
         let all = match cached.clone().filter(|(until, _)| Instant::now() < *until) {
             Some((_, all)) => all,
             None => {
-                let (began, bucket) = (Instant::now(), bucket.cloned());
-                let all: Arc<[Image]> = store
-                    .run(move |store| list_images(store, bucket.as_deref()))
-                    .await
-                    .unwrap_or_default()
-                    .into();
+                let (began, hosted) = (Instant::now(), hosted.clone());
+                let all: Arc<[Image]> =
+                    store.run(move |store| list_images(store, &*hosted)).await.unwrap_or_default().into();
                 cached.insert((Instant::now() + began.elapsed() * IMAGE_LIST_REUSE, all)).1.clone()
             }
         };
@@ -58,20 +55,15 @@ impl Images {
     }
 }
 
-fn list_images(store: &Store, bucket: Option<&Bucket>) -> std::io::Result<Vec<Image>> {
+fn list_images(store: &Store, hosted: &dyn HostedStore) -> std::io::Result<Vec<Image>> {
     let image = |name: String, badge, tags: Vec<Tag>| Image {
         name,
         badge,
         tags: tags.iter().map(ToString::to_string).collect(),
     };
-    let mut images = Vec::new();
-    for repository in store.catalog()? {
-        images.push(image(repository.to_string(), Some("pushed"), store.pushed_tags(&repository)?));
-    }
-    if let Some(bucket) = bucket {
-        let pushed = |it: Repository| image(it.to_string(), Some("pushed"), bucket.pushed_tags(&it));
-        images.extend(bucket.catalog().into_iter().map(pushed));
-    }
+    let pushed = hosted.known_tags()?.into_iter();
+    let mut images: Vec<_> =
+        pushed.map(|(name, tags)| image(name.to_string(), Some("pushed"), tags)).collect();
     images.extend(store.tag_names()?.into_iter().map(|(name, tags)| image(name.to_string(), None, tags)));
     let mut kept = BTreeMap::<_, Vec<_>>::new();
     for (name, kept_image) in store.kept().images() {

@@ -8,8 +8,8 @@ use tokio::time::timeout;
 use super::Job;
 use crate::fill::Fill;
 use crate::fill::progress::{Attempt, Backing, End, Progress};
-use crate::nearby::{Source, unless_out};
 use crate::resolve::Route;
+use crate::tiers::{Source, unless_out};
 use crate::upstream::{Cause, Failures, Need, Plan, Subject, Visit};
 
 /// How long to wait for another repository's fill to say where its bytes come from.
@@ -59,14 +59,14 @@ impl Job {
         let ask = |visit: Visit| async move { visit.blob_size(&self.order().digest).await };
         let subject = Subject::blob_size(&self.order().digest);
         let asking = self.fills.upstreams.first_success(&plan, Need::Miss, &subject, ask);
-        match unless_out(asking, self.fills.nearby.is_some()).await {
+        match unless_out(asking, !self.fills.tiers.is_empty()).await {
             Ok(Some((confirmed, route))) => {
                 Ok((confirmed.is_some() && confirmed == size).then_some(Source::Upstream(route)))
             }
             // A HEAD's quick failure says nothing about a GET.
             Err(failures)
                 if plan.routes.len() == all.routes.len()
-                    && self.fills.nearby.is_none()
+                    && self.fills.tiers.is_empty()
                     && (!failures.is_outage() || failures.any(Cause::Silent)) =>
             {
                 Err(failures)

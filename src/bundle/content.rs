@@ -1,4 +1,4 @@
-//! Where commands find and keep images: in the store, or in the bucket if there is one.
+//! Finds an image's content for a command, on this disk or in storage that replicas share.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -9,53 +9,42 @@ use bytes::Bytes;
 use super::Job;
 use super::tree::{Image, Tree};
 use crate::oci::{Digest, ImageName, Manifest, Reference, RemoteName};
-use crate::store::{Arrivals, KeptImage, Pointer};
+use crate::store::{Arrivals, Pointer};
+use crate::tiers::When;
 
 impl Job<'_> {
     pub(super) fn arrivals(&self) -> Arrivals {
-        let bucket = self.puller.bucket().cloned();
-        Arrivals::new(self.store, Box::new(move |digest| bucket.as_ref()?.kept_size(digest)))
-    }
-
-    pub(super) fn keep_image(&self, name: &ImageName, image: &KeptImage, arrivals: &Arrivals) -> Result<()> {
-        match self.puller.bucket() {
-            Some(bucket) => Ok(self.runtime.block_on(bucket.keep_image(name, image, arrivals))?),
-            None => Ok(self.store.keep_image(name, image, arrivals)?),
-        }
-    }
-
-    pub(super) fn drop_images(&self, names: &[ImageName]) -> Result<()> {
-        match self.puller.bucket() {
-            Some(bucket) => Ok(self.runtime.block_on(bucket.drop_images(names))?),
-            None => Ok(names.iter().try_for_each(|name| self.store.drop_image(name))?),
-        }
+        let hosted = self.puller.hosted.clone();
+        Arrivals::new(self.store, Box::new(move |digest| hosted.remote_size(digest)))
     }
 
     /// The size of what is held for this name.
     pub(super) fn held_size(&self, name: &RemoteName, digest: &Digest) -> Option<u64> {
-        let in_bucket =
-            || self.store.kept().holder(name, digest).and(self.puller.bucket())?.kept_size(digest);
-        self.store.held_size(name, digest).or_else(in_bucket)
+        let remote = || self.store.kept().holder(name, digest).and(self.puller.hosted.remote_size(digest));
+        self.store.held_size(name, digest).or_else(remote)
     }
 
     /// The verified bytes of a manifest or config that is held for this name.
     pub(super) fn peek(&self, name: &RemoteName, digest: &Digest) -> Option<Bytes> {
         self.store.peek(name, digest).or_else(|| {
-            let bucket = self.store.kept().holder(name, digest).and(self.puller.bucket())?;
-            self.runtime.block_on(bucket.kept_document(digest)).ok()
+            self.store.kept().holder(name, digest)?;
+            self.runtime.block_on(self.puller.hosted.remote_document(digest))
         })
     }
 
     /// What other replicas have cached of these images, and under any tag of their repositories.
-    pub(super) fn cached_in_bucket(&self, names: &[ImageName]) -> Result<Vec<Image>> {
-        let Some(bucket) = self.puller.bucket() else { return Ok(Vec::new()) };
+    pub(super) fn in_shared_cache(&self, names: &[ImageName]) -> Result<Vec<Image>> {
+        let Some(cache) = self.puller.shared_cache() else { return Ok(Vec::new()) };
         let mut wanted: HashSet<ImageName> = names.iter().cloned().collect();
         for name in names.iter().map(|image| &image.name).collect::<HashSet<_>>() {
-            let tags = self.runtime.block_on(bucket.cached_tags(name))?;
+            let tags = self.runtime.block_on(cache.stored_tags(name, When::Only))?;
             wanted.extend(tags.into_iter().map(|tag| ImageName::tagged(name, tag)));
         }
         let load = |name: &RemoteName, digest: &Digest| -> Result<Option<Arc<Manifest>>> {
-            Ok(self.runtime.block_on(bucket.cached_manifest(name, digest))?.map(|(it, _)| Arc::new(it)))
+            Ok(self
+                .runtime
+                .block_on(cache.stored_manifest(name, digest, When::Only))?
+                .map(|(it, _)| Arc::new(it)))
         };
         let mut images = Vec::new();
         for image in wanted {
@@ -63,7 +52,9 @@ impl Job<'_> {
                 Reference::Digest(digest) => Some(digest.clone()),
                 Reference::Tag(tag) => {
                     let pointer = Pointer::Tag(tag.clone());
-                    self.runtime.block_on(bucket.cached_tag(&image.name, &pointer))?.map(|tag| tag.digest)
+                    self.runtime
+                        .block_on(cache.stored_tag(&image.name, &pointer, When::Only))?
+                        .map(|tag| tag.digest)
                 }
             };
             if let Some(root) = digest.map(|digest| load(&image.name, &digest)).transpose()?.flatten() {

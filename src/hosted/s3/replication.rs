@@ -1,0 +1,89 @@
+//! Keeps one replica in step with the others.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+
+use super::S3Store;
+use crate::bucket::{BucketError, Removal};
+use crate::hosted::{Forget, Replication};
+use crate::oci::{Digest, ImageName};
+use crate::store::{StorageError, Verification};
+
+impl S3Store {
+    fn has_new_removals(&self) -> bool {
+        self.bucket.last_removal() > self.removed_until.load(SeqCst)
+    }
+
+    /// Does on this disk what `rm` did on another replica's.
+    async fn apply(&self, Removal { at, name, tags, content }: Removal, cache: &dyn Forget) {
+        let tagged = tags.into_iter().map(|tag| ImageName::tagged(&name, tag));
+        let images: Vec<_> = tagged.chain(content.iter().map(|it| ImageName::by_digest(&name, it))).collect();
+        for image in images {
+            cache.forget(&image).await;
+            self.store.history().forget_pull(&image);
+        }
+        let released = self.bucket.release(&content).await;
+        let unlinked = self.store.run(move |store| content.iter().try_for_each(|it| store.unlink(&name, it)));
+        if let Err(error) = unlinked.await.and(released) {
+            tracing::warn!(%error, "cannot remove an image from this replica's disk");
+        }
+        self.bucket.note_applied_removal(at).await;
+        self.removed_until.store(at, SeqCst);
+    }
+}
+
+#[async_trait]
+impl Replication for S3Store {
+    fn is_behind(&self) -> bool {
+        !self.bucket.is_current() || self.has_new_removals()
+    }
+
+    async fn catch_up(&self, cache: &dyn Forget) {
+        self.bucket.catch_up().await;
+        if self.has_new_removals() {
+            let _alone = self.removing.lock().await;
+            self.removed_until.fetch_max(self.bucket.applied_removal().await, SeqCst);
+            for removal in self.bucket.removals_after(self.removed_until.load(SeqCst)) {
+                self.apply(removal, cache).await;
+            }
+        }
+    }
+
+    async fn refresh(&self) -> Result<(), StorageError> {
+        Ok(self.bucket.refresh().await?)
+    }
+
+    async fn settle(&self) {
+        tokio::join!(self.bucket.settle(), self.bucket.save_state());
+    }
+
+    fn outage(&self) -> Option<String> {
+        self.bucket.outage()
+    }
+
+    fn check_outage(&self) -> Result<(), StorageError> {
+        self.outage().map_or(Ok(()), |cause| Err(BucketError::Unavailable(cause).into()))
+    }
+
+    fn remote_size(&self, digest: &Digest) -> Option<u64> {
+        self.bucket.kept_size(digest)
+    }
+
+    fn remote_digests(&self) -> Vec<Digest> {
+        self.bucket.kept_digests()
+    }
+
+    async fn remote_document(&self, digest: &Digest) -> Option<Bytes> {
+        self.bucket.kept_document(digest).await.ok()
+    }
+
+    fn download_error(&self, digest: &Digest) -> StorageError {
+        self.bucket.why_not(digest).into()
+    }
+
+    async fn verify_remote(&self, report: &mut Verification) -> Result<(), StorageError> {
+        Ok(self.bucket.verify(report).await?)
+    }
+}

@@ -1,0 +1,171 @@
+//! Caches between this node's disk and the upstream: the cluster's peers, or a bucket.
+//!
+//! A tier only ever helps. It has its own time limits, logs its own errors, and answers `None` to whatever it
+//! cannot supply. What it gives for a name must be linked to that name, and is verified like any other bytes.
+
+mod fallback;
+#[cfg(test)]
+pub mod in_memory;
+mod list;
+
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::Stream;
+
+pub use self::fallback::{unless_out, upstream_or};
+pub use self::list::Tiers;
+use crate::oci::{Digest, Manifest, RemoteName, Repository, Tag};
+use crate::resolve::Route;
+use crate::store::{Pointer, StorageError, TagRecord};
+
+/// When a tier is asked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum When {
+    BeforeUpstream,
+    /// The upstream has failed, or is slow to answer. The question may be cancelled at any point.
+    InOutage,
+    /// There is no upstream to ask, so the tier is waited for, and its failure is an error.
+    Only,
+}
+
+#[async_trait]
+pub trait CacheTier: Send + Sync {
+    /// Begins to look for a blob on behalf of one download. `size` is what a manifest said.
+    fn search(self: Arc<Self>, name: &RemoteName, digest: &Digest, size: Option<u64>) -> Box<dyn Search>;
+
+    /// A manifest that has been checked against `digest`.
+    async fn manifest(&self, name: &RemoteName, digest: &Digest, when: When) -> Option<(Manifest, Place)>;
+
+    /// Where a tag points under the same rewrite. Before the upstream, an answer that was not confirmed within
+    /// `--tag-ttl` is only a last resort. In an outage this is asked only if the tag is not cached here.
+    async fn tag(
+        &self,
+        name: &RemoteName,
+        reference: &Pointer,
+        rewritten: &Repository,
+        when: When,
+    ) -> Option<(Tagged, Place)>;
+
+    /// How much longer a tag check may take because this tier is asked first.
+    fn check_delay(&self, _name: &RemoteName, _reference: &Pointer) -> Duration {
+        Duration::ZERO
+    }
+
+    /// A blob or manifest has been linked to `name`. A blob is in the store. Must not wait.
+    fn note_content(&self, _name: &RemoteName, _content: Content<'_>, _source: Option<&Source>) {}
+
+    /// The upstream has given or confirmed a tag, or (`None`) withdrawn it under `--strict-tags`. Must not wait.
+    fn note_tag(&self, _name: &RemoteName, _reference: &Pointer, _tag: Option<(&TagRecord, &Arc<Manifest>)>) {
+    }
+
+    /// The tier as passive storage, if it is that. Peers are not: they fetch what they are asked for.
+    fn shared_cache(&self) -> Option<&dyn SharedCache> {
+        None
+    }
+}
+
+/// A tier that stores what the nodes have fetched. It can be listed, and read without any upstream.
+#[async_trait]
+pub trait SharedCache: Send + Sync {
+    async fn blob_size(
+        &self,
+        name: &RemoteName,
+        digest: &Digest,
+        when: When,
+    ) -> Result<Option<u64>, StorageError>;
+
+    async fn stored_manifest(
+        &self,
+        name: &RemoteName,
+        digest: &Digest,
+        when: When,
+    ) -> Result<Option<(Manifest, Place)>, StorageError>;
+
+    async fn stored_tag(
+        &self,
+        name: &RemoteName,
+        reference: &Pointer,
+        when: When,
+    ) -> Result<Option<TagRecord>, StorageError>;
+
+    async fn stored_tags(&self, name: &RemoteName, when: When) -> Result<Vec<Tag>, StorageError>;
+
+    /// Whether it has these bytes, but not for this name.
+    async fn has_only_for_others(&self, name: &RemoteName, digest: &Digest) -> bool;
+
+    /// Waits until it has all that it was told of. False if some could not be written.
+    async fn flush(&self) -> bool;
+}
+
+/// Remembers what one download has tried, and so runs out of places in the end.
+#[async_trait]
+pub trait Search: Send + Sync {
+    /// The blob from `offset` on. Called again if that supply has the wrong size or breaks off.
+    async fn open(&mut self, offset: u64, when: When) -> Option<(Supply, Place)>;
+
+    /// The download had the wrong digest. No place that contributed to it may be offered again.
+    fn blame(&mut self);
+}
+
+pub struct Supply {
+    /// Of the whole blob.
+    pub size: Option<u64>,
+    /// Fails rather than stalls.
+    pub chunks: Pin<Box<dyn Stream<Item = io::Result<Bytes>> + Send + Sync>>,
+}
+
+pub struct Tagged {
+    pub manifest: Arc<Manifest>,
+    pub record: TagRecord,
+    /// How long before the question the upstream confirmed it. `None` for a copy that may be stale.
+    pub confirmed_ago: Option<Duration>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Content<'a> {
+    Blob(&'a Digest),
+    Manifest(&'a Arc<Manifest>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Place {
+    /// For logs, such as `peer 10.0.0.7:5000`.
+    pub label: Arc<str>,
+    /// The [`Route::supplier`] that the bytes first came from, if known.
+    pub supplier: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Source {
+    Upstream(Route),
+    Tier(Place),
+}
+
+impl Source {
+    pub fn route(&self) -> Option<&Route> {
+        match self {
+            Self::Upstream(route) => Some(route),
+            Self::Tier(_) => None,
+        }
+    }
+
+    pub fn supplier(&self) -> Option<String> {
+        match self {
+            Self::Upstream(route) => Some(route.supplier()),
+            Self::Tier(place) => place.supplier.clone(),
+        }
+    }
+
+    /// The endpoint or tier.
+    pub fn label(&self) -> &str {
+        match self {
+            Self::Upstream(route) => route.endpoint.as_str(),
+            Self::Tier(place) => &place.label,
+        }
+    }
+}
