@@ -22,7 +22,7 @@ pub use self::client::Client;
 use self::wire::{Message, Receiver, Sender};
 use crate::bundle::{Export, Import, Job, Notice, Request};
 use crate::oci::ImageName;
-use crate::pull::Puller;
+use crate::registry::Reader;
 use crate::store::Store;
 
 const SOCKET: &str = "admin.sock";
@@ -46,7 +46,7 @@ pub enum Command {
 #[derive(Clone)]
 pub struct Service {
     pub store: Arc<Store>,
-    pub puller: Arc<Puller>,
+    pub puller: Arc<Reader>,
     pub runtime: Handle,
     /// What a warmed set must fit in.
     pub cache_size: u64,
@@ -86,7 +86,7 @@ impl Service {
         }
         let result = self.perform(command, input, output);
         self.runtime.block_on(async {
-            if let Some(cache) = self.puller.shared_cache().filter(|_| may_fetch)
+            if let Some(cache) = self.puller.proxy.shared_cache().filter(|_| may_fetch)
                 && !cache.flush().await
             {
                 warn("not all that was fetched has reached the bucket's cache yet".into());
@@ -145,7 +145,7 @@ impl Drop for Socket {
 }
 
 /// A read-only data directory has no socket. Commands open it themselves, beside the server.
-pub fn listen(store: Arc<Store>, puller: Arc<Puller>) -> io::Result<Option<Socket>> {
+pub fn listen(store: Arc<Store>, puller: Arc<Reader>) -> io::Result<Option<Socket>> {
     if store.is_read_only() {
         return Ok(None);
     }

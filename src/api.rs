@@ -47,9 +47,11 @@ use crate::access::Access;
 use crate::config::Reload;
 use crate::listen::{Client, MAX_HEADER_BYTES};
 use crate::oci::{Code, Host};
-use crate::pull::{Call, Puller};
+use crate::pull::Call;
 use crate::push::Pusher;
+use crate::registry::Reader;
 use crate::resolve::Asked;
+use crate::resolve::Caller;
 use crate::store::Store;
 use crate::upstream::{Passage, Upstreams};
 use crate::zero_copy::Mappings;
@@ -62,7 +64,7 @@ const JSON: &str = "application/json";
 const TEXT: &str = "text/plain; charset=utf-8";
 
 pub struct Api {
-    pub puller: Arc<Puller>,
+    pub puller: Arc<Reader>,
     pub pusher: Pusher,
     pub store: Arc<Store>,
     pub upstreams: Arc<Upstreams>,
@@ -142,7 +144,7 @@ impl Api {
         let route =
             Route::parse(head.uri.path()).map_err(|error| ApiError::bad_route(error, &head.method))?;
         notes.kind = Kind::of(&route, &head.method);
-        let from_browser = browser::check(head, |host| self.puller.is_known_as(host));
+        let from_browser = browser::check(head, |host| self.puller.router.is_known_as(host));
         match route {
             Route::Repository(name, resource) => {
                 from_browser?;
@@ -155,7 +157,7 @@ impl Api {
                 }
                 let query = Query::of(head);
                 let asked = Asked { name, namespace: query.namespace()?, host: host_of(head) };
-                let call = notes.call.insert(Call::new(asked, via));
+                let call = notes.call.insert(Call::new(Caller::Client, asked, via));
                 let mut context = Context { head, query, call, mappings: client.mappings.as_ref() };
                 match purpose {
                     Purpose::Push => Box::pin(self.write(&mut context, &resource, body)).await,

@@ -38,13 +38,13 @@ pub use self::{
     archive::read as read_archive,
     names::{in_layout as layout_entries, name_for},
 };
-use crate::pull::Puller;
+use crate::registry::Reader;
 use crate::store::Store;
 
 /// One command's view of the process that runs it.
 pub struct Job<'a> {
     pub store: &'a Arc<Store>,
-    pub puller: &'a Arc<Puller>,
+    pub puller: &'a Arc<Reader>,
     pub runtime: &'a tokio::runtime::Handle,
     /// What a warmed set must fit in.
     pub cache_size: u64,

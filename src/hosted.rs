@@ -114,11 +114,7 @@ pub trait Repositories: Send + Sync {
         bytes: ByteStream<'_>,
     ) -> Result<(), WriteError>;
 
-    async fn start_upload(
-        &self,
-        repository: &Repository,
-        algorithm: Algorithm,
-    ) -> Result<Box<dyn Upload>, WriteError>;
+    async fn start_upload(&self, repository: &Repository, algorithm: Algorithm) -> Result<Uuid, WriteError>;
 
     async fn upload(&self, repository: &Repository, id: Uuid) -> Result<Option<Box<dyn Upload>>, WriteError>;
 }

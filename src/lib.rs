@@ -29,6 +29,7 @@ mod os;
 mod peer;
 mod pull;
 mod push;
+mod registry;
 mod replica;
 mod resolve;
 mod server;

@@ -10,7 +10,8 @@ use bytes::Bytes;
 
 use crate::hosted::{HostedStore, WriteError};
 use crate::oci::{Algorithm, Digest, Host, Invalid, Manifest, ManifestError, Reference, Repository};
-use crate::pull::{Call, Puller};
+use crate::pull::Call;
+use crate::registry::Reader;
 use crate::resolve::{Remote, Target};
 use crate::store::{Store, UploadError};
 
@@ -46,12 +47,12 @@ pub enum PushError {
 pub struct Pusher {
     store: Arc<Store>,
     hosted: Arc<dyn HostedStore>,
-    puller: Arc<Puller>,
+    puller: Arc<Reader>,
     writes: Writes,
 }
 
 impl Pusher {
-    pub fn new(store: Arc<Store>, puller: Arc<Puller>, writes: Writes) -> Self {
+    pub fn new(store: Arc<Store>, puller: Arc<Reader>, writes: Writes) -> Self {
         Self { store, hosted: puller.hosted.clone(), puller, writes }
     }
 
@@ -71,10 +72,10 @@ impl Pusher {
             Writes::Allowed | Writes::NoDeletes => {}
         }
         // The other registry may be one of our names that has not been found out yet.
-        if let Target::Remote(Remote { name, local: None, .. }) = self.puller.resolve(call)? {
-            self.puller.look_for_loop(&name, &call.via).await;
+        if let Target::Remote(Remote { name, local: None, .. }) = self.puller.router.resolve(call)? {
+            self.puller.router.look_for_loop(&name, &call.via).await;
         }
-        let repository = match self.puller.resolve(call)? {
+        let repository = match self.puller.router.resolve(call)? {
             Target::Local(local) => call.asked.own_repository(&local).cloned().unwrap_or(local),
             Target::Remote(Remote { local: Some(repository), .. }) => repository,
             Target::Remote(remote) => return Err(PushError::OtherRegistry(remote.name.registry)),
@@ -102,7 +103,7 @@ impl Pusher {
             return Err(WriteError::from(UploadError::WrongDigest { found, claimed: claimed.clone() }).into());
         }
         let manifest = Arc::new(Manifest::parse(bytes, found, content_type)?);
-        let upstream = self.puller.remote_behind(&call.asked);
+        let upstream = self.puller.router.remote_behind(&call.asked);
         let is_first = !self.hosted.has_repository(repository);
 
         let children = self.adopt_parts(call, upstream.as_ref(), repository, &manifest).await?;
@@ -110,7 +111,7 @@ impl Pusher {
         self.check_sizes(repository, &manifest, &children).await?;
         self.hosted.put_manifest(repository, &children, &manifest, tag.as_ref()).await?;
 
-        if let Some(Remote { name, .. }) = upstream.filter(|_| is_first) {
+        if let Some((Remote { name, .. }, _)) = upstream.filter(|_| is_first) {
             let hidden = name.clone();
             if self.store.run(move |store| store.has_held_tags(&hidden)).await {
                 let message = "a pushed repository now hides the upstream's tags from clients that send no ns; \

@@ -1,11 +1,12 @@
 //! Decides what a requested name means: a repository of this registry, or an ordered list of
 //! endpoints to ask. Deciding takes no I/O.
 
+mod policy;
+
 use std::sync::Arc;
 
-use crate::config::{
-    Endpoint, ImagePattern, Mirror, Pattern, Registries, RoutingFlags, Scheme, Watched, hostname,
-};
+pub use self::policy::{Caller, Forbidden, Permit, Policy};
+use crate::config::{Endpoint, Mirror, Pattern, Registries, RoutingFlags, Scheme, Watched, hostname};
 use crate::oci::{Host, Invalid, Name, RemoteName, Repository};
 
 /// The parts of a request that choose a registry.
@@ -96,8 +97,8 @@ pub enum Unroutable {
          registries.yaml: mirrors: {{\"{0}\": {{endpoint: [\"https://{0}\"]}}}}"
     )]
     Unlisted(Host),
-    #[error("{0} is refused by {1}")]
-    Forbidden(RemoteName, String),
+    #[error(transparent)]
+    Forbidden(#[from] Forbidden),
     #[error("a rewrite rule for {0} gives an {1}")]
     BadRewrite(RemoteName, Invalid),
 }
@@ -109,8 +110,7 @@ pub struct Resolver {
     /// This machine's name, in lower case.
     pub hostname: String,
     pub local: Vec<Pattern>,
-    pub allow: Vec<ImagePattern>,
-    pub deny: Vec<ImagePattern>,
+    pub policy: Policy,
     pub no_default_endpoint: bool,
 }
 
@@ -121,8 +121,7 @@ impl Resolver {
             aliases: flags.alias.clone(),
             hostname,
             local: flags.local.clone(),
-            allow: flags.allow.clone(),
-            deny: flags.deny.clone(),
+            policy: Policy { allow: flags.allow.clone(), deny: flags.deny.clone() },
             no_default_endpoint: flags.no_default_endpoint,
         }
     }
@@ -141,18 +140,6 @@ impl Resolver {
         host.name() == self.hostname
             || self.aliases.iter().any(|alias| alias.name() == host.name())
             || self.registries.mirrors.contains_key(&host.clone().canonical())
-    }
-
-    /// Applies `--allow` and `--deny`, which cached content obeys too.
-    pub fn permit(&self, name: &RemoteName) -> Result<(), Unroutable> {
-        let rule = match self.deny.iter().find(|pattern| pattern.matches(name)) {
-            Some(pattern) => format!("--deny {}", pattern.text),
-            None if self.allow.is_empty() || self.allow.iter().any(|pattern| pattern.matches(name)) => {
-                return Ok(());
-            }
-            None => "--allow, which does not cover it".to_owned(),
-        };
-        Err(Unroutable::Forbidden(name.clone(), rule))
     }
 
     pub fn resolve(&self, asked: &Asked, facts: &impl Facts) -> Result<Target, Invalid> {
@@ -282,7 +269,8 @@ impl Resolver {
 
     /// Where to ask, in order. Never empty.
     pub fn routes(&self, name: &RemoteName, facts: &impl Facts) -> Result<Vec<Route>, Unroutable> {
-        self.permit(name)?;
+        // Also for commands, and for background work that began before a reload.
+        self.policy.check(Caller::Client, name)?;
         let registry = &name.registry;
         let route = |endpoint: &Endpoint, repository: &Repository| Route {
             endpoint: endpoint.clone(),

@@ -12,7 +12,8 @@ use crate::backends::Backends;
 use crate::bucket::{Bucket, unused_bucket};
 use crate::config::{BucketFlags, DEFAULT_CACHE_SIZE, FetchFlags, Size, Watched};
 use crate::fill::Fills;
-use crate::pull::{Policy, Puller};
+use crate::pull::Options;
+use crate::registry::Reader;
 use crate::resolve::Resolver;
 use crate::store::{Limits, Store};
 use crate::upstream::Upstreams;
@@ -44,9 +45,10 @@ impl Alone {
         let Backends { hosted, tiers } = Backends::new(&store, None, bucket.clone());
         let fills = Arc::new(Fills::new(store.clone(), upstreams.clone(), tiers, None, true));
         let offline = fetch.is_none_or(|flags| flags.dial.offline);
-        let policy = Policy { tag_ttl: Duration::ZERO, strict_tags: false, offline, prefetch: false };
+        let options = Options { tag_ttl: Duration::ZERO, strict_tags: false, prefetch: false };
         warnings.extend(unused_bucket(store.directory()).filter(|_| bucket.is_none()));
-        let puller = Arc::new(Puller::new(store.clone(), hosted, upstreams, fills, resolver, policy));
+        let puller =
+            Arc::new(Reader::new(store.clone(), hosted, upstreams, fills, resolver, options, offline));
 
         let owner = store.directory().metadata()?.uid();
         if !store.is_read_only() && owner != rustix::process::geteuid().as_raw() {

@@ -240,7 +240,8 @@ pub mod tests {
         let asked = Asked { name: "app".parse().unwrap(), namespace: None, host: None };
         let target = Some(Target::Local("app".parse().unwrap()));
         let trace = Trace { target, outcome: Some(Outcome::Local), ..Trace::default() };
-        exchange.notes.call = Some(Call { trace, ..Call::new(asked, 0.into()) });
+        exchange.notes.call =
+            Some(Call { trace, ..Call::new(crate::resolve::Caller::Client, asked, 0.into()) });
         (exchange.notes.kind, exchange.status) = (Kind::Manifest, Some(StatusCode::OK));
         exchange
     }

@@ -10,14 +10,15 @@ impl Api {
     pub(super) fn with_hint(&self, context: &Context<'_>, error: ApiError) -> ApiError {
         let Some(Target::Remote(remote)) = &context.call.trace.target else { return error };
         let (registry, asked) = (&remote.name.registry, &context.call.asked);
-        let may_be_pushing = context.head.method == Method::HEAD && self.puller.may_be_pushing_to(remote);
-        if may_be_pushing && self.puller.may_not_be_a_registry(remote) {
+        let may_be_pushing =
+            context.head.method == Method::HEAD && self.puller.proxy.may_be_pushing_to(remote);
+        if may_be_pushing && self.puller.router.may_not_be_a_registry(remote) {
             return error.with_hint(format!(
                 "{registry} is read as a registry; to push under that name, start pullgate with --local {registry}"
             ));
         }
         // As when a node, or another pullgate, asks for `team/app` on behalf of Docker Hub.
-        match (self.puller.pushed_namesake(&remote.name), &asked.host) {
+        match (self.puller.router.pushed_stand_ins(&remote.name).first(), &asked.host) {
             (Some(pushed), Some(host)) if remote.chosen_by == ChosenBy::Namespace => {
                 error.with_hint(format!(
                     "this name means {registry}'s image; the one pushed to this pullgate is {host}/{pushed}"

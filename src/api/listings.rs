@@ -13,11 +13,7 @@ use crate::oci::{Code, Digest, INDEX, ReferrersQuery, Repository, Tag};
 impl Api {
     pub(super) async fn tags(&self, context: &mut Context<'_>) -> Result<Response, ApiError> {
         let paging = context.query.paging()?;
-        let tags = match self.puller.pushed_tags_page(context.call, paging.with_one_more()).await.transpose()
-        {
-            Some(page) => page.map(Into::into),
-            None => self.puller.tags(context.call, paging.last.is_some()).await,
-        };
+        let tags = self.puller.tags(context.call, paging.with_one_more()).await;
         let tags = tags.map_err(|error| context.refusal(error, Code::NameUnknown))?;
         let (page, next) = paging.cut(&tags, Tag::as_str, Tag::order);
         let list = serde_json::json!({"name": context.call.asked.name.to_string(), "tags": page});

@@ -73,7 +73,7 @@ impl Api {
             cap: self.store.cache_size(),
             problems: self.configuration.iter().filter_map(|files| files.problem()).collect(),
             bucket_trouble: self.puller.hosted.outage(),
-            downloads: self.puller.downloads(),
+            downloads: self.puller.proxy.downloads(),
             pulls: self.reports.board.pulls(),
             endpoints: self.upstreams.report(),
             search,

@@ -99,8 +99,8 @@ impl Api {
         }
         let hinted = context.query.get("digest-algorithm");
         let algorithm = Algorithm::ALL.into_iter().find(|it| Some(it.as_str()) == hinted.as_deref());
-        let upload = self.pusher.start_upload(&repository, algorithm.unwrap_or(Algorithm::Sha256)).await?;
-        Ok(context.upload_status(StatusCode::ACCEPTED, &*upload))
+        let id = self.pusher.start_upload(&repository, algorithm.unwrap_or(Algorithm::Sha256)).await?;
+        Ok(context.upload_status(StatusCode::ACCEPTED, id, 0))
     }
 
     async fn continue_upload(
@@ -113,14 +113,15 @@ impl Api {
         let upload = self.pusher.upload(&repository, id).await?;
         match context.head.method {
             Method::PATCH => {
-                Ok(context.upload_status(StatusCode::ACCEPTED, &*self.append(context, upload, body).await?))
+                let upload = self.append(context, upload, body).await?;
+                Ok(context.upload_status(StatusCode::ACCEPTED, upload.id(), upload.length()))
             }
             Method::PUT => self.finish_upload(context, &repository, upload, body).await,
             Method::DELETE => {
                 upload.cancel().await?;
                 Ok(empty(StatusCode::NO_CONTENT))
             }
-            _ => Ok(context.upload_status(StatusCode::NO_CONTENT, &*upload)),
+            _ => Ok(context.upload_status(StatusCode::NO_CONTENT, upload.id(), upload.length())),
         }
     }
 
@@ -176,12 +177,12 @@ impl Context<'_> {
         self.created(&Resource::Blob(digest.clone()), &digest)
     }
 
-    fn upload_status(&self, status: StatusCode, upload: &dyn Upload) -> Response {
+    fn upload_status(&self, status: StatusCode, id: Uuid, length: u64) -> Response {
         let mut response = empty(status);
         let headers = response.headers_mut();
-        headers.insert(LOCATION, header_value(self.location(&Resource::Upload(Some(upload.id())), "")));
-        headers.insert(RANGE, received(upload.length()));
-        headers.insert("docker-upload-uuid", header_value(upload.id()));
+        headers.insert(LOCATION, header_value(self.location(&Resource::Upload(Some(id)), "")));
+        headers.insert(RANGE, received(length));
+        headers.insert("docker-upload-uuid", header_value(id));
         response
     }
 }

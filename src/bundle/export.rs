@@ -43,7 +43,7 @@ fn blob_path(digest: &Digest) -> String {
 impl Job<'_> {
     /// Writes nothing if an image is known not to be whole.
     pub fn export(&self, export: &Export, output: impl Write) -> Result<Report> {
-        let _naming = self.puller.name_registries(&export.images);
+        let _naming = self.puller.router.name_registries(&export.images);
         let mut wanted = match export.selection {
             Selection::Named => Vec::new(),
             Selection::All => self.everything()?,

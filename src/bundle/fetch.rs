@@ -79,7 +79,7 @@ impl Job<'_> {
     }
 
     fn fetch_images(&self, request: &Request, to_keep: Option<&Arrivals>) -> Report {
-        let _naming = self.puller.name_registries(&request.images);
+        let _naming = self.puller.router.name_registries(&request.images);
         let wanted: Vec<Wanted> = request.images.iter().map(Wanted::from).collect();
         let families = self.gather(&wanted, request.platforms.as_ref());
         let mut stock = self.take_stock(families.iter().flatten().flatten());
@@ -180,7 +180,7 @@ impl Job<'_> {
             return Ok(None);
         }
         io::copy(&mut blob, &mut io::sink())?;
-        self.runtime.block_on(self.puller.blob_filed(name, digest));
+        self.runtime.block_on(self.puller.proxy.blob_filed(name, digest));
         let hold = self.store.hold(digest).filter(|_| self.store.held_size(name, digest).is_some());
         hold.map(Some).context("it could not be stored; check --cache-size, --min-free and the disk")
     }

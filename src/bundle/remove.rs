@@ -106,7 +106,7 @@ impl Job<'_> {
     fn remove_family(&self, name: &ImageName, family: &[Member], rest: &[Member]) -> Result<Option<Digest>> {
         let history = self.store.history();
         let forget = |name: &ImageName| {
-            self.runtime.block_on(self.puller.forget(name));
+            self.runtime.block_on(self.puller.proxy.cache().forget(name));
             history.forget_pull(name) | history.forget_miss(name)
         };
         let siblings = || rest.iter().filter(|it| it.name.name == name.name);

@@ -12,6 +12,7 @@ use self::explanation::{AppliedRule, Attempt, Explanation, Held, Live};
 use crate::bucket::LastKnown;
 use crate::config::{DialFlags, Endpoint, RoutingFlags, StoreFlags};
 use crate::oci::{Digest, Host, ImageName, Name, Reference, Repository};
+use crate::resolve::Caller;
 use crate::resolve::{Asked, ChosenBy, Facts, Remote, Resolver, Route, Target};
 use crate::store::{Holding, Inspection};
 use crate::upstream::{Failure, Upstreams, Visit};
@@ -136,7 +137,7 @@ impl Explainer<'_> {
         let is_offline = self.args.dial.offline;
         let is_kept = self.store.as_ref().is_some_and(|store| store.is_kept(name, reference));
         let routes = match is_offline || is_kept {
-            true => self.resolver.permit(name).map(|()| Vec::new()),
+            true => self.resolver.policy.check(Caller::Client, name).map(|_| Vec::new()).map_err(Into::into),
             false => self.resolver.routes(name, self),
         };
         let attempts = routes.iter().flatten().map(|route| self.attempt(route, reference));

@@ -185,12 +185,8 @@ impl Repositories for DiskStore {
             .await
     }
 
-    async fn start_upload(
-        &self,
-        repository: &Repository,
-        algorithm: Algorithm,
-    ) -> Result<Box<dyn Upload>, WriteError> {
-        Ok(Box::new(DiskUpload::start(&self.store, repository, algorithm).await?))
+    async fn start_upload(&self, repository: &Repository, algorithm: Algorithm) -> Result<Uuid, WriteError> {
+        Ok(DiskUpload::start(&self.store, repository, algorithm).await?.id())
     }
 
     async fn upload(&self, repository: &Repository, id: Uuid) -> Result<Option<Box<dyn Upload>>, WriteError> {

@@ -205,13 +205,8 @@ impl Repositories for S3Store {
         uploads::whole(&self.bucket, repository, digest, bytes).await
     }
 
-    async fn start_upload(
-        &self,
-        repository: &Repository,
-        algorithm: Algorithm,
-    ) -> Result<Box<dyn Upload>, WriteError> {
-        let upload = self.bucket.start_upload(repository, algorithm).await?;
-        Ok(Box::new(S3Upload { bucket: self.bucket.clone(), upload }))
+    async fn start_upload(&self, repository: &Repository, algorithm: Algorithm) -> Result<Uuid, WriteError> {
+        Ok(self.bucket.start_upload(repository, algorithm).await?.id)
     }
 
     async fn upload(&self, repository: &Repository, id: Uuid) -> Result<Option<Box<dyn Upload>>, WriteError> {

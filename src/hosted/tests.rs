@@ -145,9 +145,9 @@ async fn an_upload_goes_on_in_chunks_and_only_in_its_own_repository(
     _: &Arc<Store>,
 ) {
     let chunk = |bytes, range| Chunk { bytes: body(bytes), range: Some(range), is_last: false };
-    let upload = hosted.start_upload(&app(), Algorithm::Sha256).await.unwrap();
-    let id = upload.append(chunk("on", 0..2)).await.unwrap().id();
+    let id = hosted.start_upload(&app(), Algorithm::Sha256).await.unwrap();
     let resume = async || hosted.upload(&app(), id).await.unwrap();
+    resume().await.unwrap().append(chunk("on", 0..2)).await.unwrap();
     assert!(hosted.upload(&"other".parse().unwrap(), id).await.unwrap().is_none());
     assert!(matches!(resume().await.unwrap().append(chunk("ce", 2..3)).await, Err(WriteError::WrongLength)));
 

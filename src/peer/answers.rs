@@ -18,7 +18,8 @@ use super::{BlobKey, HEARTBEAT, Peers, SILENCE, gather};
 use crate::listen::{Duplex, Protocol};
 use crate::metrics::METRICS;
 use crate::oci::{Digest, Hasher, Manifest, RemoteName};
-use crate::pull::{BlobSource, ForPeer, PullError, Puller};
+use crate::pull::{BlobSource, PullError};
+use crate::registry::{ForPeer, Reader};
 use crate::store::{Store, StoredBlob};
 use crate::task::blocking;
 use crate::tiers::Tagged;
@@ -31,7 +32,7 @@ const CHECK_STEP_BYTES: u64 = 2 << 20;
 
 pub struct Answers {
     peers: Arc<Peers>,
-    puller: Arc<Puller>,
+    puller: Arc<Reader>,
     store: Arc<Store>,
     trees: Trees,
 }
@@ -94,7 +95,7 @@ impl Protocol for Answers {
 }
 
 impl Answers {
-    pub fn new(peers: Arc<Peers>, puller: Arc<Puller>, store: Arc<Store>) -> Self {
+    pub fn new(peers: Arc<Peers>, puller: Arc<Reader>, store: Arc<Store>) -> Self {
         Self { peers, puller, store, trees: Trees::default() }
     }
 

@@ -5,21 +5,22 @@ use std::sync::Arc;
 use tokio::time::timeout;
 
 use super::flights::FlightKey;
-use super::{Call, PullError, Puller};
+use super::{Call, Proxy, PullError};
 use crate::oci::{Digest, RemoteName};
-use crate::resolve::{ChosenBy, Remote};
+use crate::resolve::{ChosenBy, Permit, Remote};
 use crate::tiers::{Source, unless_out};
 use crate::upstream::{Cause, Need, PROBE_DEADLINE, Subject, Visit};
 
-impl Puller {
+impl Proxy {
     /// `None` if it takes a download to tell.
-    pub(super) async fn blob_size(
+    pub async fn blob_size(
         self: &Arc<Self>,
         call: &mut Call,
         remote: &Remote,
+        permit: &Permit,
         digest: &Digest,
     ) -> Result<Option<u64>, PullError> {
-        let name = &remote.name;
+        let name = permit.name();
         if let Some(size) = self.fills.size(name, digest) {
             return Ok(Some(size));
         }
@@ -50,16 +51,7 @@ impl Puller {
     /// Clients send a HEAD before each upload. A name such as `my.team/app` only looks like a registry's.
     pub fn may_be_pushing_to(&self, remote: &Remote) -> bool {
         remote.chosen_by == ChosenBy::Default
-            || (self.may_not_be_a_registry(remote) && !self.held.recent.has_served(&remote.name))
-    }
-
-    /// Whether the registry is only the first part of a name that could also be pushed to.
-    pub fn may_not_be_a_registry(&self, remote: &Remote) -> bool {
-        let registry = &remote.name.registry;
-        remote.chosen_by == ChosenBy::Path
-            && remote.local.is_some()
-            && !registry.is_docker_hub()
-            && !self.resolver.get().registries.lists(registry)
+            || (self.router.may_not_be_a_registry(remote) && !self.held.recent.has_served(&remote.name))
     }
 
     async fn upstream_size(
@@ -68,7 +60,7 @@ impl Puller {
         name: &RemoteName,
         digest: &Digest,
     ) -> Result<Option<u64>, PullError> {
-        let (plan, subject) = (self.plan(name, &call.via)?, Subject::blob_size(digest));
+        let (plan, subject) = (self.router.plan(name, &call.via)?, Subject::blob_size(digest));
         let ask = |visit: Visit| async move { visit.blob_size(digest).await };
         let asking = self.upstreams.first_success(&plan, Need::Miss, &subject, ask);
         let answer = unless_out(asking, !self.fills.tiers.is_empty());
@@ -84,7 +76,7 @@ impl Puller {
         name: &RemoteName,
         digest: &Digest,
     ) -> Result<Option<u64>, PullError> {
-        let plan = self.plan(name, &call.via)?;
+        let plan = self.router.plan(name, &call.via)?;
         let (upstreams, own_plan, own_digest) = (self.upstreams.clone(), plan.clone(), digest.clone());
         let probe = async move {
             let digest = &own_digest;
@@ -102,7 +94,7 @@ impl Puller {
     /// Whether a HEAD for a blob that is not held could have said 200.
     pub fn may_have_vouched_for(&self, remote: &Remote, digest: &Digest) -> bool {
         // Another replica may have answered it.
-        self.policy.offline
+        self.router.is_offline
             || self.shared_cache().is_some()
             || !self.may_be_pushing_to(remote)
             || self.held.recent.was_reported(&remote.name, digest)

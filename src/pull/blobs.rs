@@ -10,11 +10,10 @@ use futures_util::StreamExt;
 use futures_util::stream::{self, BoxStream};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{Call, Outcome, PullError, Puller};
+use super::{Call, Outcome, Proxy, PullError};
 use crate::fill::{Order, Origin, Reader};
-use crate::hosted::Lookup;
-use crate::oci::{Digest, MAX_BLOB_BYTES, MAX_MANIFEST_BYTES, RemoteName, Repository};
-use crate::resolve::{Remote, Target};
+use crate::oci::{Digest, MAX_BLOB_BYTES, RemoteName};
+use crate::resolve::Permit;
 use crate::store::{StoredBlob, read_chunk};
 use crate::upstream::Plan;
 use crate::zero_copy::Mappings;
@@ -93,152 +92,65 @@ impl Blob {
     }
 }
 
-impl Puller {
-    pub async fn blob(
-        self: &Arc<Self>,
-        call: &mut Call,
-        digest: &Digest,
-        intent: Intent,
-    ) -> Result<Blob, PullError> {
-        let target = self.resolve(call)?;
-        call.start_header_clock();
-        let remote = match target {
-            Target::Remote(remote) => remote,
-            Target::Local(repository) => {
-                return Box::pin(self.local_blob(call, repository, digest, intent)).await;
-            }
-        };
-        let (name, admitted) = (&remote.name, self.admit(&remote.name));
-        if !intent.is_head {
-            call.trace.was_prefetched = self.claim_prefetch(name, digest);
-        }
-        if (admitted.is_ok() || self.is_kept(name, digest))
-            && let Some(stored) = self.blob_on_disk(name, digest).await
-        {
-            match self.is_only_a_manifest(name, digest, &stored) {
-                true => Box::pin(self.confirm_as_blob(call, &remote, digest)).await?,
-                false => self.prefetch_layers_after(name, digest, &call.via, intent),
-            }
-            call.trace.outcome = Some(Outcome::Hit);
-            return Ok(stored.into());
-        }
-        // Until its first manifest arrives, a name means the upstream's repository and its uploads too.
-        if let Some(repository) = &remote.local
-            && let Some(blob) =
-                Box::pin(self.pushed_blob(call, repository, digest, intent, Lookup::Optional)).await?
-        {
-            call.trace.target = Some(Target::Local(repository.clone()));
-            return Ok(blob);
-        }
-        if let Some(blob) = Box::pin(self.kept_remote_blob(call, name, digest, intent)).await? {
-            return Ok(blob);
-        }
-        admitted.map_err(|refusal| match intent.is_head && self.may_be_pushing_to(&remote) {
-            true => PullError::Unknown(refusal.to_string()),
-            false => refusal.into(),
-        })?;
-        Box::pin(self.missing_blob(call, &remote, digest, intent)).await
-    }
-
+impl Proxy {
     /// A disk that cannot be read makes a miss.
-    pub(super) async fn blob_on_disk(&self, name: &RemoteName, digest: &Digest) -> Option<StoredBlob> {
+    pub async fn blob_on_disk(&self, permit: &Permit, digest: &Digest) -> Option<StoredBlob> {
+        let name = permit.name();
         let (name, digest) = (name.clone(), digest.clone());
         self.store
             .run(move |store| store.find(&digest).ok()?.filter(|blob| store.serves(&name, &digest, blob)))
             .await
     }
 
-    async fn local_blob(
+    /// Reads behind the download of a blob from a tier or `plan`'s endpoints, and starts that if there is none.
+    pub async fn download(
         self: &Arc<Self>,
         call: &mut Call,
-        repository: Repository,
+        permit: &Permit,
+        digest: &Digest,
+        plan: Plan,
+        intent: Intent,
+    ) -> Result<Blob, PullError> {
+        self.follow_fill(call, permit, digest, plan, intent).await
+    }
+
+    /// The same for a pushed blob that is not on this disk. No upstream has it, so no policy applies.
+    pub async fn download_hosted(
+        self: &Arc<Self>,
+        call: &mut Call,
         digest: &Digest,
         intent: Intent,
     ) -> Result<Blob, PullError> {
-        let being_pushed = call.asked.own_repository(&repository).cloned();
-        let fallback = self.fallback_for(&call.asked, &repository);
-        for candidate in [being_pushed.as_ref(), Some(&repository), fallback.as_ref()].into_iter().flatten() {
-            if let Some(blob) = self.pushed_blob(call, candidate, digest, intent, Lookup::Required).await? {
-                return Ok(blob);
-            }
-        }
-        Err(PullError::Unknown(format!("{digest} is not in the local repository {repository}")))
+        let no_upstream = Plan { routes: Vec::new(), via: call.via.clone() };
+        self.follow_fill(call, &crate::hosted::download_name(), digest, no_upstream, intent).await
     }
 
-    /// Manifests and blobs are stored together, but a registry serves each only under its own path.
-    fn is_only_a_manifest(&self, name: &RemoteName, digest: &Digest, stored: &StoredBlob) -> bool {
-        stored.size <= MAX_MANIFEST_BYTES as u64
-            && self
-                .store
-                .kept()
-                .holder(name, digest)
-                .map_or(stored.is_manifest(), |it| !it.blobs.contains(digest))
-            && self.described_size(name, digest).is_none()
+    pub fn running_download(&self, permit: &Permit, digest: &Digest) -> Option<Blob> {
+        self.fills.read_running(permit, digest).map(Blob::from)
     }
 
-    /// A few registries do serve a manifest as a blob too.
-    async fn confirm_as_blob(
-        self: &Arc<Self>,
-        call: &mut Call,
-        remote: &Remote,
+    /// Does not wait for its first byte, and prefetches nothing.
+    pub fn start_download(
+        &self,
+        permit: &Permit,
         digest: &Digest,
-    ) -> Result<(), PullError> {
-        let may_ask = !self.policy.offline && !self.is_kept(&remote.name, digest);
-        match may_ask && self.blob_size(call, remote, digest).await?.is_some() {
-            true => Ok(()),
-            false => Err(PullError::Unknown(format!("{digest} is a manifest; ask for it under manifests/"))),
-        }
-    }
-
-    async fn missing_blob(
-        self: &Arc<Self>,
-        call: &mut Call,
-        remote: &Remote,
-        digest: &Digest,
-        intent: Intent,
+        plan: Plan,
+        described_size: Option<u64>,
     ) -> Result<Blob, PullError> {
-        let name = &remote.name;
-        if intent.is_head && remote.local.is_some() && self.held.recent.is_withdrawn(name, digest) {
-            return Err(PullError::Unknown(format!("{digest} could not be had from {name}")));
-        }
-        call.trace.outcome = Some(Outcome::Miss);
-        if intent.is_head
-            && let size @ Some(_) = self.shared_blob_size(name, digest).await?
-        {
-            return Ok(Blob { size, source: BlobSource::Elsewhere });
-        }
-        if intent.is_head
-            && !self.policy.offline
-            && let size @ Some(_) = self.blob_size(call, remote, digest).await?
-        {
-            return Ok(Blob { size, source: BlobSource::Elsewhere });
-        }
-        self.fetch_blob(call, name, digest, intent).await
+        self.fills
+            .read(Order::new(permit, digest, plan, described_size))
+            .map(Blob::from)
+            .map_err(|_| PullError::Busy)
     }
 
-    /// Reads a blob of an upstream repository, behind its fill.
-    pub async fn fetch_blob(
-        self: &Arc<Self>,
-        call: &mut Call,
-        name: &RemoteName,
-        digest: &Digest,
-        intent: Intent,
-    ) -> Result<Blob, PullError> {
-        if !self.policy.offline {
-            return self.follow_fill(call, name, digest, self.plan(name, &call.via)?, intent).await;
+    /// Waits until a blob that has been read to its end is in the cache, or is known not to fit.
+    pub async fn blob_filed(&self, name: &RemoteName, digest: &Digest) {
+        if let Some(fill) = self.fills.running_for(name, digest) {
+            fill.retired().await;
         }
-        if self.shared_blob_size(name, digest).await?.is_some() {
-            return self.download_stored(call, name, digest, intent).await;
-        }
-        for repository in self.pushed_stand_ins(name) {
-            if let Some(blob) = self.pushed_blob(call, &repository, digest, intent, Lookup::Required).await? {
-                return Ok(blob);
-            }
-        }
-        Err(self.offline_miss(name.clone()).await)
     }
 
-    pub(super) async fn follow_fill(
+    async fn follow_fill(
         self: &Arc<Self>,
         call: &mut Call,
         name: &RemoteName,
@@ -252,7 +164,7 @@ impl Puller {
             self.fills.read(order).map_err(|_| PullError::Busy)
         };
         let (mut reader, began) = (follow()?, Instant::now());
-        self.prefetch_layers_after(name, digest, &call.via, intent);
+        self.prefetch_layers(name, digest, &call.via, intent);
         self.link_for_others(name, digest);
         let limit = self.wait_limit(call);
         let mut opened = timeout(limit, reader.open(intent.needs_size)).await;
@@ -288,10 +200,5 @@ impl Puller {
             .flat_map(|manifest| manifest.blobs())
             .find(|part| part.digest == *digest && !part.foreign)?;
         Some(part.size).filter(|&size| size <= MAX_BLOB_BYTES && (size > 0 || digest.matches(b"")))
-    }
-
-    /// Stops telling clients that they need not push this.
-    pub fn withdraw(&self, name: &RemoteName, digest: &Digest) {
-        self.held.recent.withdraw(name, digest);
     }
 }

@@ -8,9 +8,9 @@ use quick_cache::sync::Cache;
 use tokio::time::{Instant, timeout};
 
 use super::flights::{FlightKey, Flights};
-use super::{Call, Outcome, PullError, Puller};
-use crate::oci::{NamesQuery, RemoteName, Tag};
-use crate::resolve::{Route, Target};
+use super::{Call, Outcome, Proxy, PullError};
+use crate::oci::{RemoteName, Tag};
+use crate::resolve::{Permit, Route};
 use crate::tiers::{Source, When};
 use crate::upstream::{CHECK_DEADLINE, Failures, Need, Plan, Subject, Visit};
 
@@ -54,37 +54,26 @@ impl Default for TagLists {
 }
 
 /// Sorted, and each once.
-fn merged(some: &[Tag], others: &[Tag]) -> Vec<Tag> {
+pub fn merged(some: &[Tag], others: &[Tag]) -> Vec<Tag> {
     let mut tags = [some, others].concat();
     tags.sort();
     tags.dedup();
     tags
 }
 
-impl Puller {
-    /// All of a repository's tags, sorted. `is_next_page` says that the client has just had some.
-    pub async fn tags(self: &Arc<Self>, call: &mut Call, is_next_page: bool) -> Result<TagList, PullError> {
-        let name = match self.resolve(call)? {
-            Target::Remote(remote) => remote.name,
-            Target::Local(repository) => {
-                if !self.hosted.has_repository(&repository) {
-                    self.hosted.confirm_absence().await?;
-                }
-                if !self.hosted.has_repository(&repository) {
-                    return Err(PullError::UnknownRepository(repository));
-                }
-                call.trace.outcome = Some(Outcome::Local);
-                return Ok(self.hosted.tags(&repository, NamesQuery::ALL).await?.into());
-            }
-        };
-        let kept = self.store.kept().tags(&name);
-        if !kept.is_empty() && self.permits(&name) && self.admit(&name).is_err() {
-            return Ok(merged(&[], &kept).into());
-        }
-        self.admit(&name)?;
-        call.start_header_clock();
+impl Proxy {
+    /// The upstream's tags, or in an outage the cached ones together with `hosted`.
+    pub async fn tags(
+        self: &Arc<Self>,
+        call: &mut Call,
+        permit: &Permit,
+        is_next_page: bool,
+        hosted: &[Tag],
+    ) -> Result<TagList, PullError> {
+        let name = permit.name().clone();
         let offline = || Plan { routes: Vec::new(), via: call.via.clone() };
-        let list_key = FlightKey::new(&name, &self.plan(&name, &call.via).unwrap_or_else(|_| offline()), ());
+        let list_key =
+            FlightKey::new(&name, &self.router.plan(&name, &call.via).unwrap_or_else(|_| offline()), ());
         if is_next_page
             && let Some(list) = self.tag_lists.being_paged.get(&list_key)
             && list.made.elapsed() < PAGING_TIME
@@ -92,23 +81,17 @@ impl Puller {
             call.trace.outcome = Some(list.outcome);
             return Ok(list.tags);
         }
-        let (rewritten, key, puller) = (self.resolver.get().rewritten(&name)?, name.clone(), self.clone());
-        let held = self
-            .store
-            .run(move |store| store.held_tags(&key, |record| puller.is_current(record, &rewritten)));
-        let mut held = merged(&held.await.unwrap_or_default(), &kept);
+        let (rewritten, key, proxy) = (self.router.rewritten(&name)?, name.clone(), self.clone());
+        let held =
+            self.store.run(move |store| store.held_tags(&key, |record| proxy.is_current(record, &rewritten)));
+        let mut held = merged(&held.await.unwrap_or_default(), hosted);
 
         let (outcome, error) = match self.upstream_tags(call, &name, !held.is_empty()).await {
             Ok(tags) => return Ok(tags),
             Err(PullError::Upstream(failures)) if self.rules_out_copies(&failures) => {
                 return Err(failures.into());
             }
-            Err(error @ PullError::Offline(_)) => {
-                for repository in self.pushed_stand_ins(&name) {
-                    held = merged(&held, &self.hosted.tags(&repository, NamesQuery::ALL).await?);
-                }
-                (Outcome::Hit, error)
-            }
+            Err(error @ PullError::Offline(_)) => (Outcome::Hit, error),
             Err(error) => (Outcome::Stale, error),
         };
         if let Some(cache) = self.shared_cache() {
@@ -132,7 +115,7 @@ impl Puller {
         name: &RemoteName,
         has_fallback: bool,
     ) -> Result<TagList, PullError> {
-        let plan = self.plan(name, &call.via)?;
+        let plan = self.router.plan(name, &call.via)?;
         let fetch = self.clone().fetch_tags(plan.clone(), name.clone());
         let mut flight = self.tag_lists.fetches.join(
             FlightKey::new(name, &plan, ()),

@@ -6,13 +6,12 @@ use futures_util::future::Either;
 use tokio::time::timeout;
 
 use super::flights::{Flight, FlightKey};
-use super::{Call, Outcome, PullError, Puller};
-use crate::hosted::Lookup;
+use super::{Call, Outcome, Proxy, PullError};
 use crate::oci::{Digest, Manifest, Reference, RemoteName};
-use crate::resolve::{ChosenBy, Remote, Target};
+use crate::resolve::Permit;
 use crate::store::Pointer;
 use crate::tiers::{Content, Source, When, upstream_or};
-use crate::upstream::{CHECK_DEADLINE, Cause, Failures, Need, Plan, Subject, Visit};
+use crate::upstream::{CHECK_DEADLINE, Failures, Need, Plan, Subject, Visit};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Wanted {
@@ -30,110 +29,40 @@ pub struct Fetched {
     pub is_stale: bool,
 }
 
-impl Puller {
-    /// `is_head` matters where a client may be probing before a push.
+impl Proxy {
+    /// Never waits.
+    pub fn manifest_in_memory(&self, permit: &Permit, digest: &Digest) -> Option<Arc<Manifest>> {
+        self.held.manifest_in_memory(permit, digest)
+    }
+
+    /// Without asking a peer or an upstream.
+    pub async fn cached_manifest(&self, permit: &Permit, digest: &Digest) -> Option<Arc<Manifest>> {
+        match self.held.manifest(permit, digest).await {
+            None => self.shared_manifest(permit, digest).await.ok()?,
+            cached => cached,
+        }
+    }
+
+    /// The manifests with blobs that were lately served, newest first.
+    pub fn recently_served(&self, permit: &Permit) -> Vec<Arc<Manifest>> {
+        self.held.recently_served(permit, std::time::Duration::MAX)
+    }
+
+    /// `is_probe` says that the client may be about to push, and must not wait for a silent upstream.
     pub async fn manifest(
         self: &Arc<Self>,
         call: &mut Call,
+        permit: &Permit,
         reference: &Reference,
-        is_head: bool,
+        is_probe: bool,
     ) -> Result<Arc<Manifest>, PullError> {
-        let target = self.resolve(call)?;
-        if let Target::Remote(remote) = &target
-            && let Some(manifest) = self.kept_manifest(&remote.name, reference).await
-        {
-            call.trace.outcome = Some(Outcome::Hit);
-            return Ok(manifest);
-        }
-        let may_be_pushing = is_head && matches!(target, Target::Remote(Remote { local: Some(_), .. }));
-        if let (Target::Remote(remote), Reference::Digest(digest)) = (&target, reference) {
-            self.admit(&remote.name)?;
-            if may_be_pushing && self.held.recent.is_withdrawn(&remote.name, digest) {
-                return Err(PullError::Unknown(format!(
-                    "{digest} could not be had whole from {}",
-                    remote.name
-                )));
-            }
-            if let Some(manifest) = self.held.manifest_in_memory(&remote.name, digest) {
-                call.trace.outcome = Some(Outcome::Hit);
-                return Ok(manifest);
-            }
-        }
-        // Boxed, so that a hit does not pay to set up the state of a miss.
-        Box::pin(self.find_manifest(call, target, reference.clone(), is_head)).await
-    }
-
-    async fn find_manifest(
-        self: &Arc<Self>,
-        call: &mut Call,
-        target: Target,
-        reference: Reference,
-        is_head: bool,
-    ) -> Result<Arc<Manifest>, PullError> {
-        call.start_header_clock();
-        let remote = match target {
-            Target::Remote(remote) => remote,
-            Target::Local(repository) => {
-                let unknown =
-                    PullError::Unknown(format!("{reference} is not in the local repository {repository}"));
-                let mut manifest = self.hosted.manifest(&repository, &reference).await?;
-                if let (None, Some(other)) = (&manifest, self.fallback_for(&call.asked, &repository)) {
-                    manifest = self.hosted.manifest(&other, &reference).await?;
-                }
-                call.trace.outcome = Some(Outcome::Local);
-                return manifest.ok_or(unknown);
-            }
-        };
-        // An imported or pinned manifest could not be read. The upstream may have it, but has no say in the tag.
-        if let Some(digest) = self.kept_digest(&remote.name, &reference) {
-            let error = match self.by_digest(call, &remote.name, &digest, false).await {
-                Err(error) => error,
-                found => return found,
-            };
-            match self.hosted.image_manifest(&remote.name, &digest, Lookup::Required).await? {
-                Some(manifest) => return Ok(manifest),
-                None if matches!(reference, Reference::Digest(_)) => return Err(error),
-                None => {}
-            }
-        }
-        self.admit(&remote.name)?;
-        let is_probe = is_head && remote.chosen_by == ChosenBy::Default;
-        let result = match &reference {
-            Reference::Digest(digest) => self.by_digest(call, &remote.name, digest, is_probe).await,
-            Reference::Tag(tag) => {
-                self.by_pointer(call, &remote.name, Pointer::Tag(tag.clone()), is_probe).await
-            }
-        };
-        match result {
-            Err(PullError::Offline(name)) => {
-                for repository in self.pushed_stand_ins(&name) {
-                    if let Some(manifest) = self.hosted.manifest(&repository, &reference).await? {
-                        call.trace.outcome = Some(Outcome::Local);
-                        return Ok(manifest);
-                    }
-                }
-                Err(self.offline_miss(name).await)
-            }
-            // A push must work without a network. The client's GET, if it sends one, gets the real cause.
-            Err(PullError::Upstream(failures)) if is_probe && !failures.any(Cause::Loop) => {
-                Err(PullError::Unknown(PullError::Upstream(failures).to_string()))
-            }
-            result => result,
+        match reference {
+            Reference::Digest(digest) => self.by_digest(call, permit, digest, is_probe).await,
+            Reference::Tag(tag) => self.by_pointer(call, permit, Pointer::Tag(tag.clone()), is_probe).await,
         }
     }
 
-    /// A kept or cached manifest, without dialling an upstream.
-    pub async fn held_manifest(&self, name: &RemoteName, digest: &Digest) -> Option<Arc<Manifest>> {
-        if let Some(kept) = self.kept_manifest(name, &Reference::Digest(digest.clone())).await {
-            return Some(kept);
-        }
-        match self.held.manifest(name, digest).await {
-            None => self.shared_manifest(name, digest).await.ok()?,
-            held => held,
-        }
-    }
-
-    pub(super) async fn by_digest(
+    async fn by_digest(
         self: &Arc<Self>,
         call: &mut Call,
         name: &RemoteName,
@@ -144,13 +73,13 @@ impl Puller {
             call.trace.outcome = Some(Outcome::Hit);
             return Ok(manifest);
         }
-        if self.policy.offline
+        if self.router.is_offline
             && let Some(manifest) = self.shared_manifest(name, digest).await?
         {
             call.trace.outcome = Some(Outcome::Miss);
             return Ok(manifest);
         }
-        let plan = self.plan(name, &call.via)?;
+        let plan = self.router.plan(name, &call.via)?;
         let flight = self.fetch_manifest(&plan, name, digest)?;
         self.await_miss(call, &plan, flight, is_probe).await
     }

@@ -9,10 +9,10 @@ use tokio::time::timeout_at;
 use super::flights::FlightKey;
 use super::held::HeldTag;
 use super::manifests::{Fetched, Wanted};
-use super::{Call, Outcome, PullError, Puller};
+use super::{Call, Outcome, Proxy, PullError};
 use crate::clock::seconds_now;
 use crate::oci::{Manifest, Reference, RemoteName, Repository, Tag};
-use crate::resolve::Route;
+use crate::resolve::{Permit, Route};
 use crate::store::{Pointer, TagRecord};
 use crate::tiers::{Place, Source, Tagged, When, upstream_or};
 use crate::upstream::{CHECK_DEADLINE, Cause, Failure, Failures, Need, Plan, Subject, Visit};
@@ -29,30 +29,31 @@ struct Check {
     held: Option<Arc<HeldTag>>,
 }
 
-impl Puller {
+impl Proxy {
     /// The manifest that a tag, or a list of referrers, stands for now.
-    pub(super) async fn by_pointer(
+    pub async fn by_pointer(
         self: &Arc<Self>,
         call: &mut Call,
-        name: &RemoteName,
+        permit: &Permit,
         pointer: Pointer,
         is_probe: bool,
     ) -> Result<Arc<Manifest>, PullError> {
-        let rewritten = self.resolver.get().rewritten(name)?;
+        let name = permit.name();
+        let rewritten = self.router.rewritten(name)?;
         let held =
             self.held.tag(name, &pointer).await.filter(|(tag, _)| self.is_current(&tag.record, &rewritten));
         if let Some((tag, manifest)) = &held
-            && (self.policy.offline || tag.confirmed_ago().is_some_and(|ago| ago < self.policy.tag_ttl))
+            && (self.router.is_offline || tag.confirmed_ago().is_some_and(|ago| ago < self.options.tag_ttl))
         {
             call.trace.outcome = Some(Outcome::Hit);
             return Ok(manifest.clone());
         }
-        if self.policy.offline
+        if self.router.is_offline
             && let Some(manifest) = Box::pin(self.shared_tag(call, name, &pointer)).await?
         {
             return Ok(manifest);
         }
-        let plan = self.plan(name, &call.via)?;
+        let plan = self.router.plan(name, &call.via)?;
         let wanted = FlightKey::new(name, &plan, Wanted::Pointer(pointer.clone()));
         let detour = self.fills.tiers.check_delay(name, &pointer);
         let max_age = CHECK_DEADLINE + detour;
@@ -88,9 +89,25 @@ impl Puller {
         Ok(held)
     }
 
+    /// The cached copy, without a check, unless it was fetched under another rewrite than `rewritten`.
+    pub async fn cached_tag(
+        &self,
+        permit: &Permit,
+        pointer: &Pointer,
+        rewritten: Option<&Repository>,
+    ) -> Option<Tagged> {
+        let (tag, manifest) = self.held.tag(permit, pointer).await?;
+        let is_current = rewritten.is_none_or(|rewritten| self.is_current(&tag.record, rewritten));
+        is_current.then(|| Tagged {
+            manifest,
+            record: tag.record.clone(),
+            confirmed_ago: tag.confirmed_ago(),
+        })
+    }
+
     /// Whether a held tag still means what the name does. Offline, there is nothing else it could mean.
     pub(super) fn is_current(&self, record: &TagRecord, rewritten: &Repository) -> bool {
-        self.policy.offline || record.rewritten == *rewritten
+        self.router.is_offline || record.rewritten == *rewritten
     }
 
     /// Whether no copy may stand in after these answers. After a loop the name is resolved again instead.
@@ -100,7 +117,7 @@ impl Puller {
 
     /// Whether these answers withdraw the tag.
     fn is_final(&self, failures: &Failures) -> bool {
-        self.policy.strict_tags && !failures.is_outage()
+        self.options.strict_tags && !failures.is_outage()
     }
 
     /// Asks where a pointer stands, and holds the answer.
@@ -156,7 +173,7 @@ impl Puller {
     async fn ask_anyone(&self, check: &Check) -> Result<Either<(Answer, Route), (Tagged, Place)>, Failures> {
         let Check { name, pointer, rewritten, held, .. } = check;
         let ask_tiers = |when| self.fills.tiers.tag(name, pointer, rewritten, when);
-        let is_fresh = |tagged: &Tagged| tagged.confirmed_ago.is_some_and(|ago| ago <= self.policy.tag_ttl);
+        let is_fresh = |tagged: &Tagged| tagged.confirmed_ago.is_some_and(|ago| ago <= self.options.tag_ttl);
         match ask_tiers(When::BeforeUpstream).await {
             Some(found) if is_fresh(&found.0) => Ok(Either::Right(found)),
             _ if held.is_some() => self.ask_upstream(check).await.map(Either::Left),

@@ -7,9 +7,10 @@ use http::HeaderValue;
 use quick_cache::sync::Cache;
 use tokio::sync::Semaphore;
 
-use super::{Intent, Puller};
+use super::{Intent, Proxy};
 use crate::fill::Order;
 use crate::oci::{Digest, Manifest, Part, RemoteName};
+use crate::resolve::Permit;
 use crate::upstream::Plan;
 
 /// A quarter of an endpoint's connections, so that asked-for blobs never queue behind these.
@@ -42,9 +43,9 @@ impl Default for Prefetcher {
     }
 }
 
-impl Puller {
+impl Proxy {
     /// Whether the blob was fetched ahead of this request.
-    pub(super) fn claim_prefetch(&self, name: &RemoteName, digest: &Digest) -> bool {
+    pub fn claim_prefetch(&self, name: &RemoteName, digest: &Digest) -> bool {
         self.prefetcher.unclaimed.remove(&(name.clone(), digest.clone())).is_some()
     }
 
@@ -56,7 +57,18 @@ impl Puller {
         self.prefetch(name, &plan.via, config.cloned().collect());
     }
 
-    pub(super) fn prefetch_layers_after(
+    /// A client has asked for `layer`.
+    pub fn prefetch_layers_after(
+        self: &Arc<Self>,
+        permit: &Permit,
+        layer: &Digest,
+        via: &HeaderValue,
+        intent: Intent,
+    ) {
+        self.prefetch_layers(permit, layer, via, intent);
+    }
+
+    pub(super) fn prefetch_layers(
         self: &Arc<Self>,
         name: &RemoteName,
         layer: &Digest,
@@ -69,7 +81,7 @@ impl Puller {
     }
 
     fn prefetch(self: &Arc<Self>, name: &RemoteName, via: &HeaderValue, mut parts: Vec<Part>) {
-        if !self.policy.prefetch {
+        if !self.options.prefetch {
             return;
         }
         // More than this could evict the image's own beginning before the client has read it.
@@ -86,12 +98,12 @@ impl Puller {
             is_wanted
         });
         if !parts.is_empty()
-            && let Ok(plan) = self.plan(name, via)
+            && let Ok(plan) = self.router.plan(name, via)
             && let Ok(place) = self.prefetcher.waiting.clone().try_acquire_owned()
         {
-            let (puller, name) = (self.clone(), name.clone());
+            let (proxy, name) = (self.clone(), name.clone());
             tokio::spawn(async move {
-                puller.start_in_order(plan, name, parts).await;
+                proxy.start_in_order(plan, name, parts).await;
                 drop(place);
             });
         }

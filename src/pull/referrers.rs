@@ -1,77 +1,11 @@
-//! Lists of referrers. A manifest without any has an empty list, never a 404.
+//! Fetches a list of referrers from the upstream.
 
-use std::sync::Arc;
-
-use super::{Call, Outcome, PullError, Puller};
-use crate::oci::{Algorithm, Digest, INDEX, Index, Manifest, Reference, ReferrersQuery, RemoteName, Tag};
-use crate::resolve::{ChosenBy, Route, Target, Unroutable};
-use crate::store::Pointer;
+use super::Proxy;
+use crate::oci::{Algorithm, Digest, INDEX, Index, Manifest, RemoteName};
+use crate::resolve::Route;
 use crate::upstream::{Cause, Failure, Failures, Need, Plan, Subject, Visit};
 
-impl Puller {
-    pub async fn referrers(
-        self: &Arc<Self>,
-        call: &mut Call,
-        subject: &Digest,
-        query: &ReferrersQuery,
-    ) -> Result<Index, PullError> {
-        call.start_header_clock();
-        let remote = match self.resolve(call)? {
-            Target::Remote(remote) => remote,
-            Target::Local(repository) => {
-                call.trace.outcome = Some(Outcome::Local);
-                return Ok(Index { manifests: self.hosted.referrers(&repository, subject, query).await? });
-            }
-        };
-        let (name, by_default) = (&remote.name, remote.chosen_by == ChosenBy::Default);
-        let kept = self.store.kept().referrers(name, subject);
-        if !kept.is_empty() && self.permits(name) {
-            call.trace.outcome = Some(Outcome::Hit);
-            return Ok(Index { manifests: kept });
-        }
-        let list = match self.admit(name) {
-            Ok(()) => self.by_pointer(call, name, Pointer::Referrers(subject.clone()), false).await,
-            Err(refusal) => Err(refusal.into()),
-        };
-        let index = match list {
-            Ok(list) => parse(&list)?,
-            Err(PullError::Offline(name)) => return self.offline_referrers(call, name, subject, query).await,
-            // Clients try this API on a name before they push to it, and take a 404 to mean that it is missing.
-            Err(PullError::Unroutable(Unroutable::Unlisted(_))) if by_default => Index::default(),
-            Err(PullError::Upstream(failures)) if failures.means_not_found(by_default) => Index::default(),
-            Err(PullError::Unroutable(_)) if self.is_kept(name, subject) => Index::default(),
-            Err(error) => return Err(error),
-        };
-        match index.manifests.is_empty() {
-            true => {
-                self.kept_manifest(name, &fallback_tag(subject)).await.map_or(Ok(index), |list| parse(&list))
-            }
-            false => Ok(index),
-        }
-    }
-
-    /// Clients look at the fallback tag only after a 404, so it is looked at for them.
-    async fn offline_referrers(
-        self: &Arc<Self>,
-        call: &mut Call,
-        name: RemoteName,
-        subject: &Digest,
-        query: &ReferrersQuery,
-    ) -> Result<Index, PullError> {
-        for repository in self.pushed_stand_ins(&name) {
-            let manifests = self.hosted.referrers(&repository, subject, query).await?;
-            if !manifests.is_empty() {
-                call.trace.outcome = Some(Outcome::Local);
-                return Ok(Index { manifests });
-            }
-        }
-        match self.manifest(call, &fallback_tag(subject), false).await {
-            Ok(list) => parse(&list),
-            Err(PullError::Offline(_)) => Ok(Index::default()),
-            Err(error) => Err(error),
-        }
-    }
-
+impl Proxy {
     /// The upstream's list, which is itself an index, and so is cached as any other.
     pub(super) async fn fetch_referrers(
         &self,
@@ -107,17 +41,5 @@ impl Puller {
             Ok(index) => Ok((index, route)),
             Err(error) => Err(Failure::new(Cause::Nonsense, &route.endpoint, error).into()),
         }
-    }
-}
-
-fn fallback_tag(subject: &Digest) -> Reference {
-    Reference::Tag(Tag::for_referrers_of(subject))
-}
-
-/// The fallback tag may name any manifest, and only an index lists referrers.
-fn parse(list: &Manifest) -> Result<Index, PullError> {
-    match list.children.is_empty() {
-        true => Ok(Index::default()),
-        false => Ok(serde_json::from_slice(&list.bytes).map_err(std::io::Error::other)?),
     }
 }

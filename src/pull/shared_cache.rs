@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use super::{Call, Outcome, Puller};
+use super::{Call, Outcome, Proxy};
 use crate::oci::{Digest, Manifest, RemoteName};
+use crate::resolve::Permit;
 use crate::store::{Pointer, StorageError};
 use crate::tiers::{SharedCache, Source, When};
 
-impl Puller {
+impl Proxy {
     pub fn shared_cache(&self) -> Option<&dyn SharedCache> {
         self.fills.tiers.shared_cache()
     }
@@ -15,15 +16,16 @@ impl Puller {
     /// It is waited for only where nothing else could answer.
     fn shared_cache_for(&self, name: &RemoteName) -> Option<(&dyn SharedCache, When)> {
         let cache = self.shared_cache()?;
-        let is_only = self.policy.offline && self.pushed_stand_ins(name).is_empty();
+        let is_only = self.router.is_offline && self.router.pushed_stand_ins(name).is_empty();
         Some((cache, if is_only { When::Only } else { When::BeforeUpstream }))
     }
 
-    pub(super) async fn shared_blob_size(
+    pub async fn shared_blob_size(
         &self,
-        name: &RemoteName,
+        permit: &Permit,
         digest: &Digest,
     ) -> Result<Option<u64>, StorageError> {
+        let name = permit.name();
         let Some((cache, when)) = self.shared_cache_for(name) else { return Ok(None) };
         cache.blob_size(name, digest, when).await
     }

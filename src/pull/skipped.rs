@@ -16,10 +16,11 @@ use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
 use super::prefetch::PULL_TIME;
-use super::{PullError, Puller};
+use super::{Proxy, PullError};
 use crate::fill::Order;
 use crate::memo::Memo;
 use crate::oci::{Digest, Manifest, Part, RemoteName};
+use crate::resolve::Permit;
 use crate::upstream::{Cause, Failure, Failures};
 
 /// A manifest is looked into at most this often, so that hits stay cheap.
@@ -86,16 +87,17 @@ impl SkippedParts {
     }
 }
 
-impl Puller {
+impl Proxy {
     /// A client has been given `manifest`. Never waits.
-    pub(super) fn link_skipped_parts(
+    pub fn link_skipped_parts(
         self: &Arc<Self>,
-        name: &RemoteName,
+        permit: &Permit,
         manifest: &Arc<Manifest>,
         via: &HeaderValue,
     ) {
+        let name = permit.name();
         let key = (name.clone(), manifest.digest.clone());
-        if !self.policy.offline
+        if !self.router.is_offline
             && self.skipped.reviewed.get(&key).is_none_or(|at| at.elapsed() > REVIEW_INTERVAL)
         {
             self.skipped.reviewed.insert(key, Instant::now());
@@ -115,15 +117,15 @@ impl Puller {
         if !mentions.is_empty()
             && let Ok(place) = self.skipped.tasks.clone().try_acquire_owned()
         {
-            let puller = self.clone();
+            let proxy = self.clone();
             tokio::spawn(async move {
-                let mut failed = puller.complete(mentions).await;
+                let mut failed = proxy.complete(mentions).await;
                 drop(place);
-                let Ok(_place) = puller.skipped.retries.try_acquire() else { return };
+                let Ok(_place) = proxy.skipped.retries.try_acquire() else { return };
                 for pause in RETRY_PAUSES {
                     if !failed.is_empty() {
                         sleep(pause).await;
-                        failed = puller.complete(failed).await;
+                        failed = proxy.complete(failed).await;
                     }
                 }
             });
@@ -219,7 +221,7 @@ impl Puller {
 
     async fn fetch_part(self: &Arc<Self>, mention: &Mention) -> Result<Option<Arc<Manifest>>, PullError> {
         let Mention { name, part: Part { digest, is_manifest, .. }, via, .. } = mention;
-        let plan = self.plan(name, via)?;
+        let plan = self.router.plan(name, via)?;
         if self.upstreams.are_all_down(&plan) {
             return Err(Failures::from(Failure::new(Cause::Broken, name, "its endpoints are down")).into());
         }

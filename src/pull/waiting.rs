@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
 
-use super::{Call, PullError, Puller};
+use super::{Call, Proxy, PullError};
 use crate::upstream::{Failures, Plan};
 
 /// containerd 2.3 leaves after 30 s without headers.
@@ -12,12 +12,12 @@ const MAX_HEADER_WAIT: Duration = Duration::from_secs(25);
 
 impl Call {
     /// Limits all the waits of a client's read together. Commands, peers and pushes have no such limit.
-    pub(super) fn start_header_clock(&mut self) {
+    pub fn start_header_clock(&mut self) {
         self.headers_due.get_or_insert_with(|| Instant::now() + MAX_HEADER_WAIT);
     }
 }
 
-impl Puller {
+impl Proxy {
     pub(super) async fn within_patience<T>(
         &self,
         call: &Call,

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use super::{PushError, Pusher};
 use crate::hosted::{Lookup, WriteError};
-use crate::oci::{Digest, Manifest, ManifestError, Name, Part, Reference, RemoteName, Repository};
+use crate::oci::{Digest, Manifest, ManifestError, Name, Part, Reference, Repository};
 use crate::pull::{Call, Intent};
-use crate::resolve::{Asked, Remote, Target};
+use crate::resolve::{Asked, Permit, Remote, Target};
 use crate::store::Store;
 
 /// Real indexes nest once or twice.
@@ -27,13 +27,13 @@ impl Pusher {
         digest: &Digest,
         from: Name,
     ) -> Result<bool, PushError> {
-        let mut source = Call::new(Asked { name: from, ..call.asked.clone() }, call.via.clone());
-        let local = match self.puller.resolve(&mut source) {
+        let mut source = Call::new(call.caller, Asked { name: from, ..call.asked.clone() }, call.via.clone());
+        let local = match self.puller.router.resolve(&mut source) {
             Ok(Target::Local(repository)) => Some(repository),
             Ok(Target::Remote(remote)) => remote.local,
             Err(_) => None,
         };
-        let upstream = self.puller.remote_behind(&source.asked).map(|remote| remote.name);
+        let upstream = self.puller.router.remote_behind(&source.asked).map(|(_, permit)| permit);
         self.adopt_held_blob(repository, digest, local, upstream).await
     }
 
@@ -42,7 +42,7 @@ impl Pusher {
         repository: &Repository,
         digest: &Digest,
         local: Option<Repository>,
-        upstream: Option<RemoteName>,
+        upstream: Option<Permit>,
     ) -> Result<bool, PushError> {
         self.hosted.refresh().await.map_err(WriteError::from)?;
         let key = digest.clone();
@@ -69,13 +69,13 @@ impl Pusher {
     pub(super) async fn adopt_parts(
         &self,
         call: &mut Call,
-        upstream: Option<&Remote>,
+        upstream: Option<&(Remote, Permit)>,
         repository: &Repository,
         manifest: &Arc<Manifest>,
     ) -> Result<Vec<Arc<Manifest>>, PushError> {
-        let stand_in = match self.puller.resolve(call)? {
+        let stand_in = match self.puller.router.resolve(call)? {
             Target::Local(local) if local != *repository => Some(local),
-            _ => self.puller.fallback_for(&call.asked, repository),
+            _ => self.puller.router.fallback_for(&call.asked, repository),
         };
         call.trace.target = Some(Target::Local(repository.clone()));
         if upstream.is_none() && stand_in.is_none() {
@@ -103,7 +103,7 @@ impl Pusher {
 struct Adoption<'a> {
     pusher: &'a Pusher,
     call: &'a mut Call,
-    upstream: Option<&'a Remote>,
+    upstream: Option<&'a (Remote, Permit)>,
     /// The pushed repository that has answered this name's HEADs, as `app` does for `localhost/app`.
     stand_in: Option<Repository>,
     repository: &'a Repository,
@@ -144,7 +144,7 @@ impl Adoption<'_> {
     }
 
     async fn adopt_child(&mut self, digest: &Digest, depth: usize) -> Result<bool, PushError> {
-        let (puller, name) = (&self.pusher.puller, self.upstream.map(|upstream| &upstream.name));
+        let (puller, name) = (&self.pusher.puller, self.upstream.map(|(_, permit)| permit));
         if self.children.iter().any(|child| child.digest == *digest) {
             return Ok(true);
         }
@@ -156,14 +156,14 @@ impl Adoption<'_> {
                 .await
                 .unwrap_or_default(),
             // A HEAD that finds it also caches it.
-            (None, Some(name)) => puller.held_manifest(name, digest).await,
+            (None, Some(name)) => puller.stored_manifest(name, digest).await,
             (None, None) => None,
         };
         let Some(child) = child else { return Ok(false) };
         match Box::pin(self.gather(&child, depth + 1)).await {
             Ok(()) => self.children.push(child),
             Err(PushError::Write(WriteError::Missing(_))) => {
-                name.into_iter().for_each(|name| puller.withdraw(name, digest));
+                name.into_iter().for_each(|name| puller.proxy.recent().withdraw(name, digest));
                 return Ok(false);
             }
             Err(error) => return Err(error),
@@ -174,24 +174,25 @@ impl Adoption<'_> {
     /// `is_in_child` says that a HEAD for the manifest around it has vouched for it.
     async fn adopt_blob(&mut self, part: &Part, is_in_child: bool) -> Result<bool, PushError> {
         let (pusher, digest) = (self.pusher, &part.digest);
-        let name = self.upstream.map(|upstream| upstream.name.clone());
+        let name = self.upstream.map(|(_, permit)| permit.clone());
         if pusher.adopt_held_blob(self.repository, digest, self.stand_in.clone(), name).await? {
             return Ok(true);
         }
         // Where no HEAD can have found it, the client has simply left it out.
-        let was_found =
-            |upstream: &&Remote| is_in_child || pusher.puller.may_have_vouched_for(upstream, digest);
-        let Some(Remote { name, .. }) = self.upstream.filter(was_found) else { return Ok(false) };
+        let was_found = |(upstream, _): &&(Remote, Permit)| {
+            is_in_child || pusher.puller.proxy.may_have_vouched_for(upstream, digest)
+        };
+        let Some((_, name)) = self.upstream.filter(was_found) else { return Ok(false) };
         let is_downloaded = !self.is_upstream_down && self.download(name, part).await?;
         if !is_downloaded && !part.foreign {
-            pusher.puller.withdraw(name, digest);
+            pusher.puller.proxy.recent().withdraw(name, digest);
         }
         Ok(is_downloaded)
     }
 
     async fn download(
         &mut self,
-        name: &RemoteName,
+        name: &Permit,
         Part { digest, foreign, .. }: &Part,
     ) -> Result<bool, PushError> {
         let (repository, intent) = (self.repository, Intent { is_partial: true, ..Intent::WHOLE });

@@ -11,7 +11,7 @@ impl Pusher {
         &self,
         repository: &Repository,
         algorithm: Algorithm,
-    ) -> Result<Box<dyn Upload>, PushError> {
+    ) -> Result<Uuid, PushError> {
         Ok(self.hosted.start_upload(repository, algorithm).await?)
     }
 

@@ -16,8 +16,9 @@ use crate::fill::Fills;
 use crate::listen::{Authority, Tls};
 use crate::oci::Host;
 use crate::peer::{Identity, Peers};
-use crate::pull::{Policy, Puller};
+use crate::pull::Options;
 use crate::push::{Pusher, Writes};
+use crate::registry::Reader;
 use crate::resolve::Resolver;
 use crate::store::Store;
 use crate::upstream::Upstreams;
@@ -47,19 +48,16 @@ pub fn api(
         flags.bandwidth_limit.map(|rate| rate.0),
         !flags.no_parallel_ranges,
     );
-    let policy = Policy {
-        tag_ttl: flags.tag_ttl,
-        strict_tags: flags.strict_tags,
-        offline: flags.dial.offline,
-        prefetch: !flags.no_prefetch,
-    };
-    let puller = Arc::new(Puller::new(
+    let options =
+        Options { tag_ttl: flags.tag_ttl, strict_tags: flags.strict_tags, prefetch: !flags.no_prefetch };
+    let puller = Arc::new(Reader::new(
         store.clone(),
         hosted,
         upstreams.clone(),
         Arc::new(fills),
         routing.clone(),
-        policy,
+        options,
+        flags.dial.offline,
     ));
     let writes = if flags.read_only {
         Writes::ReadOnly

@@ -1,22 +1,23 @@
 //! Which of the clients' requests go into the store's record of pulls and misses.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use super::{Call, Outcome, Puller};
+use super::Reader;
 use crate::oci::{Digest, ImageName, Manifest, Reference, Tag};
+use crate::pull::{Call, Outcome};
 use crate::resolve::{ChosenBy, Target};
 
-impl Puller {
+impl Reader {
     /// Records how a client's request for a manifest ended. Never waits.
     pub fn note_manifest(
-        self: &Arc<Self>,
+        &self,
         call: &Call,
         reference: &Reference,
         is_head: bool,
         given: Option<&Arc<Manifest>>,
     ) {
         let Some(Target::Remote(remote)) = &call.trace.target else { return };
+        let Ok(permit) = self.router.permit(call.caller, &remote.name) else { return };
         let history = self.store.history();
         let image = ImageName { name: remote.name.clone(), reference: reference.clone() };
         let is_referrers_tag = |subject| *reference == Reference::Tag(Tag::for_referrers_of(&subject));
@@ -24,12 +25,11 @@ impl Puller {
             Some(_) if call.trace.outcome == Some(Outcome::Local) => drop(history.forget_miss(&image)),
             Some(manifest) => {
                 history.note_pull(image, &manifest.digest);
-                self.link_skipped_parts(&remote.name, manifest, &call.via);
+                self.proxy.link_skipped_parts(&permit, manifest, &call.via);
             }
             // Clients ask these before a push, and to learn that there are no referrers.
             None if is_head && remote.chosen_by == ChosenBy::Default => {}
             None if image.attached_to().is_some_and(is_referrers_tag) => {}
-            None if !self.permits(&remote.name) => {}
             None => history.note_miss(image),
         }
     }
@@ -37,12 +37,11 @@ impl Puller {
     /// Records a refused blob as a miss of the image that needs it. Never waits.
     pub fn note_missing_blob(&self, call: &Call, digest: &Digest) {
         let Some(Target::Remote(remote)) = &call.trace.target else { return };
-        let served = self.held.recently_served(&remote.name, Duration::MAX);
+        let Ok(permit) = self.router.permit(call.caller, &remote.name) else { return };
+        let served = self.proxy.recently_served(&permit);
         let cached = served.iter().find(|it| it.blobs().any(|part| part.digest == *digest && !part.foreign));
         let kept = self.store.kept().holder(&remote.name, digest);
-        if let Some(manifest) = cached.map(|it| &it.digest).or(kept.as_ref().map(|it| &it.digest))
-            && self.permits(&remote.name)
-        {
+        if let Some(manifest) = cached.map(|it| &it.digest).or(kept.as_ref().map(|it| &it.digest)) {
             self.store.history().note_miss(ImageName::by_digest(&remote.name, manifest));
         }
     }

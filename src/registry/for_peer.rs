@@ -5,29 +5,31 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Blob, BlobSource, Call, Outcome, PullError, Puller};
-use crate::fill::{Order, Origin};
+use super::Reader;
+use crate::fill::Origin;
 use crate::oci::{Digest, Manifest, Reference, RemoteName, Repository};
-use crate::resolve::Target;
+use crate::pull::{Blob, BlobSource, Call, Outcome, PullError};
+use crate::resolve::{Caller, Permit, Target};
 use crate::store::{Pointer, TagRecord};
 use crate::tiers::{Source, Tagged};
 use crate::upstream::{Cause, Failure, Failures, Plan};
 
 pub struct ForPeer<'a> {
-    puller: &'a Arc<Puller>,
-    name: RemoteName,
+    puller: &'a Reader,
+    name: Permit,
     call: Call,
     may_fetch: bool,
     supplier: Option<String>,
 }
 
-impl Puller {
-    pub fn for_peer(self: &Arc<Self>, name: RemoteName, may_fetch: bool) -> Result<ForPeer<'_>, PullError> {
-        let mut call = self.own_call(&name);
-        if !matches!(self.resolve(&mut call)?, Target::Remote(remote) if remote.name == name) {
+impl Reader {
+    pub fn for_peer(&self, name: RemoteName, may_fetch: bool) -> Result<ForPeer<'_>, PullError> {
+        let mut call = self.own_call(Caller::Peer, &name);
+        if !matches!(self.router.resolve(&mut call)?, Target::Remote(remote) if remote.name == name) {
             return Err(PullError::Unknown(format!("{} is a name of this server", name.registry)));
         }
-        self.admit(&name)?;
+        let name = self.router.permit(call.caller, &name)?;
+        self.router.admit(&name)?;
         Ok(ForPeer { puller: self, name, call, may_fetch, supplier: None })
     }
 }
@@ -39,7 +41,7 @@ impl ForPeer<'_> {
     }
 
     fn not_held(&self) -> PullError {
-        PullError::Unknown(format!("it does not hold this from {}", self.name))
+        PullError::Unknown(format!("it does not hold this from {}", *self.name))
     }
 
     /// A node that cannot reach the upstream says so at once, since the asker may be able to.
@@ -47,10 +49,11 @@ impl ForPeer<'_> {
         if !self.may_fetch {
             return Err(self.not_held());
         }
-        let plan = self.puller.plan(&self.name, &self.call.via)?;
+        let plan = self.puller.router.plan(&self.name, &self.call.via)?;
         match self.puller.upstreams.are_all_down(&plan) {
             true => {
-                Err(Failures::from(Failure::new(Cause::Broken, &self.name, "its endpoints are down")).into())
+                Err(Failures::from(Failure::new(Cause::Broken, self.name.name(), "its endpoints are down"))
+                    .into())
             }
             false => Ok(plan),
         }
@@ -74,21 +77,20 @@ impl ForPeer<'_> {
         may_begin: bool,
     ) -> Result<Blob, PullError> {
         // In this order, a download that ends meanwhile is not missed.
-        if let Some(reader) = self.puller.fills.read_running(&self.name, digest) {
-            return Ok(reader.into());
+        if let Some(blob) = self.puller.proxy.running_download(&self.name, digest) {
+            return Ok(blob);
         }
         match self.blob_at_rest(digest).await {
             Err(_) if may_begin => {}
             found => return found,
         }
-        let order = Order::new(&self.name, digest, self.plan()?, described_size);
-        self.puller.fills.read(order).map(Blob::from).map_err(|_| PullError::Busy)
+        self.puller.proxy.start_download(&self.name, digest, self.plan()?, described_size)
     }
 
     /// Tells whether what was found is still waiting for endpoints that have all turned out to be down.
     pub fn is_cut_off(&self, found: &Blob) -> impl Fn() -> bool + use<> {
         let (upstreams, plan) =
-            (self.puller.upstreams.clone(), self.puller.plan(&self.name, &self.call.via).ok());
+            (self.puller.upstreams.clone(), self.puller.router.plan(&self.name, &self.call.via).ok());
         let has_begun =
             if let BlobSource::Filling(reader) = &found.source { Some(reader.has_begun()) } else { None };
         move || {
@@ -116,41 +118,42 @@ impl ForPeer<'_> {
     }
 
     pub async fn manifest(&mut self, digest: &Digest) -> Result<Arc<Manifest>, PullError> {
-        if let Some(manifest) = self.puller.held_manifest(&self.name, digest).await {
+        if let Some(manifest) = self.puller.stored_manifest(&self.name, digest).await {
             return Ok(manifest);
         }
         self.plan()?;
-        self.puller.by_digest(&mut self.call, &self.name, digest, false).await
+        self.puller
+            .proxy
+            .manifest(&mut self.call, &self.name, &Reference::Digest(digest.clone()), false)
+            .await
     }
 
     /// As the upstream has it if this may fetch, and else as this node's clients would get it in an outage.
     pub async fn tag(&mut self, pointer: Pointer, rewritten: &Repository) -> Result<Tagged, PullError> {
         let puller = self.puller;
-        if puller.resolver.get().rewritten(&self.name)? != *rewritten {
-            return Err(PullError::Unknown(format!("it has other rewrite rules for {}", self.name)));
+        if puller.router.rewritten(&self.name)? != *rewritten {
+            return Err(PullError::Unknown(format!("it has other rewrite rules for {}", *self.name)));
         }
         if self.may_fetch {
             self.plan()?;
-            puller.by_pointer(&mut self.call, &self.name, pointer.clone(), false).await?;
+            puller.proxy.by_pointer(&mut self.call, &self.name, pointer.clone(), false).await?;
         } else if let Some(kept) = self.kept_tag(&pointer, rewritten).await {
             return Ok(kept);
         }
-        let held = puller.held.tag(&self.name, &pointer).await;
-        let (tag, manifest) = held
-            .filter(|(tag, _)| puller.is_current(&tag.record, rewritten))
-            .ok_or_else(|| self.not_held())?;
+        let cached = puller.proxy.cached_tag(&self.name, &pointer, Some(rewritten)).await;
+        let cached = cached.ok_or_else(|| self.not_held())?;
         let confirmed_ago = match self.call.trace.outcome {
             Some(Outcome::Miss | Outcome::Collapsed | Outcome::Revalidated) => Some(Duration::ZERO),
-            Some(Outcome::Hit) => tag.confirmed_ago(),
+            Some(Outcome::Hit) => cached.confirmed_ago,
             _ => None,
         };
-        Ok(Tagged { manifest, record: tag.record.clone(), confirmed_ago })
+        Ok(Tagged { confirmed_ago, ..cached })
     }
 
     async fn kept_tag(&self, pointer: &Pointer, rewritten: &Repository) -> Option<Tagged> {
         let Pointer::Tag(tag) = pointer else { return None };
         let manifest = self.puller.kept_manifest(&self.name, &Reference::Tag(tag.clone())).await?;
-        // Dated to the dawn of time, so that any copy of the upstream's word goes before it.
+        // Time 0, so that any tag confirmed by the upstream wins.
         let (digest, source) = (manifest.digest.clone(), "a peer's imported or pinned image".into());
         let record = TagRecord { digest, rewritten: rewritten.clone(), source, since: 0 };
         Some(Tagged { manifest, record, confirmed_ago: None })

@@ -1,0 +1,117 @@
+//! Lists of tags and referrers. A manifest without referrers has an empty list, never a 404.
+
+use std::sync::Arc;
+
+use super::Reader;
+use crate::oci::{Digest, Index, Manifest, NamesQuery, Reference, ReferrersQuery, RemoteName, Tag};
+use crate::pull::{Call, Outcome, PullError, merged};
+use crate::resolve::{ChosenBy, Target, Unroutable};
+use crate::store::Pointer;
+
+impl Reader {
+    /// Sorted, and at least those that `query` asks for.
+    pub async fn tags(&self, call: &mut Call, query: NamesQuery) -> Result<Arc<[Tag]>, PullError> {
+        let name = match self.router.resolve(call)? {
+            Target::Remote(remote) => remote.name,
+            Target::Local(repository) => {
+                if !self.hosted.has_repository(&repository) {
+                    self.hosted.confirm_absence().await?;
+                }
+                if !self.hosted.has_repository(&repository) {
+                    return Err(PullError::UnknownRepository(repository));
+                }
+                call.trace.outcome = Some(Outcome::Local);
+                return Ok(self.hosted.tags(&repository, query).await?.into());
+            }
+        };
+        let permit = self.router.permit(call.caller, &name)?;
+        let mut hosted = self.store.kept().tags(&permit);
+        match self.router.admit(&permit) {
+            Err(_) if !hosted.is_empty() => return Ok(merged(&[], &hosted).into()),
+            admitted => admitted?,
+        }
+        if self.router.is_offline {
+            for repository in self.router.pushed_stand_ins(&permit) {
+                hosted.extend(self.hosted.tags(&repository, NamesQuery::ALL).await?);
+            }
+        }
+        call.start_header_clock();
+        self.proxy.tags(call, &permit, query.last.is_some(), &hosted).await
+    }
+
+    pub async fn referrers(
+        &self,
+        call: &mut Call,
+        subject: &Digest,
+        query: &ReferrersQuery,
+    ) -> Result<Index, PullError> {
+        call.start_header_clock();
+        let remote = match self.router.resolve(call)? {
+            Target::Remote(remote) => remote,
+            Target::Local(repository) => {
+                call.trace.outcome = Some(Outcome::Local);
+                return Ok(Index { manifests: self.hosted.referrers(&repository, subject, query).await? });
+            }
+        };
+        let name = &self.router.permit(call.caller, &remote.name)?;
+        let by_default = remote.chosen_by == ChosenBy::Default;
+        let kept = self.store.kept().referrers(name, subject);
+        if !kept.is_empty() {
+            call.trace.outcome = Some(Outcome::Hit);
+            return Ok(Index { manifests: kept });
+        }
+        let list = match self.router.admit(name) {
+            Ok(()) => self.proxy.by_pointer(call, name, Pointer::Referrers(subject.clone()), false).await,
+            Err(refusal) => Err(refusal.into()),
+        };
+        let index = match list {
+            Ok(list) => parse(&list)?,
+            Err(PullError::Offline(name)) => return self.offline_referrers(call, name, subject, query).await,
+            // Clients try this API on a name before they push to it, and take a 404 to mean that it is missing.
+            Err(PullError::Unroutable(Unroutable::Unlisted(_))) if by_default => Index::default(),
+            Err(PullError::Upstream(failures)) if failures.means_not_found(by_default) => Index::default(),
+            Err(PullError::Unroutable(_)) if self.is_kept(name, subject) => Index::default(),
+            Err(error) => return Err(error),
+        };
+        match index.manifests.is_empty() {
+            true => {
+                self.kept_manifest(name, &fallback_tag(subject)).await.map_or(Ok(index), |list| parse(&list))
+            }
+            false => Ok(index),
+        }
+    }
+
+    /// Clients look at the fallback tag only after a 404, so it is looked at for them.
+    async fn offline_referrers(
+        &self,
+        call: &mut Call,
+        name: RemoteName,
+        subject: &Digest,
+        query: &ReferrersQuery,
+    ) -> Result<Index, PullError> {
+        for repository in self.router.pushed_stand_ins(&name) {
+            let manifests = self.hosted.referrers(&repository, subject, query).await?;
+            if !manifests.is_empty() {
+                call.trace.outcome = Some(Outcome::Local);
+                return Ok(Index { manifests });
+            }
+        }
+        match self.manifest(call, &fallback_tag(subject), false).await {
+            Ok(list) => parse(&list),
+            Err(PullError::Offline(_)) => Ok(Index::default()),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+fn fallback_tag(subject: &Digest) -> Reference {
+    Reference::Tag(Tag::for_referrers_of(subject))
+}
+
+/// The fallback tag may name any manifest, and only an index lists referrers.
+fn parse(list: &Manifest) -> Result<Index, PullError> {
+    match list.children.is_empty() {
+        true => Ok(Index::default()),
+        false => Ok(serde_json::from_slice(&list.bytes).map_err(std::io::Error::other)?),
+    }
+}

@@ -1,0 +1,125 @@
+//! Manifests: pushed, imported or pinned, and else the proxy's.
+
+use std::sync::Arc;
+
+use super::Reader;
+use crate::hosted::Lookup;
+use crate::oci::{Digest, Manifest, Reference, Repository};
+use crate::pull::{Call, Outcome, PullError};
+use crate::resolve::{ChosenBy, Permit, Remote, Target};
+use crate::upstream::Cause;
+
+impl Reader {
+    /// `is_head` matters where a client may be probing before a push.
+    pub async fn manifest(
+        &self,
+        call: &mut Call,
+        reference: &Reference,
+        is_head: bool,
+    ) -> Result<Arc<Manifest>, PullError> {
+        // All but hits is boxed, so that a hit does not pay to set up the state of a miss.
+        let remote = match self.router.resolve(call)? {
+            Target::Remote(remote) => remote,
+            Target::Local(repository) => {
+                return Box::pin(self.pushed_manifest(call, &repository, reference)).await;
+            }
+        };
+        let permit = self.router.permit(call.caller, &remote.name)?;
+        if let Some(manifest) = self.kept_manifest(&permit, reference).await {
+            call.trace.outcome = Some(Outcome::Hit);
+            return Ok(manifest);
+        }
+        if let Reference::Digest(digest) = reference {
+            self.router.admit(&permit)?;
+            if is_head && remote.local.is_some() && self.proxy.recent().is_withdrawn(&permit, digest) {
+                return Err(PullError::Unknown(format!(
+                    "{digest} could not be had whole from {}",
+                    remote.name
+                )));
+            }
+            if let Some(manifest) = self.proxy.manifest_in_memory(&permit, digest) {
+                call.trace.outcome = Some(Outcome::Hit);
+                return Ok(manifest);
+            }
+        }
+        Box::pin(self.proxied_manifest(call, &remote, &permit, reference, is_head)).await
+    }
+
+    async fn pushed_manifest(
+        &self,
+        call: &mut Call,
+        repository: &Repository,
+        reference: &Reference,
+    ) -> Result<Arc<Manifest>, PullError> {
+        let mut manifest = self.hosted.manifest(repository, reference).await?;
+        if let (None, Some(other)) = (&manifest, self.router.fallback_for(&call.asked, repository)) {
+            manifest = self.hosted.manifest(&other, reference).await?;
+        }
+        call.trace.outcome = Some(Outcome::Local);
+        manifest.ok_or_else(|| {
+            PullError::Unknown(format!("{reference} is not in the local repository {repository}"))
+        })
+    }
+
+    /// Of an imported or pinned image, about which the upstream is not asked. Storage that fails makes a miss.
+    pub(super) async fn kept_manifest(
+        &self,
+        permit: &Permit,
+        reference: &Reference,
+    ) -> Option<Arc<Manifest>> {
+        let digest = self.store.kept().resolve(permit, reference)?;
+        self.hosted.image_manifest(permit, &digest, Lookup::Optional).await.ok()?
+    }
+
+    /// Imported, pinned or cached, without dialling an upstream.
+    pub async fn stored_manifest(&self, permit: &Permit, digest: &Digest) -> Option<Arc<Manifest>> {
+        match self.kept_manifest(permit, &Reference::Digest(digest.clone())).await {
+            None => self.proxy.cached_manifest(permit, digest).await,
+            kept => kept,
+        }
+    }
+
+    async fn proxied_manifest(
+        &self,
+        call: &mut Call,
+        remote: &Remote,
+        permit: &Permit,
+        reference: &Reference,
+        is_head: bool,
+    ) -> Result<Arc<Manifest>, PullError> {
+        call.start_header_clock();
+        // An imported or pinned manifest could not be read. The upstream may have it, but has no say in the tag.
+        if let Some(digest) = self.store.kept().resolve(permit, reference) {
+            let error =
+                match self.proxy.manifest(call, permit, &Reference::Digest(digest.clone()), false).await {
+                    Err(error) => error,
+                    found => return found,
+                };
+            match self.hosted.image_manifest(permit, &digest, Lookup::Required).await? {
+                Some(manifest) => return Ok(manifest),
+                None if matches!(reference, Reference::Digest(_)) && !self.router.is_offline => {
+                    return Err(error);
+                }
+                None => {}
+            }
+        }
+        self.router.admit(permit)?;
+        let is_probe = is_head && remote.chosen_by == ChosenBy::Default;
+        match self.proxy.manifest(call, permit, reference, is_probe).await {
+            Err(PullError::Offline(name)) => {
+                for repository in self.router.pushed_stand_ins(&name) {
+                    if let Some(manifest) = self.hosted.manifest(&repository, reference).await? {
+                        call.trace.outcome = Some(Outcome::Local);
+                        return Ok(manifest);
+                    }
+                }
+                Err(self.offline_miss(name).await)
+            }
+            // A push must work without a network. The client's GET, if it sends one, gets the real cause.
+            Err(PullError::Upstream(failures)) if is_probe && !failures.any(Cause::Loop) => {
+                Err(PullError::Unknown(PullError::Upstream(failures).to_string()))
+            }
+            result => result,
+        }
+    }
+}
