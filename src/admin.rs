@@ -1,9 +1,7 @@
 //! Commands on the store. They reach a running server through a Unix socket in its data directory.
 //! When none runs they open the store themselves, and talk to it over a socket pair in the same way.
 
-mod alone;
-mod client;
-mod wire;
+pub mod wire;
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read};
@@ -18,9 +16,8 @@ use serde_json::{Value, to_value};
 use tokio::net::UnixListener;
 use tokio::runtime::Handle;
 
-pub use self::client::Client;
 use self::wire::{Message, Receiver, Sender};
-use crate::bundle::{Export, Import, Job, Notice, Request};
+use crate::images::{Export, Import, Job, Notice, Request};
 use crate::oci::ImageName;
 use crate::registry::Reader;
 use crate::store::Store;
@@ -46,7 +43,7 @@ pub enum Command {
 #[derive(Clone)]
 pub struct Service {
     pub store: Arc<Store>,
-    pub puller: Arc<Reader>,
+    pub reader: Arc<Reader>,
     pub runtime: Handle,
     /// What a warmed set must fit in.
     pub cache_size: u64,
@@ -54,7 +51,7 @@ pub struct Service {
 
 impl Service {
     /// Runs one command, on a thread of its own because it may wait for hours.
-    fn answer(&self, stream: UnixStream) -> io::Result<()> {
+    pub fn answer(&self, stream: UnixStream) -> io::Result<()> {
         let (sender, mut receiver) = (Sender::new(stream.try_clone()?), Receiver::new(stream, |_| {}));
         let service = self.clone();
         let answer = move || {
@@ -76,36 +73,36 @@ impl Service {
         if is_write || matches!(command, Command::Warm(_)) {
             self.store.require_writable()?;
         }
-        let hosted = &self.puller.hosted;
+        let hosted = &self.reader.hosted;
         let warn = |text: String| drop(output.send(&Message::Notice(Notice::Warning(text))));
         let may_fetch = matches!(command, Command::Warm(_) | Command::Export(_) | Command::Pin(_));
         match self.runtime.block_on(hosted.refresh()) {
-            Ok(()) => self.runtime.block_on(self.puller.catch_up()),
+            Ok(()) => self.runtime.block_on(self.reader.catch_up()),
             Err(error) if is_write => return Err(error.into()),
             Err(error) => warn(format!("{error}; going by what this replica knows")),
         }
         let result = self.perform(command, input, output);
         self.runtime.block_on(async {
-            if let Some(cache) = self.puller.proxy.shared_cache().filter(|_| may_fetch)
+            if let Some(cache) = self.reader.proxy.shared_cache().filter(|_| may_fetch)
                 && !cache.flush().await
             {
                 warn("not all that was fetched has reached the bucket's cache yet".into());
             }
             if is_write {
-                tokio::join!(hosted.settle(), self.puller.catch_up());
+                tokio::join!(hosted.settle(), self.reader.catch_up());
             }
         });
         result
     }
 
     fn perform(&self, command: Command, input: impl Read, output: &Sender) -> Result<Value> {
-        let Self { store, puller, runtime, cache_size } = self;
+        let Self { store, reader, runtime, cache_size } = self;
         let notify = &|notice| output.send(&Message::Notice(notice));
-        let job = Job { store, puller, runtime, cache_size: *cache_size, notify };
+        let job = Job { store, reader, runtime, cache_size: *cache_size, notify };
         Ok(match command {
             Command::Verify => {
                 let mut report = store.verify(|_| Ok(()))?;
-                runtime.block_on(puller.hosted.verify_remote(&mut report))?;
+                runtime.block_on(reader.hosted.verify_remote(&mut report))?;
                 to_value(report)
             }
             Command::Warm(request) => to_value(job.warm(&request)),
@@ -124,12 +121,12 @@ impl Service {
 }
 
 /// A socket's path may have only about 100 bytes. On Linux a descriptor can stand for the directory.
-fn at_socket<T>(directory: &Path, act: impl Fn(&Path) -> io::Result<T>) -> io::Result<T> {
+pub fn at_socket<T>(directory: &Path, act: impl Fn(&Path) -> io::Result<T>) -> io::Result<T> {
     act(&directory.join(SOCKET)).or_else(|error| match error.kind() {
         io::ErrorKind::InvalidInput => {
             let handle = File::open(directory)?;
             let too_long = || io::Error::other("the path is too long for a socket; use a shorter --data-dir");
-            act(&crate::os::short_path(&handle).ok_or_else(too_long)?.join(SOCKET))
+            act(&crate::util::os::short_path(&handle).ok_or_else(too_long)?.join(SOCKET))
         }
         _ => Err(error),
     })
@@ -145,7 +142,7 @@ impl Drop for Socket {
 }
 
 /// A read-only data directory has no socket. Commands open it themselves, beside the server.
-pub fn listen(store: Arc<Store>, puller: Arc<Reader>) -> io::Result<Option<Socket>> {
+pub fn listen(store: Arc<Store>, reader: Arc<Reader>) -> io::Result<Option<Socket>> {
     if store.is_read_only() {
         return Ok(None);
     }
@@ -154,7 +151,7 @@ pub fn listen(store: Arc<Store>, puller: Arc<Reader>) -> io::Result<Option<Socke
     let _ = fs::remove_file(&path);
     let listener = at_socket(store.directory(), |path| UnixListener::bind(path))?;
     fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
-    let service = Service { cache_size: store.cache_size(), store, puller, runtime: Handle::current() };
+    let service = Service { cache_size: store.cache_size(), store, reader, runtime: Handle::current() };
     tokio::spawn(async move {
         loop {
             let stream = listener.accept().await.and_then(|(stream, _)| stream.into_std());

@@ -1,5 +1,6 @@
 //! HTTP in and out: routes, headers and errors.
 
+pub mod access;
 mod blobs;
 mod body;
 mod browser;
@@ -10,6 +11,7 @@ mod hints;
 mod listings;
 mod multipart;
 mod observe;
+pub mod peer_server;
 mod query;
 mod range;
 mod reads;
@@ -43,18 +45,18 @@ pub use self::{
     range::{ByteRange, parse_chunk_range},
     route::Route as ParsedRoute,
 };
-use crate::access::Access;
+use crate::api::access::Access;
 use crate::config::Reload;
-use crate::listen::{Client, MAX_HEADER_BYTES};
+use crate::net::zero_copy::Mappings;
+use crate::net::{Client, MAX_HEADER_BYTES};
 use crate::oci::{Code, Host};
-use crate::pull::Call;
-use crate::push::Pusher;
+use crate::proxy::RequestContext;
 use crate::registry::Reader;
-use crate::resolve::Asked;
-use crate::resolve::Caller;
+use crate::registry::writer::Writer;
+use crate::routing::Asked;
+use crate::routing::Caller;
 use crate::store::Store;
 use crate::upstream::{Passage, Upstreams};
-use crate::zero_copy::Mappings;
 
 type Response = http::Response<Body>;
 
@@ -64,8 +66,8 @@ const JSON: &str = "application/json";
 const TEXT: &str = "text/plain; charset=utf-8";
 
 pub struct Api {
-    pub puller: Arc<Reader>,
-    pub pusher: Pusher,
+    pub reader: Arc<Reader>,
+    pub writer: Writer,
     pub store: Arc<Store>,
     pub upstreams: Arc<Upstreams>,
     /// In PEM, if pullgate has a CA of its own.
@@ -86,12 +88,12 @@ struct Connection {
 struct Context<'a> {
     head: &'a Parts,
     query: Query<'a>,
-    call: &'a mut Call,
+    request: &'a mut RequestContext,
     /// Present if the connection can send files without copying them.
     mappings: Option<&'a Mappings>,
 }
 
-impl crate::listen::Application for Api {
+impl crate::net::Application for Api {
     type Body = Observed;
 
     fn service(
@@ -144,7 +146,7 @@ impl Api {
         let route =
             Route::parse(head.uri.path()).map_err(|error| ApiError::bad_route(error, &head.method))?;
         notes.kind = Kind::of(&route, &head.method);
-        let from_browser = browser::check(head, |host| self.puller.router.is_known_as(host));
+        let from_browser = browser::check(head, |host| self.reader.router.is_known_as(host));
         match route {
             Route::Repository(name, resource) => {
                 from_browser?;
@@ -152,13 +154,13 @@ impl Api {
                 // Before the login, so that a loop is found even when it would be asked for one.
                 let via = self.via(head)?;
                 notes.user = self.admit(head, client, purpose).await?;
-                if self.puller.hosted.is_behind() {
-                    Box::pin(self.puller.catch_up()).await;
+                if self.reader.hosted.is_behind() {
+                    Box::pin(self.reader.catch_up()).await;
                 }
                 let query = Query::of(head);
                 let asked = Asked { name, namespace: query.namespace()?, host: host_of(head) };
-                let call = notes.call.insert(Call::new(Caller::Client, asked, via));
-                let mut context = Context { head, query, call, mappings: client.mappings.as_ref() };
+                let request = notes.request.insert(RequestContext::new(Caller::Client, asked, via));
+                let mut context = Context { head, query, request, mappings: client.mappings.as_ref() };
                 match purpose {
                     Purpose::Push => Box::pin(self.write(&mut context, &resource, body)).await,
                     _ => self.read_past_loops(&mut context, &resource).await,

@@ -53,7 +53,7 @@ use crate::oci::Digest;
 use crate::store::{StorageError, Store};
 
 const DEFAULT_BOUND: u64 = 100 << 30;
-const COMMAND_PATIENCE: Duration = Duration::from_secs(10);
+const COMMAND_TIME_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 pub enum BucketError {
@@ -120,11 +120,11 @@ pub struct Bucket {
 
 impl Bucket {
     /// Joins the bucket, if one is named. One that does not answer is no error, unless the data
-    /// directory has content to move into it. `patience` is how long it may make no progress.
+    /// directory has content to move into it. `time_limit` is how long it may make no progress.
     pub async fn for_server(
         flags: &BucketFlags,
         store: &Arc<Store>,
-        patience: Duration,
+        time_limit: Duration,
         grace: Duration,
     ) -> anyhow::Result<Option<Arc<Self>>> {
         let Some(address) = &flags.bucket else {
@@ -132,7 +132,7 @@ impl Bucket {
             return Ok(None);
         };
         let bound = flags.bucket_size.map_or(DEFAULT_BOUND, |size| size.0);
-        Self::join(Client::from_env(address, patience)?, store, bound, grace).await.map(Some)
+        Self::join(Client::from_env(address, time_limit)?, store, bound, grace).await.map(Some)
     }
 
     /// The servers' bound is not known here, and a guess at it could evict what they would keep.
@@ -145,7 +145,7 @@ impl Bucket {
         );
         let bound = flags.bucket_size.map_or(u64::MAX / 4, |size| size.0);
         let bucket =
-            Self::join(Client::from_env(address, COMMAND_PATIENCE)?, store, bound, Duration::ZERO).await?;
+            Self::join(Client::from_env(address, COMMAND_TIME_LIMIT)?, store, bound, Duration::ZERO).await?;
         bucket.start();
         Ok(Some(bucket))
     }
@@ -184,11 +184,11 @@ impl Bucket {
 
     /// Why the bucket is being passed over, if it is.
     pub fn outage(&self) -> Option<String> {
-        self.health.trouble()
+        self.health.outage()
     }
 }
 
 /// Milliseconds since 1970.
 fn now() -> u64 {
-    crate::clock::since_1970().as_millis() as u64
+    crate::util::clock::since_1970().as_millis() as u64
 }

@@ -26,7 +26,7 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 
 use crate::admin::Command as Admin;
 use crate::config::{DialFlags, EnvFile, RoutingFlags, StoreFlags};
-use crate::resolve::Resolver;
+use crate::routing::Resolver;
 use crate::upstream::Upstreams;
 
 /// A pull-through OCI registry proxy with rewrites, a streaming cache and pushes
@@ -86,7 +86,7 @@ struct StoreArgs {
 /// Runs the command in the process's arguments.
 pub fn run() -> ExitCode {
     let result = execute();
-    crate::log::flush();
+    crate::telemetry::log::flush();
     result.map_or_else(
         |error| {
             eprintln!("error: {error:#}");

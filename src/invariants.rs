@@ -27,7 +27,7 @@ pub const TARGETS: &[(&str, Check)] = &[
     ("rewrite", rewrite),
     ("files", files),
     ("values", values),
-    ("peer", crate::peer::check_decoding),
+    ("peer", crate::tiers::peer::check_decoding),
     ("list", bundle::list),
     ("inventory", bundle::inventory),
     ("archive", bundle::archive),

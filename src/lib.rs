@@ -2,42 +2,26 @@
 //!
 //! The interface is the command line and HTTP; `docs/architecture.md` maps the modules.
 
-mod access;
 mod admin;
 mod api;
-mod backends;
+mod app;
 mod bucket;
-mod buffer;
-mod bundle;
 mod cli;
-mod clock;
 mod config;
-mod diagnosis;
-mod files;
-mod fill;
 mod hosted;
+mod images;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub mod invariants;
-mod listen;
-mod log;
-mod maintenance;
-mod memo;
-mod metrics;
+mod net;
 mod oci;
-mod os;
-mod peer;
-mod pull;
-mod push;
+mod proxy;
 mod registry;
-mod replica;
-mod resolve;
-mod server;
+mod routing;
 mod store;
-mod systemd;
-mod task;
+mod telemetry;
 mod tiers;
 mod upstream;
-mod zero_copy;
+mod util;
 
 pub use cli::run;

@@ -1,6 +1,7 @@
 //! The registry that clients, peers and commands see.
 //!
 //! [`Reader`] resolves the name, checks the policy, and looks in hosted content before it asks the proxy.
+//! [`writer::Writer`] takes pushes and deletes.
 
 mod blobs;
 mod for_peer;
@@ -10,16 +11,17 @@ mod manifests;
 mod operator;
 #[cfg(test)]
 mod tests;
+pub mod writer;
 
 use std::sync::Arc;
 
 pub use self::for_peer::ForPeer;
 use crate::config::Watched;
-use crate::fill::Fills;
 use crate::hosted::HostedStore;
 use crate::oci::{Name, RemoteName};
-use crate::pull::{Call, Options, Proxy, PullError, Router};
-use crate::resolve::{Asked, Caller, Resolver};
+use crate::proxy::download::Downloads;
+use crate::proxy::{Options, Proxy, PullError, RequestContext, Router};
+use crate::routing::{Asked, Caller, Resolver};
 use crate::store::Store;
 use crate::upstream::Upstreams;
 
@@ -36,13 +38,14 @@ impl Reader {
         store: Arc<Store>,
         hosted: Arc<dyn HostedStore>,
         upstreams: Arc<Upstreams>,
-        fills: Arc<Fills>,
+        downloads: Arc<Downloads>,
         resolver: Arc<Watched<Resolver>>,
         options: Options,
         is_offline: bool,
     ) -> Self {
         let router = Arc::new(Router::new(resolver, upstreams.clone(), hosted.clone(), is_offline));
-        let proxy = Arc::new(Proxy::new(store.clone(), upstreams.clone(), fills, router.clone(), options));
+        let proxy =
+            Arc::new(Proxy::new(store.clone(), upstreams.clone(), downloads, router.clone(), options));
         Self { store, upstreams, hosted, router, proxy }
     }
 
@@ -51,13 +54,13 @@ impl Reader {
         self.hosted.catch_up(self.proxy.cache()).await;
     }
 
-    fn own_call(&self, caller: Caller, name: &RemoteName) -> Call {
+    fn own_request(&self, caller: Caller, name: &RemoteName) -> RequestContext {
         let asked = Asked {
             name: Name::Plain(name.repository.clone()),
             namespace: Some(name.registry.clone()),
             host: None,
         };
-        Call::new(caller, asked, self.upstreams.loops.own_via())
+        RequestContext::new(caller, asked, self.upstreams.loops.own_via())
     }
 
     /// The error for an offline miss that no pushed repository stands in for.

@@ -16,7 +16,6 @@ mod inspect;
 mod intake;
 mod kept;
 mod layout;
-mod ledger;
 mod listings;
 mod open;
 mod overdraft;
@@ -32,6 +31,7 @@ mod survey;
 mod tags;
 mod tiers;
 mod uploads;
+mod usage_index;
 
 use std::fs::File;
 use std::io;
@@ -45,6 +45,7 @@ use tempfile::NamedTempFile;
 pub use self::advice::advice_on_directory;
 pub use self::arrivals::Arrivals;
 pub use self::blobs::StoredBlob;
+pub use self::collect::collection_interval;
 pub use self::error::StorageError;
 pub use self::handover::Used;
 pub use self::inodes::Inodes;
@@ -60,16 +61,16 @@ pub use self::records::Provenance;
 pub use self::scrub::Verification;
 pub use self::space::{Limits, disk_space};
 pub use self::survey::{Hold, cache_cost};
-pub use self::tags::{Pointer, TagRecord};
+pub use self::tags::{MutableRef, TagRecord};
 pub use self::uploads::{Upload, UploadError};
-use crate::files::{self, Durability};
 use crate::oci::{Digest, Repository};
+use crate::util::files::{self, Durability};
 
 pub struct Store {
     layout: layout::Layout,
     limits: Limits,
     read_only: Option<read_only::ReadOnly>,
-    ledger: Arc<ledger::Ledger>,
+    usage_index: Arc<usage_index::UsageIndex>,
     /// Held while space is counted and made. Taken before a blob's lock, never after.
     eviction: Mutex<eviction::Candidates>,
     /// The bytes of writes that may turn out not to fit.
@@ -77,7 +78,7 @@ pub struct Store {
     /// The cost of the downloads of unknown size that have outgrown the cache's free room.
     staged_downloads: overdraft::Account,
     /// When kept blobs were last used, which is their place in line if they go back to the cache.
-    kept_uses: DashMap<Digest, ledger::Moment, ahash::RandomState>,
+    kept_uses: DashMap<Digest, usage_index::Moment, ahash::RandomState>,
     /// One is held while a blob's file or record changes.
     blob_locks: [Mutex<()>; 256],
     /// Repositories that have had a manifest pushed.
@@ -103,7 +104,7 @@ impl Store {
         F: FnOnce(&Arc<Self>) -> T + Send + 'static,
     {
         let store = self.clone();
-        crate::task::blocking(move || work(&store))
+        crate::util::task::blocking(move || work(&store))
     }
 
     pub fn directory(&self) -> &Path {

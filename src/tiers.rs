@@ -7,6 +7,7 @@ mod fallback;
 #[cfg(test)]
 pub mod in_memory;
 mod list;
+pub mod peer;
 
 use std::io;
 use std::pin::Pin;
@@ -20,8 +21,8 @@ use futures_util::Stream;
 pub use self::fallback::{unless_out, upstream_or};
 pub use self::list::Tiers;
 use crate::oci::{Digest, Manifest, RemoteName, Repository, Tag};
-use crate::resolve::Route;
-use crate::store::{Pointer, StorageError, TagRecord};
+use crate::routing::Route;
+use crate::store::{MutableRef, StorageError, TagRecord};
 
 /// When a tier is asked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,13 +47,13 @@ pub trait CacheTier: Send + Sync {
     async fn tag(
         &self,
         name: &RemoteName,
-        reference: &Pointer,
+        reference: &MutableRef,
         rewritten: &Repository,
         when: When,
     ) -> Option<(Tagged, Place)>;
 
     /// How much longer a tag check may take because this tier is asked first.
-    fn check_delay(&self, _name: &RemoteName, _reference: &Pointer) -> Duration {
+    fn check_delay(&self, _name: &RemoteName, _reference: &MutableRef) -> Duration {
         Duration::ZERO
     }
 
@@ -60,7 +61,12 @@ pub trait CacheTier: Send + Sync {
     fn note_content(&self, _name: &RemoteName, _content: Content<'_>, _source: Option<&Source>) {}
 
     /// The upstream has given or confirmed a tag, or (`None`) withdrawn it under `--strict-tags`. Must not wait.
-    fn note_tag(&self, _name: &RemoteName, _reference: &Pointer, _tag: Option<(&TagRecord, &Arc<Manifest>)>) {
+    fn note_tag(
+        &self,
+        _name: &RemoteName,
+        _reference: &MutableRef,
+        _tag: Option<(&TagRecord, &Arc<Manifest>)>,
+    ) {
     }
 
     /// The tier as passive storage, if it is that. Peers are not: they fetch what they are asked for.
@@ -89,7 +95,7 @@ pub trait SharedCache: Send + Sync {
     async fn stored_tag(
         &self,
         name: &RemoteName,
-        reference: &Pointer,
+        reference: &MutableRef,
         when: When,
     ) -> Result<Option<TagRecord>, StorageError>;
 

@@ -5,6 +5,7 @@ mod blobs;
 mod challenge;
 mod credentials;
 mod dns;
+mod endpoint_client;
 mod examine;
 mod failover;
 mod failure;
@@ -23,7 +24,6 @@ mod stall;
 mod tls;
 mod token;
 mod transport;
-mod visit;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -34,6 +34,7 @@ use tokio::time::Instant;
 
 pub use self::blobs::{BlobBody, BlobRequest};
 pub use self::dns::Dns;
+pub use self::endpoint_client::EndpointClient;
 pub use self::examine::is_pullgate;
 pub use self::failure::{Cause, Failure, Failures, chain};
 use self::health::Health;
@@ -43,15 +44,14 @@ pub use self::proxy::Proxies;
 pub use self::report::EndpointReport;
 pub use self::slots::{Demand, DemandGuard};
 pub use self::transport::Transport;
-pub use self::visit::Visit;
 #[cfg(any(test, fuzzing))]
 pub use self::{
     blobs::parse_content_range, challenge::Challenge, listings::next_link, proxy::NoProxy, reply::summarise,
     token::parse as parse_token,
 };
 use crate::config::{Endpoint, Watched};
-use crate::memo::Memo;
-use crate::resolve::{Resolver, Route};
+use crate::routing::{Resolver, Route};
+use crate::util::memo::Memo;
 
 /// How long a tag check may take while a held copy could be served instead.
 pub const CHECK_DEADLINE: Duration = Duration::from_secs(2);
@@ -61,19 +61,19 @@ pub const PROBE_DEADLINE: Duration = Duration::from_secs(1);
 const MAX_REMEMBERED_ENDPOINTS: usize = 1024;
 
 /// The longest wait for a fetch to begin: one endpoint's time-out, and the last one's double.
-pub fn client_patience(upstream_timeout: Duration) -> Duration {
+pub fn client_time_limit(upstream_timeout: Duration) -> Duration {
     upstream_timeout * 5 / 2
 }
 
 /// Where to ask for one repository, on behalf of which chain of proxies.
 #[derive(Clone, Debug)]
-pub struct Plan {
+pub struct UpstreamChain {
     pub routes: Vec<Route>,
     pub via: HeaderValue,
 }
 
-impl Plan {
-    /// The plan's endpoints after `route`.
+impl UpstreamChain {
+    /// The chain's endpoints after `route`.
     pub fn after(&self, route: &Route) -> Self {
         let later = self.routes.iter().skip_while(|other| *other != route).skip(1);
         Self { routes: later.cloned().collect(), via: self.via.clone() }
@@ -122,42 +122,43 @@ impl Upstreams {
         })
     }
 
-    pub fn client_patience(&self) -> Duration {
-        client_patience(self.timeout)
+    pub fn client_time_limit(&self) -> Duration {
+        client_time_limit(self.timeout)
     }
 
-    pub fn visit(self: &Arc<Self>, route: &Route, via: &HeaderValue) -> Visit {
+    pub fn client(self: &Arc<Self>, route: &Route, via: &HeaderValue) -> EndpointClient {
         let health = self.health.get_or_make(&route.endpoint, || Arc::new(Health::new(&route.endpoint)));
-        Visit {
+        EndpointClient {
             upstreams: self.clone(),
             route: route.clone(),
             via: via.clone(),
             health,
-            patience: self.timeout,
+            time_limit: self.timeout,
             is_last_resort: false,
         }
     }
 
-    /// Whether any of the plan's endpoints has sent a reply lately.
-    pub fn has_answered_within(&self, plan: &Plan, time: Duration) -> bool {
-        plan.routes
+    /// Whether any of the chain's endpoints has sent a reply lately.
+    pub fn has_answered_within(&self, chain: &UpstreamChain, time: Duration) -> bool {
+        chain
+            .routes
             .iter()
             .filter_map(|route| self.health.get(&route.endpoint))
             .any(|it| it.answered_within(time))
     }
 
-    /// Whether any of the plan's endpoints has shown a sign of life, even if only to a ping.
-    pub fn has_had_contact_since(&self, plan: &Plan, since: Instant) -> bool {
-        let mut known = plan.routes.iter().filter_map(|route| self.health.get(&route.endpoint));
+    /// Whether any of the chain's endpoints has shown a sign of life, even if only to a ping.
+    pub fn has_had_contact_since(&self, chain: &UpstreamChain, since: Instant) -> bool {
+        let mut known = chain.routes.iter().filter_map(|route| self.health.get(&route.endpoint));
         known.any(|health| health.has_had_contact_since(since))
     }
 
     /// Counts as wanting them, so that they are pinged until they are back.
-    pub fn are_all_down(&self, plan: &Plan) -> bool {
+    pub fn are_all_down(&self, chain: &UpstreamChain) -> bool {
         let is_down = |health: Arc<Health>| {
             health.note_wanted();
             health.down().is_some()
         };
-        plan.routes.iter().all(|route| self.health.get(&route.endpoint).is_some_and(is_down))
+        chain.routes.iter().all(|route| self.health.get(&route.endpoint).is_some_and(is_down))
     }
 }

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::bundle::{InputError, Notice};
+use crate::images::{InputError, Notice};
 
 /// A good amount to send at a time.
 pub const DATA_BYTES: usize = 256 << 10;

@@ -14,7 +14,7 @@ use super::reads::content;
 use super::route::Resource;
 use super::{Api, Context, Response, header_value};
 use crate::oci::{Code, Digest};
-use crate::pull::{BlobSource, Intent};
+use crate::proxy::{BlobSource, Intent};
 
 impl Api {
     pub(super) async fn blob(
@@ -32,9 +32,9 @@ impl Api {
             // Without a length, HTTP/1.0 cannot tell an aborted reply from a whole one.
             needs_size: is_head || range.is_some() || context.head.version == Version::HTTP_10,
         };
-        let blob = self.puller.blob(context.call, digest, intent).await;
+        let blob = self.reader.blob(context.request, digest, intent).await;
         if blob.is_err() && !is_head {
-            self.puller.note_missing_blob(context.call, digest);
+            self.reader.note_missing_blob(context.request, digest);
         }
         let blob = blob.map_err(|error| context.refusal(error, Code::BlobUnknown))?;
 

@@ -14,7 +14,7 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use tokio::time::timeout;
 
-use crate::buffer::{Buffer, Full};
+use crate::util::buffer::{Buffer, Full};
 
 /// How long an unwanted body is read and thrown away.
 const DISCARD_TIME: Duration = Duration::from_secs(5);

@@ -9,10 +9,10 @@ use tracing::Level;
 
 use super::route::{Resource, Route, split_last};
 use super::status::{Board, Name, Pull};
-use crate::log;
-use crate::metrics::{METRICS, RequestSeries};
-use crate::pull::{Call, Outcome, Trace};
-use crate::resolve::Target;
+use crate::proxy::{Outcome, RequestContext, Trace};
+use crate::routing::Target;
+use crate::telemetry::log;
+use crate::telemetry::metrics::{METRICS, RequestSeries};
 use crate::tiers::Source;
 
 /// nginx's status for a client that left before there was one.
@@ -68,7 +68,7 @@ pub struct Notes {
     pub kind: Kind,
     pub user: Option<String>,
     /// Present once the request has named a repository.
-    pub call: Option<Call>,
+    pub request: Option<RequestContext>,
     pub error: Option<String>,
 }
 
@@ -121,11 +121,11 @@ impl Exchange {
 
     fn trace(&self) -> &Trace {
         static NONE: LazyLock<Trace> = LazyLock::new(Trace::default);
-        self.notes.call.as_ref().map_or_else(|| &*NONE, |call| &call.trace)
+        self.notes.request.as_ref().map_or_else(|| &*NONE, |request| &request.trace)
     }
 
-    fn trouble(&self) -> Option<&str> {
-        self.aborted.as_deref().or(self.trace().trouble.as_deref())
+    fn stale_reason(&self) -> Option<&str> {
+        self.aborted.as_deref().or(self.trace().stale_reason.as_deref())
     }
 
     fn status(&self) -> u16 {
@@ -139,13 +139,13 @@ impl Exchange {
 
     fn error(&self) -> Option<&str> {
         let has_left = self.status.is_none() || self.sent < self.promised;
-        self.notes.error.as_deref().or(self.trouble()).or(has_left.then_some("the client left"))
+        self.notes.error.as_deref().or(self.stale_reason()).or(has_left.then_some("the client left"))
     }
 
     fn level(&self) -> Level {
         let is_our_trouble =
             |status: StatusCode| status.is_server_error() && status != StatusCode::LOOP_DETECTED;
-        if self.trouble().is_some() || self.status.is_some_and(is_our_trouble) {
+        if self.stale_reason().is_some() || self.status.is_some_and(is_our_trouble) {
             Level::WARN
         } else if self.notes.kind == Kind::Monitoring && self.notes.error.is_none() {
             Level::DEBUG
@@ -232,7 +232,7 @@ fn cache_result(outcome: Outcome) -> &'static str {
 #[cfg(test)]
 pub mod tests {
     use super::*;
-    use crate::resolve::Asked;
+    use crate::routing::Asked;
 
     pub fn manifest_hit() -> Box<Exchange> {
         let request = http::Request::get("/v2/app/manifests/v1").body(()).unwrap();
@@ -240,8 +240,10 @@ pub mod tests {
         let asked = Asked { name: "app".parse().unwrap(), namespace: None, host: None };
         let target = Some(Target::Local("app".parse().unwrap()));
         let trace = Trace { target, outcome: Some(Outcome::Local), ..Trace::default() };
-        exchange.notes.call =
-            Some(Call { trace, ..Call::new(crate::resolve::Caller::Client, asked, 0.into()) });
+        exchange.notes.request = Some(RequestContext {
+            trace,
+            ..RequestContext::new(crate::routing::Caller::Client, asked, 0.into())
+        });
         (exchange.notes.kind, exchange.status) = (Kind::Manifest, Some(StatusCode::OK));
         exchange
     }

@@ -11,8 +11,8 @@ use super::body::RequestBody;
 use super::error::ApiError;
 use super::query::Query;
 use super::{Api, JSON, Response, document, header_value};
-use crate::access::{Access, Login, TOKEN_LIFETIME};
-use crate::listen::Client;
+use crate::api::access::{Access, Login, TOKEN_LIFETIME};
+use crate::net::Client;
 use crate::oci::Code;
 
 const BASIC: HeaderValue = HeaderValue::from_static("Basic realm=\"pullgate\"");

@@ -4,21 +4,21 @@ use http::Method;
 
 use super::error::ApiError;
 use super::{Api, Context};
-use crate::resolve::{ChosenBy, Target};
+use crate::routing::{ChosenBy, Target};
 
 impl Api {
     pub(super) fn with_hint(&self, context: &Context<'_>, error: ApiError) -> ApiError {
-        let Some(Target::Remote(remote)) = &context.call.trace.target else { return error };
-        let (registry, asked) = (&remote.name.registry, &context.call.asked);
+        let Some(Target::Remote(remote)) = &context.request.trace.target else { return error };
+        let (registry, asked) = (&remote.name.registry, &context.request.asked);
         let may_be_pushing =
-            context.head.method == Method::HEAD && self.puller.proxy.may_be_pushing_to(remote);
-        if may_be_pushing && self.puller.router.may_not_be_a_registry(remote) {
+            context.head.method == Method::HEAD && self.reader.proxy.may_be_pushing_to(remote);
+        if may_be_pushing && self.reader.router.may_not_be_a_registry(remote) {
             return error.with_hint(format!(
                 "{registry} is read as a registry; to push under that name, start pullgate with --local {registry}"
             ));
         }
         // As when a node, or another pullgate, asks for `team/app` on behalf of Docker Hub.
-        match (self.puller.router.pushed_stand_ins(&remote.name).first(), &asked.host) {
+        match (self.reader.router.pushed_stand_ins(&remote.name).first(), &asked.host) {
             (Some(pushed), Some(host)) if remote.chosen_by == ChosenBy::Namespace => {
                 error.with_hint(format!(
                     "this name means {registry}'s image; the one pushed to this pullgate is {host}/{pushed}"

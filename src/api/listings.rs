@@ -13,17 +13,17 @@ use crate::oci::{Code, Digest, INDEX, ReferrersQuery, Repository, Tag};
 impl Api {
     pub(super) async fn tags(&self, context: &mut Context<'_>) -> Result<Response, ApiError> {
         let paging = context.query.paging()?;
-        let tags = self.puller.tags(context.call, paging.with_one_more()).await;
+        let tags = self.reader.tags(context.request, paging.with_one_more()).await;
         let tags = tags.map_err(|error| context.refusal(error, Code::NameUnknown))?;
         let (page, next) = paging.cut(&tags, Tag::as_str, Tag::order);
-        let list = serde_json::json!({"name": context.call.asked.name.to_string(), "tags": page});
+        let list = serde_json::json!({"name": context.request.asked.name.to_string(), "tags": page});
         Ok(paged(&list, next.map(|query| context.location(&Resource::Tags, &query))))
     }
 
     pub(super) async fn catalog(&self, query: &Query<'_>) -> Result<Response, ApiError> {
         let paging = query.paging()?;
-        self.puller.catch_up().await;
-        let repositories = self.puller.hosted.catalog(paging.with_one_more()).await;
+        self.reader.catch_up().await;
+        let repositories = self.reader.hosted.catalog(paging.with_one_more()).await;
         let repositories =
             repositories.map_err(|error| ApiError::of_pull(error.into(), Code::NameUnknown, false))?;
         let (page, next) = paging.cut(&repositories, Repository::as_str, str::cmp);
@@ -41,7 +41,7 @@ impl Api {
         let filter = context.query.get("artifactType").map(String::from);
         let query = ReferrersQuery { last: context.query.digest("last")?, artifact_type: filter.clone() };
         // A 404 sends the client to the tag that stands in for this API.
-        let index = self.puller.referrers(context.call, subject, &query).await;
+        let index = self.reader.referrers(context.request, subject, &query).await;
         let mut index = index.map_err(|error| context.refusal(error, Code::ManifestUnknown))?;
         let next = query.cut(&mut index.manifests).map(|last| {
             let filter = filter

@@ -9,7 +9,7 @@ use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 
 use crate::oci::Digest;
-use crate::pull::{Blob, BlobSource};
+use crate::proxy::{Blob, BlobSource};
 
 type Chunks = BoxStream<'static, io::Result<Bytes>>;
 

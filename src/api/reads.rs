@@ -10,8 +10,8 @@ use super::error::ApiError;
 use super::route::{Resource, Route};
 use super::{Api, Context, Response, header_value};
 use crate::oci::{Code, Digest, MANIFEST_TYPES, Manifest, Reference};
-use crate::pull::{Outcome, PullError};
-use crate::resolve::{ChosenBy, Remote, Target};
+use crate::proxy::{Outcome, PullError};
+use crate::routing::{ChosenBy, Remote, Target};
 
 pub const CONTENT_DIGEST: HeaderName = HeaderName::from_static("docker-content-digest");
 
@@ -23,7 +23,7 @@ impl Api {
     ) -> Result<Response, ApiError> {
         let mut response = match resource {
             Resource::Manifest(reference) => match self.manifest(context, reference).await? {
-                hit if context.call.trace.outcome == Some(Outcome::Hit) => return Ok(hit),
+                hit if context.request.trace.outcome == Some(Outcome::Hit) => return Ok(hit),
                 response => Ok(response),
             },
             Resource::Blob(digest) => Box::pin(self.blob(context, digest)).await,
@@ -33,7 +33,7 @@ impl Api {
                 Err(ApiError::wrong_method(&context.head.method, "POST"))
             }
         }?;
-        if let Some(outcome) = context.call.trace.outcome {
+        if let Some(outcome) = context.request.trace.outcome {
             response.headers_mut().insert(CACHE_STATUS, cache_status(outcome));
         }
         Ok(response)
@@ -42,8 +42,8 @@ impl Api {
     /// The reply says that it is a hit.
     async fn manifest(&self, context: &mut Context<'_>, reference: &Reference) -> Result<Response, ApiError> {
         let is_head = context.head.method == Method::HEAD;
-        let manifest = self.puller.manifest(context.call, reference, is_head).await;
-        self.puller.note_manifest(context.call, reference, is_head, manifest.as_ref().ok());
+        let manifest = self.reader.manifest(context.request, reference, is_head).await;
+        self.reader.note_manifest(context.request, reference, is_head, manifest.as_ref().ok());
         let manifest = manifest.map_err(|error| context.refusal(error, Code::ManifestUnknown))?;
         if context.matches(IF_NONE_MATCH, &manifest.digest) == Some(true) {
             let mut response = content(&manifest.digest);
@@ -60,7 +60,7 @@ impl Api {
 impl Context<'_> {
     pub(super) fn refusal(&self, error: PullError, unknown: Code) -> ApiError {
         let by_default = matches!(
-            self.call.trace.target,
+            self.request.trace.target,
             Some(Target::Remote(Remote { chosen_by: ChosenBy::Default, .. }))
         );
         // A rule about Docker Hub's names must not stop a push under one of them.
@@ -81,12 +81,12 @@ impl Context<'_> {
     /// A path, never a URL: behind a port mapping we do not know what the client calls us.
     pub(super) fn location(&self, resource: &Resource, query: &str) -> String {
         let namespace = self
-            .call
+            .request
             .asked
             .namespace
             .as_ref()
             .map(|host| host.as_str().replace('[', "%5B").replace(']', "%5D"));
-        let path = Route::path(&self.call.asked.name, resource);
+        let path = Route::path(&self.request.asked.name, resource);
         match (query, namespace) {
             ("", None) => path,
             ("", Some(namespace)) => format!("{path}?ns={namespace}"),

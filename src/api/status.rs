@@ -15,9 +15,9 @@ use super::error::ApiError;
 use super::gate::{Purpose, public_host, scheme_of};
 use super::query::Query;
 use super::{Api, Response, document};
-use crate::listen::Client;
-use crate::metrics::{METRICS, level};
+use crate::net::Client;
 use crate::oci::Code;
+use crate::telemetry::metrics::{METRICS, level};
 
 const MAX_SEARCH_CHARS: usize = 200;
 
@@ -66,14 +66,14 @@ impl Api {
             .take(MAX_SEARCH_CHARS)
             .collect();
         let (images, more_images) =
-            self.reports.board.images.search(&self.store, &self.puller.hosted, &search).await;
+            self.reports.board.images.search(&self.store, &self.reader.hosted, &search).await;
         Details {
             traffic: self.reports.board.traffic(),
             cached: self.store.cached_bytes(),
             cap: self.store.cache_size(),
             problems: self.configuration.iter().filter_map(|files| files.problem()).collect(),
-            bucket_trouble: self.puller.hosted.outage(),
-            downloads: self.puller.proxy.downloads(),
+            bucket_outage: self.reader.hosted.outage(),
+            downloads: self.reader.proxy.downloads(),
             pulls: self.reports.board.pulls(),
             endpoints: self.upstreams.report(),
             search,

@@ -11,10 +11,10 @@ use super::range::parse_chunk_range;
 use super::reads::CONTENT_DIGEST;
 use super::route::Resource;
 use super::{Api, Context, Response, header_value};
-use crate::buffer::Full;
 use crate::hosted::{Chunk, Upload, WriteError};
 use crate::oci::{Algorithm, Code, Digest, MAX_MANIFEST_BYTES, Reference, Repository};
-use crate::push::PushError;
+use crate::registry::writer::PushError;
+use crate::util::buffer::Full;
 
 impl Api {
     pub(super) async fn write(
@@ -29,11 +29,11 @@ impl Api {
                 self.put_manifest(context, reference, body).await
             }
             (Resource::Manifest(reference), &Method::DELETE) => {
-                self.pusher.delete_manifest(context.call, reference).await?;
+                self.writer.delete_manifest(context.request, reference).await?;
                 Ok(empty(StatusCode::ACCEPTED))
             }
             (Resource::Blob(digest), &Method::DELETE) => {
-                self.pusher.delete_blob(context.call, digest).await?;
+                self.writer.delete_blob(context.request, digest).await?;
                 Ok(empty(StatusCode::ACCEPTED))
             }
             (Resource::NewUpload, &Method::POST) => self.start_upload(context, body).await,
@@ -60,7 +60,7 @@ impl Api {
         reference: &Reference,
         body: &mut RequestBody,
     ) -> Result<Response, ApiError> {
-        let repository = self.pusher.repository(context.call).await?;
+        let repository = self.writer.repository(context.request).await?;
         let buffer = body.collect(MAX_MANIFEST_BYTES).await.map_err(WriteError::Body)?.map_err(|full| {
             let (status, code) = match full {
                 Full::TooLarge(_) => (StatusCode::PAYLOAD_TOO_LARGE, Code::ManifestInvalid),
@@ -71,7 +71,7 @@ impl Api {
         let bytes = buffer.to_bytes();
         let content_type = context.head.headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok());
         let manifest =
-            self.pusher.put_manifest(context.call, &repository, reference, bytes, content_type).await?;
+            self.writer.put_manifest(context.request, &repository, reference, bytes, content_type).await?;
         let mut response = context
             .created(&Resource::Manifest(Reference::Digest(manifest.digest.clone())), &manifest.digest);
         if let Some(subject) = &manifest.subject {
@@ -85,21 +85,21 @@ impl Api {
         context: &mut Context<'_>,
         body: &mut RequestBody,
     ) -> Result<Response, ApiError> {
-        let repository = self.pusher.repository(context.call).await?;
+        let repository = self.writer.repository(context.request).await?;
         if let Some(digest) = context.query.digest("digest")? {
-            self.pusher.put_blob(&repository, &digest, body.chunks().boxed(), context.body_length()).await?;
+            self.writer.put_blob(&repository, &digest, body.chunks().boxed(), context.body_length()).await?;
             return Ok(context.blob_created(digest));
         }
         // Without `from`, a mount would hand a blob to anyone who knows its digest.
         if let Some(digest) = context.query.digest("mount")?
             && let Some(Ok(from)) = context.query.get("from").map(|from| from.parse())
-            && self.pusher.mount(context.call, &repository, &digest, from).await?
+            && self.writer.mount(context.request, &repository, &digest, from).await?
         {
             return Ok(context.blob_created(digest));
         }
         let hinted = context.query.get("digest-algorithm");
         let algorithm = Algorithm::ALL.into_iter().find(|it| Some(it.as_str()) == hinted.as_deref());
-        let id = self.pusher.start_upload(&repository, algorithm.unwrap_or(Algorithm::Sha256)).await?;
+        let id = self.writer.start_upload(&repository, algorithm.unwrap_or(Algorithm::Sha256)).await?;
         Ok(context.upload_status(StatusCode::ACCEPTED, id, 0))
     }
 
@@ -109,8 +109,8 @@ impl Api {
         id: Option<Uuid>,
         body: &mut RequestBody,
     ) -> Result<Response, ApiError> {
-        let repository = self.pusher.repository(context.call).await?;
-        let upload = self.pusher.upload(&repository, id).await?;
+        let repository = self.writer.repository(context.request).await?;
+        let upload = self.writer.upload(&repository, id).await?;
         match context.head.method {
             Method::PATCH => {
                 let upload = self.append(context, upload, body).await?;
@@ -140,7 +140,7 @@ impl Api {
         let range = range.transpose()?;
         let chunk =
             Chunk { bytes: body.chunks().boxed(), range, is_last: context.head.method == Method::PUT };
-        self.pusher.append(upload, chunk, context.body_length()).await
+        self.writer.append(upload, chunk, context.body_length()).await
     }
 
     async fn finish_upload(

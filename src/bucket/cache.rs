@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Bucket, BucketError, Result, layout};
 use crate::oci::{Digest, MAX_MANIFEST_BYTES, Manifest, RemoteName, Tag};
-use crate::store::{Pointer, TagRecord};
+use crate::store::{MutableRef, TagRecord};
 use crate::tiers::{Place, When};
 
 /// Says that content may be served under a name. The object's time is that of the last use.
@@ -100,8 +100,9 @@ impl Bucket {
         }))
     }
 
-    pub async fn cached_tag(&self, name: &RemoteName, pointer: &Pointer) -> Result<Option<TagRecord>> {
-        let tag = self.client.read_sealed::<CachedTag>(&layout::cached_pointer(name, pointer)).await?;
+    pub async fn cached_tag(&self, name: &RemoteName, mutable_ref: &MutableRef) -> Result<Option<TagRecord>> {
+        let tag =
+            self.client.read_sealed::<CachedTag>(&layout::cached_mutable_ref(name, mutable_ref)).await?;
         Ok(tag.and_then(|(tag, _)| tag).map(|tag| tag.record))
     }
 

@@ -24,8 +24,8 @@ use super::throttle::Throttled;
 use super::transfer::MEMORY_BYTES;
 use super::{BucketError, Result};
 use crate::config::{BucketAddress, TlsSettings, read_certificates};
-use crate::metrics::METRICS;
 use crate::oci::{Algorithm, Digest, excerpt};
+use crate::telemetry::metrics::METRICS;
 use crate::upstream::{Proxies, Transport};
 
 /// Well above the largest snapshot that a replica could hold in memory.
@@ -34,7 +34,7 @@ const MAX_DOCUMENT_BYTES: u64 = 1 << 30;
 pub struct Client {
     pub objects: Arc<dyn ObjectStore>,
     pub address: BucketAddress,
-    pub patience: Duration,
+    pub time_limit: Duration,
     /// For parts on their way to the bucket.
     pub memory: Semaphore,
     pub setup: Setup,
@@ -66,12 +66,12 @@ pub struct Listed {
 }
 
 impl Client {
-    pub fn new(objects: Arc<dyn ObjectStore>, address: BucketAddress, patience: Duration) -> Self {
-        Self { objects, address, patience, memory: Semaphore::new(MEMORY_BYTES), setup: Setup::default() }
+    pub fn new(objects: Arc<dyn ObjectStore>, address: BucketAddress, time_limit: Duration) -> Self {
+        Self { objects, address, time_limit, memory: Semaphore::new(MEMORY_BYTES), setup: Setup::default() }
     }
 
     /// Dials nothing.
-    pub fn from_env(address: &BucketAddress, patience: Duration) -> anyhow::Result<Self> {
+    pub fn from_env(address: &BucketAddress, time_limit: Duration) -> anyhow::Result<Self> {
         let mut builder = AmazonS3Builder::new();
         for (name, value) in std::env::vars_os() {
             let (name, value) = (name.to_string_lossy().to_lowercase(), value.to_string_lossy());
@@ -87,9 +87,9 @@ impl Client {
         let authorities =
             bundle.map(|path| read_certificates(path.as_ref())).transpose().context("AWS_CA_BUNDLE")?;
         let carrier = Carrier {
-            transport: Arc::new(Transport::new(Proxies::from_env()?, patience)),
+            transport: Arc::new(Transport::new(Proxies::from_env()?, time_limit)),
             tls: authorities.map(|authorities| Arc::new(TlsSettings { authorities, ..Default::default() })),
-            patience,
+            time_limit,
         };
         let backoff = BackoffConfig {
             init_backoff: Duration::from_millis(50),
@@ -101,10 +101,10 @@ impl Client {
             .with_http_connector(carrier)
             // Not every server has the bulk request, and MinIO garbles its reply if a key repeats.
             .with_disable_bulk_delete(true)
-            .with_retry(RetryConfig { backoff, max_retries: 3, retry_timeout: patience })
+            .with_retry(RetryConfig { backoff, max_retries: 3, retry_timeout: time_limit })
             .build()
             .map_err(|error| anyhow!("the AWS_* variables are wrong: {}", describe(&error)))?;
-        Ok(Self::new(Arc::new(objects), address.clone(), patience))
+        Ok(Self::new(Arc::new(objects), address.clone(), time_limit))
     }
 
     pub fn path(&self, key: &str) -> Result<Path> {

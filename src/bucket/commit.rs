@@ -46,7 +46,7 @@ impl Journal {
     ) -> Result<bool> {
         let (reply, result) = oneshot::channel();
         self.enqueue(Commit { decide: Box::new(decide), reply, attempts: Vec::new() });
-        let limit = 2 * self.client.patience;
+        let limit = 2 * self.client.time_limit;
         let late = || BucketError::Unavailable(format!("its journal could not be written in {limit:?}"));
         timeout(limit, result).await.ok().and_then(Result::ok).ok_or_else(late)?
     }

@@ -9,10 +9,10 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::state::{Change, Object, State};
 use super::{Bucket, BucketError, Result};
-use crate::metrics::METRICS;
 use crate::oci::{Digest, Hasher, Host, MAX_MANIFEST_BYTES, Manifest, RemoteName};
 use crate::store::{Provenance, Verification};
-use crate::task::{PumpError, pump};
+use crate::telemetry::metrics::METRICS;
+use crate::util::task::{PumpError, pump};
 
 /// Collection can take an object away between its upload and its commit, or just after it was found.
 const TRIES: usize = 3;
@@ -150,7 +150,7 @@ impl Bucket {
     /// Why a fill got no blob from the bucket.
     pub fn why_not(&self, digest: &Digest) -> BucketError {
         match self.outage() {
-            Some(trouble) => BucketError::Unavailable(trouble),
+            Some(outage) => BucketError::Unavailable(outage),
             None if self.object(digest).is_some_and(|it| it.damaged) => BucketError::Lost(digest.clone()),
             None => BucketError::Unavailable(format!("it did not supply {digest} intact")),
         }

@@ -9,7 +9,7 @@ use super::layout::{JOURNAL, UPLOADS};
 use super::state::State;
 use super::{BucketError, journal};
 use crate::config::BucketAddress;
-use crate::diagnosis::Check;
+use crate::telemetry::diagnosis::Check;
 use crate::upstream::CHECK_DEADLINE;
 
 /// Dials nothing.
@@ -17,8 +17,8 @@ pub fn check_settings(address: &BucketAddress) -> anyhow::Result<()> {
     Client::from_env(address, Duration::ZERO).map(drop)
 }
 
-pub async fn examine(address: &BucketAddress, patience: Duration) -> Vec<Check> {
-    let client = match Client::from_env(address, patience) {
+pub async fn examine(address: &BucketAddress, time_limit: Duration) -> Vec<Check> {
+    let client = match Client::from_env(address, time_limit) {
         Ok(client) => client,
         Err(error) => return vec![Check::failed("settings", error, "correct that variable")],
     };

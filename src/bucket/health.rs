@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Bucket, BucketError, Result};
-use crate::metrics::METRICS;
+use crate::telemetry::metrics::METRICS;
 use crate::upstream::CHECK_DEADLINE;
 
 /// Part of the format: replicas of different releases must agree on it.
@@ -29,7 +29,7 @@ pub struct Health {
     /// So is the journal itself. Only that excuses answering from an old state.
     is_journal_passed_over: AtomicBool,
     /// Why, and whether it answers at all.
-    trouble: Mutex<Option<(String, bool)>>,
+    outage: Mutex<Option<(String, bool)>>,
     /// Asks for the journal to be read before the lease runs out.
     pub renewal: Notify,
 }
@@ -44,23 +44,23 @@ impl Health {
     }
 
     pub fn answers(&self) -> bool {
-        self.trouble.lock().as_ref().is_none_or(|(_, answers)| *answers)
+        self.outage.lock().as_ref().is_none_or(|(_, answers)| *answers)
     }
 
-    pub fn trouble(&self) -> Option<String> {
-        self.trouble.lock().as_ref().map(|(why, _)| why.clone())
+    pub fn outage(&self) -> Option<String> {
+        self.outage.lock().as_ref().map(|(why, _)| why.clone())
     }
 
     fn set(&self, now: Option<(String, bool)>) {
-        let mut trouble = self.trouble.lock();
-        match (&*trouble, &now) {
+        let mut outage = self.outage.lock();
+        match (&*outage, &now) {
             (None, Some((error, _))) => tracing::warn!(error, "pulls go on without the bucket"),
             (Some(_), None) => tracing::info!("the bucket is back"),
             _ => {}
         }
         METRICS.bucket_up.get_or_create(&[]).set(now.is_none().into());
         self.is_passed_over.store(now.is_some(), SeqCst);
-        *trouble = now;
+        *outage = now;
     }
 }
 
@@ -86,9 +86,9 @@ impl Bucket {
 
     /// Brings in every commit, for an answer that must not be "not found" by mistake.
     pub async fn refresh(&self) -> Result<()> {
-        let patience = self.client.patience;
-        let refreshed = timeout(patience, self.journal.refresh(Instant::now())).await;
-        refreshed.map_err(|_| BucketError::Unavailable(format!("no answer in {patience:?}")))?
+        let time_limit = self.client.time_limit;
+        let refreshed = timeout(time_limit, self.journal.refresh(Instant::now())).await;
+        refreshed.map_err(|_| BucketError::Unavailable(format!("no answer in {time_limit:?}")))?
     }
 
     /// Like [`Self::refresh`], where there is an upstream to turn to.
@@ -127,13 +127,13 @@ impl Bucket {
     pub(super) async fn probe(self: &Arc<Self>) -> Result<()> {
         let began = Instant::now();
         let result = self.journal.refresh(began).await;
-        let trouble = match &result {
+        let outage = match &result {
             Err(error) => Some((error.cause(), matches!(error, BucketError::Damaged(_)))),
             Ok(()) if began.elapsed() > CHECK_DEADLINE => Some((too_slow().cause(), true)),
             Ok(()) => None,
         };
-        self.health.is_journal_passed_over.store(trouble.is_some(), SeqCst);
-        self.health.set(trouble);
+        self.health.is_journal_passed_over.store(outage.is_some(), SeqCst);
+        self.health.set(outage);
         result
     }
 }

@@ -30,7 +30,7 @@ pub struct Carrier {
     pub transport: Arc<Transport>,
     pub tls: Option<Arc<TlsSettings>>,
     /// How long a request may make no progress.
-    pub patience: Duration,
+    pub time_limit: Duration,
 }
 
 impl std::fmt::Debug for Carrier {
@@ -48,7 +48,7 @@ impl HttpConnector for Carrier {
 #[async_trait::async_trait]
 impl HttpService for Carrier {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
-        with_backoff(request, self.patience, |request| self.send(request)).await
+        with_backoff(request, self.time_limit, |request| self.send(request)).await
     }
 }
 
@@ -64,18 +64,18 @@ impl Carrier {
             let body = Stepped { body, pending: Bytes::new(), progress: progress.clone() };
             request = request.body(reqwest::Body::wrap(body));
         }
-        let (mut sending, patience) = (pin!(request.send()), self.patience);
+        let (mut sending, time_limit) = (pin!(request.send()), self.time_limit);
         let response = loop {
             let last = *progress.lock();
-            match timeout_at(last + patience, &mut sending).await {
+            match timeout_at(last + time_limit, &mut sending).await {
                 Ok(response) => break response.map_err(broken)?,
-                Err(_) if *progress.lock() == last => return Err(silent(patience)),
+                Err(_) if *progress.lock() == last => return Err(silent(time_limit)),
                 Err(_) => {}
             }
         };
         let (head, body) = http::Response::from(response).into_parts();
         let frames = stream::try_unfold(body, move |mut body| async move {
-            let frame = timeout(patience, body.frame()).await.map_err(|_| silent(patience))?;
+            let frame = timeout(time_limit, body.frame()).await.map_err(|_| silent(time_limit))?;
             Ok(frame.transpose().map_err(broken)?.map(|frame| (frame, body)))
         });
         Ok(HttpResponse::from_parts(head, HttpResponseBody::new(StreamBody::new(frames))))
@@ -92,8 +92,8 @@ fn broken(error: reqwest::Error) -> HttpError {
     failure(kind, &error.without_url())
 }
 
-fn silent(patience: Duration) -> HttpError {
-    HttpError::new_boxed(HttpErrorKind::Timeout, format!("no answer in {patience:?}").into())
+fn silent(time_limit: Duration) -> HttpError {
+    HttpError::new_boxed(HttpErrorKind::Timeout, format!("no answer in {time_limit:?}").into())
 }
 
 struct Stepped {

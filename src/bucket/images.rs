@@ -7,7 +7,7 @@ use super::content::{own_name, own_provenance};
 use super::state::{Change, Removal, State};
 use super::{Bucket, Result, layout, now};
 use crate::oci::{Digest, ImageName, Reference, RemoteName};
-use crate::store::{Arrivals, KeptImage, Pointer};
+use crate::store::{Arrivals, KeptImage, MutableRef};
 
 const REMOVED: &str = "removed";
 
@@ -94,9 +94,12 @@ pub(super) fn keeping(state: &State, name: &ImageName, image: &KeptImage) -> Vec
 
 impl Removal {
     pub(super) fn keys(&self) -> Vec<String> {
-        let tags = self.tags.iter().cloned().map(Pointer::Tag);
-        let pointers = tags.chain(self.content.iter().cloned().map(Pointer::Referrers));
+        let tags = self.tags.iter().cloned().map(MutableRef::Tag);
+        let mutable_refs = tags.chain(self.content.iter().cloned().map(MutableRef::Referrers));
         let links = self.content.iter().map(|digest| layout::cached_link(&self.name, digest));
-        pointers.map(|pointer| layout::cached_pointer(&self.name, &pointer)).chain(links).collect()
+        mutable_refs
+            .map(|mutable_ref| layout::cached_mutable_ref(&self.name, &mutable_ref))
+            .chain(links)
+            .collect()
     }
 }

@@ -204,7 +204,8 @@ impl Journal {
         if let Some(snapshot) = snapshot {
             let id = self.new_object();
             // The journal can grow a little longer, which is better than taking no writes.
-            if let Ok(Ok(())) = timeout(self.client.patience, self.client.write(&id.key(), snapshot)).await {
+            if let Ok(Ok(())) = timeout(self.client.time_limit, self.client.write(&id.key(), snapshot)).await
+            {
                 head.entries.drain(..head.covered);
                 (head.snapshot, head.covered) = (Some(id), head.entries.len());
             } else {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::oci::{Digest, RemoteName};
-use crate::store::{Pointer, fingerprint};
+use crate::store::{MutableRef, fingerprint};
 
 pub const FORMAT: &str = "format";
 pub const JOURNAL: &str = "journal";
@@ -74,9 +74,9 @@ pub fn cached_tags(name: &RemoteName) -> String {
     format!("{CACHE}/tags/{name}/_tags")
 }
 
-pub fn cached_pointer(name: &RemoteName, pointer: &Pointer) -> String {
-    match pointer {
-        Pointer::Tag(tag) => format!("{}/{tag}", cached_tags(name)),
-        Pointer::Referrers(subject) => format!("{CACHE}/tags/{name}/_referrers/{}", subject.dashed()),
+pub fn cached_mutable_ref(name: &RemoteName, mutable_ref: &MutableRef) -> String {
+    match mutable_ref {
+        MutableRef::Tag(tag) => format!("{}/{tag}", cached_tags(name)),
+        MutableRef::Referrers(subject) => format!("{CACHE}/tags/{name}/_referrers/{}", subject.dashed()),
     }
 }

@@ -13,10 +13,10 @@ use super::Bucket;
 use super::client::{seal, unseal};
 use super::journal::View;
 use super::state::State;
-use crate::files::write_private;
 use crate::oci::{Digest, ImageName, Reference, Repository};
 use crate::store::KeptImage;
-use crate::task::blocking;
+use crate::util::files::write_private;
+use crate::util::task::blocking;
 
 const DIRECTORY: &str = "bucket";
 const ADDRESS: &str = "address";

@@ -9,7 +9,7 @@ use super::cache::Link;
 use super::{Bucket, BucketError, Result};
 use crate::oci::{Digest, Manifest, RemoteName};
 use crate::store::Intake;
-use crate::task::{PumpError, pump};
+use crate::util::task::{PumpError, pump};
 
 impl Bucket {
     pub(super) async fn cache_shared_parts(&self, name: &RemoteName, manifest: &Manifest) -> Result<()> {

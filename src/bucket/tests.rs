@@ -99,17 +99,17 @@ async fn however_collection_and_a_push_interleave_the_push_is_whole_or_refused()
             let span = 8 * push_step.max(collection_step) as i64;
             for head_start in (-span..span).step_by(push_step.max(collection_step) as usize / 2) {
                 let objects = Arc::new(InMemory::new());
-                let pusher = replica(&objects, &disks[0], push_step).await;
+                let writer = replica(&objects, &disks[0], push_step).await;
                 let collector = replica(&objects, &disks[1], collection_step).await;
-                upload(&pusher, "config").await.unwrap();
+                upload(&writer, "config").await.unwrap();
 
                 let wait = |time: i64| sleep(Duration::from_millis(time.max(0) as u64));
                 let push = async {
                     wait(head_start).await;
                     if uploads_again {
-                        upload(&pusher, "config").await?;
+                        upload(&writer, "config").await?;
                     }
-                    pusher.put_manifest(&app(), &manifest, None).await
+                    writer.put_manifest(&app(), &manifest, None).await
                 };
                 let collect = async {
                     wait(1 - head_start).await;
@@ -130,14 +130,14 @@ async fn however_collection_and_a_push_interleave_the_push_is_whole_or_refused()
 #[tokio::test(start_paused = true)]
 async fn an_upload_that_was_collected_before_its_commit_is_made_again_from_the_disk() {
     let (objects, disks) = (Arc::new(InMemory::new()), [disk(), disk()]);
-    let (pusher, collector) = (replica(&objects, &disks[0], 0).await, replica(&objects, &disks[1], 0).await);
+    let (writer, collector) = (replica(&objects, &disks[0], 0).await, replica(&objects, &disks[1], 0).await);
     let bytes = stream::iter([Ok::<_, ()>(Bytes::from("config"))]);
-    let piece = pusher.receive(bytes, Algorithm::Sha256).await.unwrap().0.unwrap();
+    let piece = writer.receive(bytes, Algorithm::Sha256).await.unwrap().0.unwrap();
     assert_eq!(collector.collect(EVERYTHING).await.unwrap().objects, 1);
 
     assert!(matches!(collector.put_blob(&app(), piece.clone()).await, Err(BucketError::Unavailable(_))));
-    pusher.put_blob(&app(), piece).await.unwrap();
-    pusher.put_manifest(&app(), &manifest_of("config"), None).await.unwrap();
+    writer.put_blob(&app(), piece).await.unwrap();
+    writer.put_manifest(&app(), &manifest_of("config"), None).await.unwrap();
     assert!(is_whole(&objects, &manifest_of("config")).await);
 }
 

@@ -8,7 +8,7 @@ use super::search::BucketSearch;
 use super::write_behind::Task;
 use super::{Bucket, Result};
 use crate::oci::{Digest, Manifest, RemoteName, Repository, Tag};
-use crate::store::{Pointer, StorageError, TagRecord};
+use crate::store::{MutableRef, StorageError, TagRecord};
 use crate::tiers::{CacheTier, Content, Place, Search, SharedCache, Source, Tagged, When};
 
 pub struct BucketTier(pub Arc<Bucket>);
@@ -40,7 +40,7 @@ impl CacheTier for BucketTier {
     async fn tag(
         &self,
         name: &RemoteName,
-        reference: &Pointer,
+        reference: &MutableRef,
         rewritten: &Repository,
         when: When,
     ) -> Option<(Tagged, Place)> {
@@ -61,7 +61,7 @@ impl CacheTier for BucketTier {
         });
     }
 
-    fn note_tag(&self, name: &RemoteName, reference: &Pointer, tag: Option<(&TagRecord, &Arc<Manifest>)>) {
+    fn note_tag(&self, name: &RemoteName, reference: &MutableRef, tag: Option<(&TagRecord, &Arc<Manifest>)>) {
         self.0.backlog.add_tag(name, reference, tag);
     }
 
@@ -93,7 +93,7 @@ impl SharedCache for BucketTier {
     async fn stored_tag(
         &self,
         name: &RemoteName,
-        reference: &Pointer,
+        reference: &MutableRef,
         when: When,
     ) -> Result<Option<TagRecord>, StorageError> {
         self.read(when, self.0.cached_tag(name, reference)).await

@@ -13,7 +13,7 @@ use tokio::sync::{SemaphorePermit, watch};
 
 use super::client::{Client, count, count_bytes, failed};
 use super::{BucketError, Result};
-use crate::task::blocking;
+use crate::util::task::blocking;
 
 const PART_BYTES: u64 = 8 << 20;
 /// S3's limit.

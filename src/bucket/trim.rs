@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::client::Listed;
 use super::layout::CACHE;
 use super::{Bucket, Result, now};
-use crate::metrics::{METRICS, level};
+use crate::telemetry::metrics::{METRICS, level};
 
 /// A blob is written before its link, so one without any is given this long to get it.
 const LINK_TIME_MILLISECONDS: u64 = 10 * 60 * 1000;

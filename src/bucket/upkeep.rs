@@ -8,8 +8,8 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{Bucket, now};
 use crate::config::Size;
-use crate::maintenance::collection_interval;
-use crate::metrics::{METRICS, level};
+use crate::store::collection_interval;
+use crate::telemetry::metrics::{METRICS, level};
 
 /// So an idle replica knows of a push before the bucket fails, and soon notices that it is back.
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);

@@ -20,7 +20,7 @@ use super::transfer::Extent;
 use super::{Bucket, BucketError, Result, now};
 use crate::oci::{Algorithm, Digest, Repository};
 use crate::store::Intake;
-use crate::task::{PumpError, Sink, blocking, pump};
+use crate::util::task::{PumpError, Sink, blocking, pump};
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Piece {

@@ -18,9 +18,9 @@ use super::client::seal;
 use super::content::own_name;
 use super::layout::{self, CACHE};
 use super::{Bucket, Result, now};
-use crate::metrics::METRICS;
 use crate::oci::{Digest, Manifest, RemoteName};
-use crate::store::{Pointer, TagRecord, Used};
+use crate::store::{MutableRef, TagRecord, Used};
+use crate::telemetry::metrics::METRICS;
 
 const MAX_QUEUED: usize = 4096;
 const WRITES_AT_ONCE: usize = 8;
@@ -34,7 +34,7 @@ const SMALL_OBJECT_BYTES: u64 = 512;
 pub enum Task {
     Blob { name: RemoteName, digest: Digest, supplier: Option<String> },
     Manifest { name: RemoteName, manifest: Arc<Manifest>, supplier: Option<String> },
-    Tag { name: RemoteName, pointer: Pointer, tag: Option<(CachedTag, Arc<Manifest>)> },
+    Tag { name: RemoteName, mutable_ref: MutableRef, tag: Option<(CachedTag, Arc<Manifest>)> },
 }
 
 pub struct Backlog {
@@ -44,7 +44,7 @@ pub struct Backlog {
     /// Something did not reach the bucket.
     pub is_behind: AtomicBool,
     /// Tags are confirmed on every pull.
-    tags_written: Cache<(RemoteName, Pointer), (Digest, Instant)>,
+    tags_written: Cache<(RemoteName, MutableRef), (Digest, Instant)>,
     /// Cached blobs whose bytes in the bucket were wrong.
     suspects: Cache<Digest, ()>,
 }
@@ -72,8 +72,13 @@ impl Backlog {
         }
     }
 
-    pub fn add_tag(&self, name: &RemoteName, pointer: &Pointer, tag: Option<(&TagRecord, &Arc<Manifest>)>) {
-        let key = (name.clone(), pointer.clone());
+    pub fn add_tag(
+        &self,
+        name: &RemoteName,
+        mutable_ref: &MutableRef,
+        tag: Option<(&TagRecord, &Arc<Manifest>)>,
+    ) {
+        let key = (name.clone(), mutable_ref.clone());
         match (tag, self.tags_written.get(&key)) {
             (Some((it, _)), Some((digest, at)))
                 if it.digest == digest && at.elapsed() < TAG_REWRITE_INTERVAL =>
@@ -87,7 +92,7 @@ impl Backlog {
         }
         let tag =
             tag.map(|(record, it)| (CachedTag { record: record.clone(), confirmed: now() }, it.clone()));
-        self.add(Task::Tag { name: key.0, pointer: key.1, tag });
+        self.add(Task::Tag { name: key.0, mutable_ref: key.1, tag });
     }
 
     /// Each is written again when it is next confirmed.
@@ -146,14 +151,14 @@ impl Bucket {
             Task::Manifest { manifest, supplier, .. } => {
                 self.share_manifest(&name, &manifest, supplier).await?
             }
-            Task::Tag { pointer, tag: Some((tag, manifest)), .. } => {
+            Task::Tag { mutable_ref, tag: Some((tag, manifest)), .. } => {
                 if self.link(&name, &manifest.digest).await?.is_none() {
                     self.share_manifest(&name, &manifest, None).await?;
                 }
-                self.share_tag(&name, &pointer, tag).await?;
+                self.share_tag(&name, &mutable_ref, tag).await?;
             }
-            Task::Tag { pointer, tag: None, .. } => {
-                self.client.delete(vec![layout::cached_pointer(&name, &pointer)]).await?
+            Task::Tag { mutable_ref, tag: None, .. } => {
+                self.client.delete(vec![layout::cached_mutable_ref(&name, &mutable_ref)]).await?
             }
         }
         self.undo_removed(&name, noted).await
@@ -228,8 +233,8 @@ impl Bucket {
     }
 
     /// Of two replicas' words on a tag, the later one stands.
-    async fn share_tag(&self, name: &RemoteName, pointer: &Pointer, mut tag: CachedTag) -> Result<()> {
-        let key = layout::cached_pointer(name, pointer);
+    async fn share_tag(&self, name: &RemoteName, mutable_ref: &MutableRef, mut tag: CachedTag) -> Result<()> {
+        let key = layout::cached_mutable_ref(name, mutable_ref);
         let Some(_room) = self.make_room(SMALL_OBJECT_BYTES).await? else { return Ok(()) };
         for _ in 0..3 {
             let (held, version) = self.client.read_sealed::<CachedTag>(&key).await?.unzip();
@@ -266,13 +271,13 @@ impl Bucket {
                     }
                     Ok(())
                 }
-                Used::Tag { name, pointer, record } => {
+                Used::Tag { name, mutable_ref, record } => {
                     let (key, confirmed) =
-                        (layout::cached_pointer(&name, &pointer), record.since.saturating_mul(1000));
+                        (layout::cached_mutable_ref(&name, &mutable_ref), record.since.saturating_mul(1000));
                     if written.get(&key).is_some_and(|at| *at > confirmed + 1000) && is_recent(key) {
                         return Ok(());
                     }
-                    self.share_tag(&name, &pointer, CachedTag { record, confirmed }).await?;
+                    self.share_tag(&name, &mutable_ref, CachedTag { record, confirmed }).await?;
                     self.undo_removed(&name, seen).await
                 }
             }

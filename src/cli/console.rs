@@ -8,8 +8,8 @@ use anyhow::{Result, bail, ensure};
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use parking_lot::Mutex;
 
-use crate::admin::Client;
-use crate::bundle::{Notice, Report};
+use crate::app::admin_client::Client;
+use crate::images::{Notice, Report};
 
 const BAR: &str = "{msg:40!} {wide_bar} {bytes:>10} of {total_bytes:10} {bytes_per_sec:>12}";
 const COUNTER: &str = "{msg:40!} {bytes:>10} {bytes_per_sec:>12}";

@@ -15,9 +15,9 @@ use serde::Serialize;
 use super::node::{self, KubeletRuntime, Node, containerd, rancher};
 use super::setup::Address;
 use crate::config::{CacheFlags, DialFlags, Endpoint, ListenFlags, PeerFlags, RoutingFlags};
-use crate::diagnosis::{Check, Verdict};
 use crate::oci::Host;
-use crate::resolve::{Resolver, Route};
+use crate::routing::{Resolver, Route};
+use crate::telemetry::diagnosis::{Check, Verdict};
 use crate::upstream::Upstreams;
 
 const ENDPOINTS_AT_ONCE: usize = 16;
@@ -121,7 +121,7 @@ async fn examine_endpoint(upstreams: &Arc<Upstreams>, endpoint: Endpoint) -> Sec
     let subject = format!("endpoint {endpoint}");
     let repository = "unused".parse().expect("the name is valid");
     let route = Route { endpoint, repository, namespace: None, guarded: false };
-    Section { subject, checks: upstreams.visit(&route, &upstreams.loops.own_via()).examine().await }
+    Section { subject, checks: upstreams.client(&route, &upstreams.loops.own_via()).examine().await }
 }
 
 async fn examine_peers(args: &Args) -> Result<Vec<Check>> {
@@ -132,7 +132,7 @@ async fn examine_peers(args: &Args) -> Result<Vec<Check>> {
     let (Some(secret_file), Some(first)) = (&flags.peer_secret_file, listen.first()) else {
         return Ok(Vec::new());
     };
-    Ok(crate::peer::examine(flags, secret_file, first.reachable()).await)
+    Ok(crate::tiers::peer::examine(flags, secret_file, first.reachable()).await)
 }
 
 fn own_addresses(args: &Args, resolver: &Resolver) -> Result<Vec<Host>> {

@@ -12,10 +12,10 @@ use self::explanation::{AppliedRule, Attempt, Explanation, Held, Live};
 use crate::bucket::LastKnown;
 use crate::config::{DialFlags, Endpoint, RoutingFlags, StoreFlags};
 use crate::oci::{Digest, Host, ImageName, Name, Reference, Repository};
-use crate::resolve::Caller;
-use crate::resolve::{Asked, ChosenBy, Facts, Remote, Resolver, Route, Target};
+use crate::routing::Caller;
+use crate::routing::{Asked, ChosenBy, Facts, Remote, Resolver, Route, Target};
 use crate::store::{Holding, Inspection};
-use crate::upstream::{Failure, Upstreams, Visit};
+use crate::upstream::{EndpointClient, Failure, Upstreams};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -170,7 +170,7 @@ impl Explainer<'_> {
     }
 
     async fn attempt(&self, route: &Route, reference: &Reference) -> Attempt {
-        let visit = self.upstreams.visit(route, &self.upstreams.loops.own_via());
+        let client = self.upstreams.client(route, &self.upstreams.loops.own_via());
         let mut url = format!("{}/{}/manifests/{reference}", route.endpoint, route.repository);
         if let Some(namespace) = &route.namespace {
             url.extend(
@@ -178,9 +178,9 @@ impl Explainer<'_> {
             );
         }
         let live = match self.args.live {
-            true => {
-                Some(ask(&visit, reference).await.map_or_else(|it| Live::Error(it.to_string()), Live::Digest))
-            }
+            true => Some(
+                ask(&client, reference).await.map_or_else(|it| Live::Error(it.to_string()), Live::Digest),
+            ),
             false => None,
         };
         Attempt { url, credentials: self.upstreams.credential_source(route), guarded: route.guarded, live }
@@ -192,13 +192,13 @@ impl Explainer<'_> {
 }
 
 /// By HEAD where that will do, since a GET costs quota.
-async fn ask(visit: &Visit, reference: &Reference) -> Result<Digest, Failure> {
+async fn ask(client: &EndpointClient, reference: &Reference) -> Result<Digest, Failure> {
     if let Reference::Tag(tag) = reference
-        && let Some(digest) = visit.tag_digest(tag).await?
+        && let Some(digest) = client.tag_digest(tag).await?
     {
         return Ok(digest);
     }
-    Ok(visit.manifest(reference).await?.digest.clone())
+    Ok(client.manifest(reference).await?.digest.clone())
 }
 
 /// `current` is what the rewrite rules make of the name now.

@@ -10,9 +10,10 @@ use anyhow::{Result, ensure};
 
 use super::console::Console;
 use super::images::{ImageFlags, PlatformFlags, read_input};
-use crate::admin::{Client, Command};
-use crate::bundle::{Export, Inventory, Output, Report, Selection};
+use crate::admin::Command;
+use crate::app::admin_client::Client;
 use crate::config::{FetchFlags, Size, StoreFlags, duration};
+use crate::images::{Export, Inventory, Output, Report, Selection};
 
 /// Anything less is a size whose unit was left out.
 const MIN_PART_BYTES: u64 = 64 << 10;

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::config::ListenFlags;
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIME_LIMIT: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,8 +24,8 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn status_line(address: SocketAddr) -> std::io::Result<[u8; 12]> {
-    let mut stream = TcpStream::connect_timeout(&address, PATIENCE)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    let mut stream = TcpStream::connect_timeout(&address, TIME_LIMIT)?;
+    stream.set_read_timeout(Some(TIME_LIMIT))?;
     stream.write_all(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")?;
     let mut status = [0; 12];
     stream.read_exact(&mut status).map(|()| status)

@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::console::Console;
-use crate::admin::{Client, Command};
-use crate::bundle::{Platforms, Request, parse_list};
+use crate::admin::Command;
+use crate::app::admin_client::Client;
 use crate::config::{FetchFlags, StoreFlags, decode_text};
+use crate::images::{Platforms, Request, parse_list};
 use crate::oci::{ImageName, Invalid, Platform};
 
 /// For a chart with many custom resource definitions, or the inventory of a million blobs.

@@ -6,9 +6,10 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::console::Console;
-use crate::admin::{Client, Command};
-use crate::bundle::{Import, Report, Source};
+use crate::admin::Command;
+use crate::app::admin_client::Client;
 use crate::config::StoreFlags;
+use crate::images::{Import, Report, Source};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -8,9 +8,10 @@ use serde::de::DeserializeOwned;
 
 use super::StoreArgs;
 use super::console::Console;
-use crate::admin::{Client, Command};
-use crate::bundle::{Inventory, Listed, Miss};
+use crate::admin::Command;
+use crate::app::admin_client::Client;
 use crate::config::{Size, StoreFlags};
+use crate::images::{Inventory, Listed, Miss};
 use crate::store::Keeping;
 
 fn print<T: Serialize + DeserializeOwned>(

@@ -13,8 +13,8 @@ use toml::{Table, Value};
 
 pub use self::mirror::{API_ROOT, Mirror};
 use crate::config::read_text;
-use crate::diagnosis::Check;
 use crate::oci::Host;
+use crate::telemetry::diagnosis::Check;
 
 /// How the detail of a check starts when pullgate is none of a registry's mirrors.
 const GOES_PAST: &str = "goes past pullgate";

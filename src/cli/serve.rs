@@ -1,7 +1,7 @@
 //! `pullgate serve`
 
 use crate::config::{ServeFlags, Settings};
-use crate::log::{self, LogFlags};
+use crate::telemetry::log::{self, LogFlags};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -15,5 +15,5 @@ pub struct Args {
 pub fn run(args: Args, warnings: Vec<String>) -> anyhow::Result<()> {
     log::start(&args.log);
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-    crate::server::run(&Settings::load(args.flags)?)
+    crate::app::run(&Settings::load(args.flags)?)
 }

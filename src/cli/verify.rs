@@ -6,7 +6,8 @@ use anyhow::{Result, ensure};
 
 use super::StoreArgs;
 use super::console::Console;
-use crate::admin::{Client, Command};
+use crate::admin::Command;
+use crate::app::admin_client::Client;
 use crate::config::Size;
 use crate::store::Verification;
 

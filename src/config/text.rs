@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use encoding_rs::{UTF_8, UTF_16BE, UTF_16LE};
 
 /// A file naming a thousand registries is about a quarter of this.
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -16,22 +17,17 @@ pub fn read_text(path: &Path) -> Result<String> {
 
 /// UTF-8 or UTF-16 with any line ending, as UTF-8 with `\n` and no byte-order mark.
 pub fn decode_text(bytes: &[u8]) -> Result<String> {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let (pairs, rest) = bytes.as_chunks();
-        let units: Vec<u16> = pairs.iter().copied().map(unit).collect();
-        String::from_utf16(&units).ok().filter(|_| rest.is_empty()).context("it is not valid UTF-16")
+    // A byte-order mark overrides this.
+    let unmarked = match bytes {
+        [1..=255, 0, ..] => UTF_16LE,
+        [0, 1..=255, ..] => UTF_16BE,
+        _ => UTF_8,
     };
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [1..=255, 0, ..] => utf16(u16::from_le_bytes)?,
-        [0xfe, 0xff, ..] | [0, 1..=255, ..] => utf16(u16::from_be_bytes)?,
-        _ => match std::str::from_utf8(bytes) {
-            Ok(text) => text.to_owned(),
-            Err(error) => {
-                let line = 1 + bytes[..error.valid_up_to()].iter().filter(|&&b| b == b'\n').count();
-                bail!("line {line} is not UTF-8; save the file as UTF-8");
-            }
-        },
-    };
+    let (text, encoding, has_errors) = unmarked.decode(bytes);
+    if has_errors {
+        let line = text.split('\u{fffd}').next().unwrap_or_default().split('\n').count();
+        bail!("line {line} is not {}; save the file as UTF-8", encoding.name());
+    }
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 

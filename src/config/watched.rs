@@ -16,8 +16,8 @@ use anyhow::Result;
 use arc_swap::{ArcSwap, Guard};
 use parking_lot::Mutex;
 
-use crate::metrics::METRICS;
 use crate::oci::{Algorithm, Digest};
+use crate::telemetry::metrics::METRICS;
 
 /// An editor may empty a file before it writes it, and an empty file is valid.
 const SETTLING_TIME: Duration = Duration::from_millis(100);

@@ -2,7 +2,7 @@
 
 use std::io::Read;
 
-use crate::bundle::{Inventory, layout_entries, name_for, parse_list, read_archive};
+use crate::images::{Inventory, layout_entries, name_for, parse_list, read_archive};
 use crate::oci::{Algorithm, Digest, ImageName, Platform};
 
 /// Whatever is found in a list reads the same when it is written as one.

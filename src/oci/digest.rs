@@ -127,6 +127,13 @@ pub struct Hasher {
     context: aws_lc_rs::digest::Context,
 }
 
+impl crate::util::task::Sink for Hasher {
+    fn write(&mut self, chunks: &[bytes::Bytes]) -> std::io::Result<()> {
+        chunks.iter().for_each(|chunk| self.update(chunk));
+        Ok(())
+    }
+}
+
 impl Hasher {
     pub fn new(algorithm: Algorithm) -> Self {
         let context = aws_lc_rs::digest::Context::new(match algorithm {

@@ -3,51 +3,56 @@
 use super::Reader;
 use crate::hosted::{HostedBlob, Lookup};
 use crate::oci::{Digest, MAX_MANIFEST_BYTES, Repository};
-use crate::pull::{Blob, BlobSource, Call, Intent, Outcome, PullError};
-use crate::resolve::{Permit, Remote, Target};
+use crate::proxy::{Blob, BlobSource, Intent, Outcome, PullError, RequestContext};
+use crate::routing::{Permit, Remote, Target};
 use crate::store::StoredBlob;
-use crate::upstream::Plan;
+use crate::upstream::UpstreamChain;
 
 impl Reader {
-    pub async fn blob(&self, call: &mut Call, digest: &Digest, intent: Intent) -> Result<Blob, PullError> {
-        let target = self.router.resolve(call)?;
-        call.start_header_clock();
+    pub async fn blob(
+        &self,
+        request: &mut RequestContext,
+        digest: &Digest,
+        intent: Intent,
+    ) -> Result<Blob, PullError> {
+        let target = self.router.resolve(request)?;
+        request.start_header_clock();
         let remote = match target {
             Target::Remote(remote) => remote,
             Target::Local(repository) => {
-                return Box::pin(self.local_blob(call, repository, digest, intent)).await;
+                return Box::pin(self.local_blob(request, repository, digest, intent)).await;
             }
         };
-        let permit = self.router.permit(call.caller, &remote.name);
+        let permit = self.router.permit(request.caller, &remote.name);
         if !intent.is_head {
-            call.trace.was_prefetched = self.proxy.claim_prefetch(&remote.name, digest);
+            request.trace.was_prefetched = self.proxy.claim_prefetch(&remote.name, digest);
         }
         if let Ok(permit) = &permit
             && (self.router.admit(permit).is_ok() || self.is_kept(permit, digest))
             && let Some(stored) = self.proxy.blob_on_disk(permit, digest).await
         {
             match self.is_only_a_manifest(permit, digest, &stored) {
-                true => Box::pin(self.confirm_as_blob(call, &remote, permit, digest)).await?,
-                false => self.proxy.prefetch_layers_after(permit, digest, &call.via, intent),
+                true => Box::pin(self.confirm_as_blob(request, &remote, permit, digest)).await?,
+                false => self.proxy.prefetch_layers_after(permit, digest, &request.via, intent),
             }
-            call.trace.outcome = Some(Outcome::Hit);
+            request.trace.outcome = Some(Outcome::Hit);
             return Ok(stored.into());
         }
         // Until its first manifest arrives, a name means the upstream's repository and its uploads too.
         if let Some(repository) = &remote.local
             && let Some(blob) =
-                Box::pin(self.pushed_blob(call, repository, digest, intent, Lookup::Optional)).await?
+                Box::pin(self.pushed_blob(request, repository, digest, intent, Lookup::Optional)).await?
         {
-            call.trace.target = Some(Target::Local(repository.clone()));
+            request.trace.target = Some(Target::Local(repository.clone()));
             return Ok(blob);
         }
         if let Ok(permit) = &permit
-            && let Some(blob) = Box::pin(self.kept_remote_blob(call, permit, digest, intent)).await?
+            && let Some(blob) = Box::pin(self.kept_remote_blob(request, permit, digest, intent)).await?
         {
             return Ok(blob);
         }
         match permit.and_then(|permit| self.router.admit(&permit).map(|()| permit)) {
-            Ok(permit) => Box::pin(self.missing_blob(call, &remote, &permit, digest, intent)).await,
+            Ok(permit) => Box::pin(self.missing_blob(request, &remote, &permit, digest, intent)).await,
             Err(refusal) if intent.is_head && self.proxy.may_be_pushing_to(&remote) => {
                 Err(PullError::Unknown(refusal.to_string()))
             }
@@ -57,15 +62,16 @@ impl Reader {
 
     async fn local_blob(
         &self,
-        call: &mut Call,
+        request: &mut RequestContext,
         repository: Repository,
         digest: &Digest,
         intent: Intent,
     ) -> Result<Blob, PullError> {
-        let being_pushed = call.asked.own_repository(&repository).cloned();
-        let fallback = self.router.fallback_for(&call.asked, &repository);
+        let being_pushed = request.asked.own_repository(&repository).cloned();
+        let fallback = self.router.fallback_for(&request.asked, &repository);
         for candidate in [being_pushed.as_ref(), Some(&repository), fallback.as_ref()].into_iter().flatten() {
-            if let Some(blob) = self.pushed_blob(call, candidate, digest, intent, Lookup::Required).await? {
+            if let Some(blob) = self.pushed_blob(request, candidate, digest, intent, Lookup::Required).await?
+            {
                 return Ok(blob);
             }
         }
@@ -74,7 +80,7 @@ impl Reader {
 
     async fn pushed_blob(
         &self,
-        call: &mut Call,
+        request: &mut RequestContext,
         repository: &Repository,
         digest: &Digest,
         intent: Intent,
@@ -85,13 +91,13 @@ impl Reader {
             Some(HostedBlob::OnDisk(stored)) => stored.into(),
             Some(HostedBlob::Remote(size)) if intent.is_head => Blob { size, source: BlobSource::Elsewhere },
             Some(HostedBlob::Remote(_)) => {
-                return match self.proxy.download_hosted(call, digest, intent).await {
+                return match self.proxy.download_hosted(request, digest, intent).await {
                     Err(PullError::Upstream(_)) => Err(self.hosted.download_error(digest).into()),
                     result => result.map(Some),
                 };
             }
         };
-        call.trace.outcome = Some(Outcome::Local);
+        request.trace.outcome = Some(Outcome::Local);
         Ok(Some(blob))
     }
 
@@ -103,7 +109,7 @@ impl Reader {
     /// A blob of an imported or pinned image that is in the shared storage.
     async fn kept_remote_blob(
         &self,
-        call: &mut Call,
+        request: &mut RequestContext,
         permit: &Permit,
         digest: &Digest,
         intent: Intent,
@@ -113,25 +119,25 @@ impl Reader {
         match self.hosted.remote_size(digest).filter(|_| is_blob) {
             None => Ok(None),
             size if intent.is_head => Ok(Some(Blob { size, source: BlobSource::Elsewhere })),
-            _ => self.download_stored(call, permit, digest, intent).await.map(Some),
+            _ => self.download_stored(request, permit, digest, intent).await.map(Some),
         }
     }
 
     /// Downloads a blob that is in the shared storage. The upstream stands in if that fails.
     pub(super) async fn download_stored(
         &self,
-        call: &mut Call,
+        request: &mut RequestContext,
         permit: &Permit,
         digest: &Digest,
         intent: Intent,
     ) -> Result<Blob, PullError> {
-        let no_upstream = Plan { routes: Vec::new(), via: call.via.clone() };
-        let mut plans = [Some(no_upstream), self.router.plan(permit, &call.via).ok()];
+        let no_upstream = UpstreamChain { routes: Vec::new(), via: request.via.clone() };
+        let mut chains = [Some(no_upstream), self.router.chain(permit, &request.via).ok()];
         if self.hosted.outage().is_some() {
-            plans.reverse();
+            chains.reverse();
         }
-        for plan in plans.into_iter().flatten() {
-            match self.proxy.download(call, permit, digest, plan, intent).await {
+        for chain in chains.into_iter().flatten() {
+            match self.proxy.download(request, permit, digest, chain, intent).await {
                 Err(PullError::Upstream(_)) => {}
                 result => return result,
             }
@@ -153,13 +159,13 @@ impl Reader {
     /// A few registries do serve a manifest as a blob too.
     async fn confirm_as_blob(
         &self,
-        call: &mut Call,
+        request: &mut RequestContext,
         remote: &Remote,
         permit: &Permit,
         digest: &Digest,
     ) -> Result<(), PullError> {
         let may_ask = !self.router.is_offline && !self.is_kept(permit, digest);
-        match may_ask && self.proxy.blob_size(call, remote, permit, digest).await?.is_some() {
+        match may_ask && self.proxy.blob_size(request, remote, permit, digest).await?.is_some() {
             true => Ok(()),
             false => Err(PullError::Unknown(format!("{digest} is a manifest; ask for it under manifests/"))),
         }
@@ -167,7 +173,7 @@ impl Reader {
 
     async fn missing_blob(
         &self,
-        call: &mut Call,
+        request: &mut RequestContext,
         remote: &Remote,
         permit: &Permit,
         digest: &Digest,
@@ -176,36 +182,38 @@ impl Reader {
         if intent.is_head && remote.local.is_some() && self.proxy.recent().is_withdrawn(permit, digest) {
             return Err(PullError::Unknown(format!("{digest} could not be had from {}", remote.name)));
         }
-        call.trace.outcome = Some(Outcome::Miss);
+        request.trace.outcome = Some(Outcome::Miss);
         if intent.is_head {
             let mut size = self.proxy.shared_blob_size(permit, digest).await?;
             if size.is_none() && !self.router.is_offline {
-                size = self.proxy.blob_size(call, remote, permit, digest).await?;
+                size = self.proxy.blob_size(request, remote, permit, digest).await?;
             }
             if size.is_some() {
                 return Ok(Blob { size, source: BlobSource::Elsewhere });
             }
         }
-        self.fetch_blob(call, permit, digest, intent).await
+        self.fetch_blob(request, permit, digest, intent).await
     }
 
     /// Reads a blob of an upstream repository, behind its download.
     pub async fn fetch_blob(
         &self,
-        call: &mut Call,
+        request: &mut RequestContext,
         permit: &Permit,
         digest: &Digest,
         intent: Intent,
     ) -> Result<Blob, PullError> {
         if !self.router.is_offline {
-            let plan = self.router.plan(permit, &call.via)?;
-            return self.proxy.download(call, permit, digest, plan, intent).await;
+            let chain = self.router.chain(permit, &request.via)?;
+            return self.proxy.download(request, permit, digest, chain, intent).await;
         }
         if self.proxy.shared_blob_size(permit, digest).await?.is_some() {
-            return self.download_stored(call, permit, digest, intent).await;
+            return self.download_stored(request, permit, digest, intent).await;
         }
         for repository in self.router.pushed_stand_ins(permit) {
-            if let Some(blob) = self.pushed_blob(call, &repository, digest, intent, Lookup::Required).await? {
+            if let Some(blob) =
+                self.pushed_blob(request, &repository, digest, intent, Lookup::Required).await?
+            {
                 return Ok(blob);
             }
         }

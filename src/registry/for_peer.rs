@@ -6,38 +6,38 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Reader;
-use crate::fill::Origin;
 use crate::oci::{Digest, Manifest, Reference, RemoteName, Repository};
-use crate::pull::{Blob, BlobSource, Call, Outcome, PullError};
-use crate::resolve::{Caller, Permit, Target};
-use crate::store::{Pointer, TagRecord};
+use crate::proxy::download::Origin;
+use crate::proxy::{Blob, BlobSource, Outcome, PullError, RequestContext};
+use crate::routing::{Caller, Permit, Target};
+use crate::store::{MutableRef, TagRecord};
 use crate::tiers::{Source, Tagged};
-use crate::upstream::{Cause, Failure, Failures, Plan};
+use crate::upstream::{Cause, Failure, Failures, UpstreamChain};
 
 pub struct ForPeer<'a> {
-    puller: &'a Reader,
+    reader: &'a Reader,
     name: Permit,
-    call: Call,
+    request: RequestContext,
     may_fetch: bool,
     supplier: Option<String>,
 }
 
 impl Reader {
     pub fn for_peer(&self, name: RemoteName, may_fetch: bool) -> Result<ForPeer<'_>, PullError> {
-        let mut call = self.own_call(Caller::Peer, &name);
-        if !matches!(self.router.resolve(&mut call)?, Target::Remote(remote) if remote.name == name) {
+        let mut request = self.own_request(Caller::Peer, &name);
+        if !matches!(self.router.resolve(&mut request)?, Target::Remote(remote) if remote.name == name) {
             return Err(PullError::Unknown(format!("{} is a name of this server", name.registry)));
         }
-        let name = self.router.permit(call.caller, &name)?;
+        let name = self.router.permit(request.caller, &name)?;
         self.router.admit(&name)?;
-        Ok(ForPeer { puller: self, name, call, may_fetch, supplier: None })
+        Ok(ForPeer { reader: self, name, request, may_fetch, supplier: None })
     }
 }
 
 impl ForPeer<'_> {
     /// Where what was last read first came from.
     pub fn supplier(&self) -> Option<String> {
-        self.supplier.clone().or_else(|| self.call.trace.source.as_ref().and_then(Source::supplier))
+        self.supplier.clone().or_else(|| self.request.trace.source.as_ref().and_then(Source::supplier))
     }
 
     fn not_held(&self) -> PullError {
@@ -45,23 +45,23 @@ impl ForPeer<'_> {
     }
 
     /// A node that cannot reach the upstream says so at once, since the asker may be able to.
-    fn plan(&self) -> Result<Plan, PullError> {
+    fn chain(&self) -> Result<UpstreamChain, PullError> {
         if !self.may_fetch {
             return Err(self.not_held());
         }
-        let plan = self.puller.router.plan(&self.name, &self.call.via)?;
-        match self.puller.upstreams.are_all_down(&plan) {
+        let chain = self.reader.router.chain(&self.name, &self.request.via)?;
+        match self.reader.upstreams.are_all_down(&chain) {
             true => {
                 Err(Failures::from(Failure::new(Cause::Broken, self.name.name(), "its endpoints are down"))
                     .into())
             }
-            false => Ok(plan),
+            false => Ok(chain),
         }
     }
 
     /// The file is opened for this request alone.
     pub async fn blob_at_rest(&mut self, digest: &Digest) -> Result<Blob, PullError> {
-        let (store, key) = (&self.puller.store, digest.clone());
+        let (store, key) = (&self.reader.store, digest.clone());
         let found = store.run(move |store| store.find(&key)).await?;
         let blob =
             found.filter(|blob| store.serves(&self.name, digest, blob)).ok_or_else(|| self.not_held())?;
@@ -77,72 +77,76 @@ impl ForPeer<'_> {
         may_begin: bool,
     ) -> Result<Blob, PullError> {
         // In this order, a download that ends meanwhile is not missed.
-        if let Some(blob) = self.puller.proxy.running_download(&self.name, digest) {
+        if let Some(blob) = self.reader.proxy.running_download(&self.name, digest) {
             return Ok(blob);
         }
         match self.blob_at_rest(digest).await {
             Err(_) if may_begin => {}
             found => return found,
         }
-        self.puller.proxy.start_download(&self.name, digest, self.plan()?, described_size)
+        self.reader.proxy.start_download(&self.name, digest, self.chain()?, described_size)
     }
 
     /// Tells whether what was found is still waiting for endpoints that have all turned out to be down.
     pub fn is_cut_off(&self, found: &Blob) -> impl Fn() -> bool + use<> {
-        let (upstreams, plan) =
-            (self.puller.upstreams.clone(), self.puller.router.plan(&self.name, &self.call.via).ok());
+        let (upstreams, chain) =
+            (self.reader.upstreams.clone(), self.reader.router.chain(&self.name, &self.request.via).ok());
         let has_begun =
-            if let BlobSource::Filling(reader) = &found.source { Some(reader.has_begun()) } else { None };
+            if let BlobSource::Downloading(reader) = &found.source { Some(reader.has_begun()) } else { None };
         move || {
             has_begun
                 .as_ref()
-                .zip(plan.as_ref())
-                .is_some_and(|(has_begun, plan)| !has_begun() && upstreams.are_all_down(plan))
+                .zip(chain.as_ref())
+                .is_some_and(|(has_begun, chain)| !has_begun() && upstreams.are_all_down(chain))
         }
     }
 
     /// Waits until what was found can be read.
     pub async fn open_blob(&mut self, found: Blob, digest: &Digest) -> Result<Blob, PullError> {
-        let BlobSource::Filling(mut reader) = found.source else { return Ok(found) };
+        let BlobSource::Downloading(mut reader) = found.source else { return Ok(found) };
         reader.open(false).await?;
         if reader.has_overflowed() {
             return Err(io::Error::new(io::ErrorKind::StorageFull, "there is no room for the blob").into());
         }
-        if matches!(reader.origin, Origin::Held | Origin::Confirmed)
+        if matches!(reader.origin, Origin::Cached | Origin::Confirmed)
             && let Ok(blob) = self.blob_at_rest(digest).await
         {
             return Ok(blob);
         }
-        self.call.trace.source = reader.source().cloned();
+        self.request.trace.source = reader.source().cloned();
         Ok((*reader).into())
     }
 
     pub async fn manifest(&mut self, digest: &Digest) -> Result<Arc<Manifest>, PullError> {
-        if let Some(manifest) = self.puller.stored_manifest(&self.name, digest).await {
+        if let Some(manifest) = self.reader.stored_manifest(&self.name, digest).await {
             return Ok(manifest);
         }
-        self.plan()?;
-        self.puller
+        self.chain()?;
+        self.reader
             .proxy
-            .manifest(&mut self.call, &self.name, &Reference::Digest(digest.clone()), false)
+            .manifest(&mut self.request, &self.name, &Reference::Digest(digest.clone()), false)
             .await
     }
 
     /// As the upstream has it if this may fetch, and else as this node's clients would get it in an outage.
-    pub async fn tag(&mut self, pointer: Pointer, rewritten: &Repository) -> Result<Tagged, PullError> {
-        let puller = self.puller;
-        if puller.router.rewritten(&self.name)? != *rewritten {
+    pub async fn tag(
+        &mut self,
+        mutable_ref: MutableRef,
+        rewritten: &Repository,
+    ) -> Result<Tagged, PullError> {
+        let reader = self.reader;
+        if reader.router.rewritten(&self.name)? != *rewritten {
             return Err(PullError::Unknown(format!("it has other rewrite rules for {}", *self.name)));
         }
         if self.may_fetch {
-            self.plan()?;
-            puller.proxy.by_pointer(&mut self.call, &self.name, pointer.clone(), false).await?;
-        } else if let Some(kept) = self.kept_tag(&pointer, rewritten).await {
+            self.chain()?;
+            reader.proxy.by_mutable_ref(&mut self.request, &self.name, mutable_ref.clone(), false).await?;
+        } else if let Some(kept) = self.kept_tag(&mutable_ref, rewritten).await {
             return Ok(kept);
         }
-        let cached = puller.proxy.cached_tag(&self.name, &pointer, Some(rewritten)).await;
+        let cached = reader.proxy.cached_tag(&self.name, &mutable_ref, Some(rewritten)).await;
         let cached = cached.ok_or_else(|| self.not_held())?;
-        let confirmed_ago = match self.call.trace.outcome {
+        let confirmed_ago = match self.request.trace.outcome {
             Some(Outcome::Miss | Outcome::Collapsed | Outcome::Revalidated) => Some(Duration::ZERO),
             Some(Outcome::Hit) => cached.confirmed_ago,
             _ => None,
@@ -150,9 +154,9 @@ impl ForPeer<'_> {
         Ok(Tagged { confirmed_ago, ..cached })
     }
 
-    async fn kept_tag(&self, pointer: &Pointer, rewritten: &Repository) -> Option<Tagged> {
-        let Pointer::Tag(tag) = pointer else { return None };
-        let manifest = self.puller.kept_manifest(&self.name, &Reference::Tag(tag.clone())).await?;
+    async fn kept_tag(&self, mutable_ref: &MutableRef, rewritten: &Repository) -> Option<Tagged> {
+        let MutableRef::Tag(tag) = mutable_ref else { return None };
+        let manifest = self.reader.kept_manifest(&self.name, &Reference::Tag(tag.clone())).await?;
         // Time 0, so that any tag confirmed by the upstream wins.
         let (digest, source) = (manifest.digest.clone(), "a peer's imported or pinned image".into());
         let record = TagRecord { digest, rewritten: rewritten.clone(), source, since: 0 };

@@ -4,28 +4,28 @@ use std::sync::Arc;
 
 use super::Reader;
 use crate::oci::{Digest, ImageName, Manifest, Reference, Tag};
-use crate::pull::{Call, Outcome};
-use crate::resolve::{ChosenBy, Target};
+use crate::proxy::{Outcome, RequestContext};
+use crate::routing::{ChosenBy, Target};
 
 impl Reader {
     /// Records how a client's request for a manifest ended. Never waits.
     pub fn note_manifest(
         &self,
-        call: &Call,
+        request: &RequestContext,
         reference: &Reference,
         is_head: bool,
         given: Option<&Arc<Manifest>>,
     ) {
-        let Some(Target::Remote(remote)) = &call.trace.target else { return };
-        let Ok(permit) = self.router.permit(call.caller, &remote.name) else { return };
+        let Some(Target::Remote(remote)) = &request.trace.target else { return };
+        let Ok(permit) = self.router.permit(request.caller, &remote.name) else { return };
         let history = self.store.history();
         let image = ImageName { name: remote.name.clone(), reference: reference.clone() };
         let is_referrers_tag = |subject| *reference == Reference::Tag(Tag::for_referrers_of(&subject));
         match given {
-            Some(_) if call.trace.outcome == Some(Outcome::Local) => drop(history.forget_miss(&image)),
+            Some(_) if request.trace.outcome == Some(Outcome::Local) => drop(history.forget_miss(&image)),
             Some(manifest) => {
                 history.note_pull(image, &manifest.digest);
-                self.proxy.link_skipped_parts(&permit, manifest, &call.via);
+                self.proxy.link_skipped_parts(&permit, manifest, &request.via);
             }
             // Clients ask these before a push, and to learn that there are no referrers.
             None if is_head && remote.chosen_by == ChosenBy::Default => {}
@@ -35,9 +35,9 @@ impl Reader {
     }
 
     /// Records a refused blob as a miss of the image that needs it. Never waits.
-    pub fn note_missing_blob(&self, call: &Call, digest: &Digest) {
-        let Some(Target::Remote(remote)) = &call.trace.target else { return };
-        let Ok(permit) = self.router.permit(call.caller, &remote.name) else { return };
+    pub fn note_missing_blob(&self, request: &RequestContext, digest: &Digest) {
+        let Some(Target::Remote(remote)) = &request.trace.target else { return };
+        let Ok(permit) = self.router.permit(request.caller, &remote.name) else { return };
         let served = self.proxy.recently_served(&permit);
         let cached = served.iter().find(|it| it.blobs().any(|part| part.digest == *digest && !part.foreign));
         let kept = self.store.kept().holder(&remote.name, digest);

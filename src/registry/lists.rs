@@ -4,14 +4,18 @@ use std::sync::Arc;
 
 use super::Reader;
 use crate::oci::{Digest, Index, Manifest, NamesQuery, Reference, ReferrersQuery, RemoteName, Tag};
-use crate::pull::{Call, Outcome, PullError, merged};
-use crate::resolve::{ChosenBy, Target, Unroutable};
-use crate::store::Pointer;
+use crate::proxy::{Outcome, PullError, RequestContext, merged};
+use crate::routing::{ChosenBy, Target, Unroutable};
+use crate::store::MutableRef;
 
 impl Reader {
     /// Sorted, and at least those that `query` asks for.
-    pub async fn tags(&self, call: &mut Call, query: NamesQuery) -> Result<Arc<[Tag]>, PullError> {
-        let name = match self.router.resolve(call)? {
+    pub async fn tags(
+        &self,
+        request: &mut RequestContext,
+        query: NamesQuery,
+    ) -> Result<Arc<[Tag]>, PullError> {
+        let name = match self.router.resolve(request)? {
             Target::Remote(remote) => remote.name,
             Target::Local(repository) => {
                 if !self.hosted.has_repository(&repository) {
@@ -20,11 +24,11 @@ impl Reader {
                 if !self.hosted.has_repository(&repository) {
                     return Err(PullError::UnknownRepository(repository));
                 }
-                call.trace.outcome = Some(Outcome::Local);
+                request.trace.outcome = Some(Outcome::Local);
                 return Ok(self.hosted.tags(&repository, query).await?.into());
             }
         };
-        let permit = self.router.permit(call.caller, &name)?;
+        let permit = self.router.permit(request.caller, &name)?;
         let mut hosted = self.store.kept().tags(&permit);
         match self.router.admit(&permit) {
             Err(_) if !hosted.is_empty() => return Ok(merged(&[], &hosted).into()),
@@ -35,38 +39,42 @@ impl Reader {
                 hosted.extend(self.hosted.tags(&repository, NamesQuery::ALL).await?);
             }
         }
-        call.start_header_clock();
-        self.proxy.tags(call, &permit, query.last.is_some(), &hosted).await
+        request.start_header_clock();
+        self.proxy.tags(request, &permit, query.last.is_some(), &hosted).await
     }
 
     pub async fn referrers(
         &self,
-        call: &mut Call,
+        request: &mut RequestContext,
         subject: &Digest,
         query: &ReferrersQuery,
     ) -> Result<Index, PullError> {
-        call.start_header_clock();
-        let remote = match self.router.resolve(call)? {
+        request.start_header_clock();
+        let remote = match self.router.resolve(request)? {
             Target::Remote(remote) => remote,
             Target::Local(repository) => {
-                call.trace.outcome = Some(Outcome::Local);
+                request.trace.outcome = Some(Outcome::Local);
                 return Ok(Index { manifests: self.hosted.referrers(&repository, subject, query).await? });
             }
         };
-        let name = &self.router.permit(call.caller, &remote.name)?;
+        let name = &self.router.permit(request.caller, &remote.name)?;
         let by_default = remote.chosen_by == ChosenBy::Default;
         let kept = self.store.kept().referrers(name, subject);
         if !kept.is_empty() {
-            call.trace.outcome = Some(Outcome::Hit);
+            request.trace.outcome = Some(Outcome::Hit);
             return Ok(Index { manifests: kept });
         }
         let list = match self.router.admit(name) {
-            Ok(()) => self.proxy.by_pointer(call, name, Pointer::Referrers(subject.clone()), false).await,
+            Ok(()) => {
+                self.proxy.by_mutable_ref(request, name, MutableRef::Referrers(subject.clone()), false).await
+            }
             Err(refusal) => Err(refusal.into()),
         };
         let index = match list {
             Ok(list) => parse(&list)?,
-            Err(PullError::Offline(name)) => return self.offline_referrers(call, name, subject, query).await,
+            Err(PullError::Offline(name)) => {
+                return self.offline_referrers(request, name, subject, query).await;
+            }
             // Clients try this API on a name before they push to it, and take a 404 to mean that it is missing.
             Err(PullError::Unroutable(Unroutable::Unlisted(_))) if by_default => Index::default(),
             Err(PullError::Upstream(failures)) if failures.means_not_found(by_default) => Index::default(),
@@ -84,7 +92,7 @@ impl Reader {
     /// Clients look at the fallback tag only after a 404, so it is looked at for them.
     async fn offline_referrers(
         &self,
-        call: &mut Call,
+        request: &mut RequestContext,
         name: RemoteName,
         subject: &Digest,
         query: &ReferrersQuery,
@@ -92,11 +100,11 @@ impl Reader {
         for repository in self.router.pushed_stand_ins(&name) {
             let manifests = self.hosted.referrers(&repository, subject, query).await?;
             if !manifests.is_empty() {
-                call.trace.outcome = Some(Outcome::Local);
+                request.trace.outcome = Some(Outcome::Local);
                 return Ok(Index { manifests });
             }
         }
-        match self.manifest(call, &fallback_tag(subject), false).await {
+        match self.manifest(request, &fallback_tag(subject), false).await {
             Ok(list) => parse(&list),
             Err(PullError::Offline(_)) => Ok(Index::default()),
             Err(error) => Err(error),

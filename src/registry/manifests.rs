@@ -5,28 +5,28 @@ use std::sync::Arc;
 use super::Reader;
 use crate::hosted::Lookup;
 use crate::oci::{Digest, Manifest, Reference, Repository};
-use crate::pull::{Call, Outcome, PullError};
-use crate::resolve::{ChosenBy, Permit, Remote, Target};
+use crate::proxy::{Outcome, PullError, RequestContext};
+use crate::routing::{ChosenBy, Permit, Remote, Target};
 use crate::upstream::Cause;
 
 impl Reader {
     /// `is_head` matters where a client may be probing before a push.
     pub async fn manifest(
         &self,
-        call: &mut Call,
+        request: &mut RequestContext,
         reference: &Reference,
         is_head: bool,
     ) -> Result<Arc<Manifest>, PullError> {
         // All but hits is boxed, so that a hit does not pay to set up the state of a miss.
-        let remote = match self.router.resolve(call)? {
+        let remote = match self.router.resolve(request)? {
             Target::Remote(remote) => remote,
             Target::Local(repository) => {
-                return Box::pin(self.pushed_manifest(call, &repository, reference)).await;
+                return Box::pin(self.pushed_manifest(request, &repository, reference)).await;
             }
         };
-        let permit = self.router.permit(call.caller, &remote.name)?;
+        let permit = self.router.permit(request.caller, &remote.name)?;
         if let Some(manifest) = self.kept_manifest(&permit, reference).await {
-            call.trace.outcome = Some(Outcome::Hit);
+            request.trace.outcome = Some(Outcome::Hit);
             return Ok(manifest);
         }
         if let Reference::Digest(digest) = reference {
@@ -38,24 +38,24 @@ impl Reader {
                 )));
             }
             if let Some(manifest) = self.proxy.manifest_in_memory(&permit, digest) {
-                call.trace.outcome = Some(Outcome::Hit);
+                request.trace.outcome = Some(Outcome::Hit);
                 return Ok(manifest);
             }
         }
-        Box::pin(self.proxied_manifest(call, &remote, &permit, reference, is_head)).await
+        Box::pin(self.proxied_manifest(request, &remote, &permit, reference, is_head)).await
     }
 
     async fn pushed_manifest(
         &self,
-        call: &mut Call,
+        request: &mut RequestContext,
         repository: &Repository,
         reference: &Reference,
     ) -> Result<Arc<Manifest>, PullError> {
         let mut manifest = self.hosted.manifest(repository, reference).await?;
-        if let (None, Some(other)) = (&manifest, self.router.fallback_for(&call.asked, repository)) {
+        if let (None, Some(other)) = (&manifest, self.router.fallback_for(&request.asked, repository)) {
             manifest = self.hosted.manifest(&other, reference).await?;
         }
-        call.trace.outcome = Some(Outcome::Local);
+        request.trace.outcome = Some(Outcome::Local);
         manifest.ok_or_else(|| {
             PullError::Unknown(format!("{reference} is not in the local repository {repository}"))
         })
@@ -81,17 +81,17 @@ impl Reader {
 
     async fn proxied_manifest(
         &self,
-        call: &mut Call,
+        request: &mut RequestContext,
         remote: &Remote,
         permit: &Permit,
         reference: &Reference,
         is_head: bool,
     ) -> Result<Arc<Manifest>, PullError> {
-        call.start_header_clock();
+        request.start_header_clock();
         // An imported or pinned manifest could not be read. The upstream may have it, but has no say in the tag.
         if let Some(digest) = self.store.kept().resolve(permit, reference) {
             let error =
-                match self.proxy.manifest(call, permit, &Reference::Digest(digest.clone()), false).await {
+                match self.proxy.manifest(request, permit, &Reference::Digest(digest.clone()), false).await {
                     Err(error) => error,
                     found => return found,
                 };
@@ -105,11 +105,11 @@ impl Reader {
         }
         self.router.admit(permit)?;
         let is_probe = is_head && remote.chosen_by == ChosenBy::Default;
-        match self.proxy.manifest(call, permit, reference, is_probe).await {
+        match self.proxy.manifest(request, permit, reference, is_probe).await {
             Err(PullError::Offline(name)) => {
                 for repository in self.router.pushed_stand_ins(&name) {
                     if let Some(manifest) = self.hosted.manifest(&repository, reference).await? {
-                        call.trace.outcome = Some(Outcome::Local);
+                        request.trace.outcome = Some(Outcome::Local);
                         return Ok(manifest);
                     }
                 }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use super::Reader;
 use crate::hosted::Lookup;
 use crate::oci::{Descriptor, Digest, ImageName, Index, Manifest, RemoteName};
-use crate::pull::{Blob, Call, Intent, PullError};
-use crate::resolve::{Caller, Permit};
-use crate::store::Pointer;
+use crate::proxy::{Blob, Intent, PullError, RequestContext};
+use crate::routing::{Caller, Permit};
+use crate::store::MutableRef;
 
 impl Reader {
-    fn for_operator(&self, name: &RemoteName) -> Result<(Call, Permit), PullError> {
-        Ok((self.own_call(Caller::Operator, name), self.router.permit(Caller::Operator, name)?))
+    fn for_operator(&self, name: &RemoteName) -> Result<(RequestContext, Permit), PullError> {
+        Ok((self.own_request(Caller::Operator, name), self.router.permit(Caller::Operator, name)?))
     }
 
     /// With the reason, if it is a cached copy that the upstream did not confirm.
@@ -29,9 +29,9 @@ impl Reader {
                 }
             }
         }
-        let (mut call, permit) = self.for_operator(name)?;
-        let manifest = self.proxy.manifest(&mut call, &permit, reference, false).await?;
-        Ok((manifest, call.trace.trouble))
+        let (mut request, permit) = self.for_operator(name)?;
+        let manifest = self.proxy.manifest(&mut request, &permit, reference, false).await?;
+        Ok((manifest, request.trace.stale_reason))
     }
 
     /// Those that are not imported or pinned. Unless it `may_dial`, as they were last seen.
@@ -41,25 +41,26 @@ impl Reader {
         subject: &Digest,
         may_dial: bool,
     ) -> Result<Vec<Descriptor>, PullError> {
-        let ((mut call, permit), pointer) = (self.for_operator(name)?, Pointer::Referrers(subject.clone()));
+        let ((mut request, permit), mutable_ref) =
+            (self.for_operator(name)?, MutableRef::Referrers(subject.clone()));
         let list = match may_dial {
-            true => Some(self.proxy.by_pointer(&mut call, &permit, pointer, false).await?),
-            false => self.proxy.cached_tag(&permit, &pointer, None).await.map(|cached| cached.manifest),
+            true => Some(self.proxy.by_mutable_ref(&mut request, &permit, mutable_ref, false).await?),
+            false => self.proxy.cached_tag(&permit, &mutable_ref, None).await.map(|cached| cached.manifest),
         };
         let index = list.and_then(|list| serde_json::from_slice::<Index>(&list.bytes).ok());
         Ok(index.unwrap_or_default().manifests)
     }
 
     pub async fn image_blob(&self, name: &RemoteName, digest: &Digest) -> Result<Blob, PullError> {
-        let (mut call, permit) = self.for_operator(name)?;
+        let (mut request, permit) = self.for_operator(name)?;
         if let Some(blob) = self.proxy.blob_on_disk(&permit, digest).await {
             return Ok(blob.into());
         }
         // The command decides what to fetch, so nothing is prefetched.
         let intent = Intent { is_partial: true, ..Intent::WHOLE };
         match self.is_kept(&permit, digest) && self.hosted.remote_size(digest).is_some() {
-            true => self.download_stored(&mut call, &permit, digest, intent).await,
-            false => self.fetch_blob(&mut call, &permit, digest, intent).await,
+            true => self.download_stored(&mut request, &permit, digest, intent).await,
+            false => self.fetch_blob(&mut request, &permit, digest, intent).await,
         }
     }
 }

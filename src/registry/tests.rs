@@ -10,8 +10,8 @@ use super::*;
 use crate::config::Registries;
 use crate::hosted::DiskStore;
 use crate::oci::Manifest;
-use crate::pull::Outcome;
-use crate::resolve::{Policy, Unroutable};
+use crate::proxy::Outcome;
+use crate::routing::{Policy, Unroutable};
 use crate::store::Limits;
 use crate::tiers::in_memory::{MemoryTier, manifest};
 use crate::tiers::{Tiers, When};
@@ -48,12 +48,12 @@ impl Site {
         let (resolver, store) = (Watched::new("registries", load).unwrap(), self.store.clone());
         let upstreams = Arc::new(Upstreams::new(resolver.clone(), Duration::from_secs(30)).unwrap());
         let tiers = Tiers::new(tiers.iter().map(|&tier| tier.clone() as _));
-        let fills = Arc::new(Fills::new(store.clone(), upstreams.clone(), tiers, None, false));
+        let downloads = Arc::new(Downloads::new(store.clone(), upstreams.clone(), tiers, None, false));
         Reader::new(
             store.clone(),
             Arc::new(DiskStore::new(store)),
             upstreams,
-            fills,
+            downloads,
             resolver,
             options,
             false,
@@ -67,9 +67,9 @@ impl Site {
 }
 
 async fn read(reader: &Reader, reference: &str) -> Result<(Arc<Manifest>, Outcome), PullError> {
-    let mut call = reader.own_call(Caller::Client, &NAME.parse().unwrap());
-    let manifest = reader.manifest(&mut call, &reference.parse().unwrap(), false).await?;
-    Ok((manifest, call.trace.outcome.unwrap()))
+    let mut request = reader.own_request(Caller::Client, &NAME.parse().unwrap());
+    let manifest = reader.manifest(&mut request, &reference.parse().unwrap(), false).await?;
+    Ok((manifest, request.trace.outcome.unwrap()))
 }
 
 async fn outcome(reader: &Reader) -> Option<Outcome> {

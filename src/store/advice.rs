@@ -26,11 +26,12 @@ fn on_permission(path: &Path) -> String {
     let existing =
         path.ancestors().find_map(|it| Some((it.canonicalize().ok()?, fs::metadata(it).ok()?.uid())));
     let origin =
-        existing.as_ref().and_then(|(it, _)| Origin::of(it, &crate::os::about_process("mountinfo")?));
+        existing.as_ref().and_then(|(it, _)| Origin::of(it, &crate::util::os::about_process("mountinfo")?));
     let remedy = match origin {
         Some(origin) => {
-            let outside =
-                |map, id| crate::os::about_process(map).and_then(|map| id_outside(&map, id)).unwrap_or(id);
+            let outside = |map, id| {
+                crate::util::os::about_process(map).and_then(|map| id_outside(&map, id)).unwrap_or(id)
+            };
             origin.remedy(&format!("{}:{}", outside("uid_map", user), outside("gid_map", group)))
         }
         None if !path.exists() => {

@@ -13,7 +13,7 @@ use super::blobs::read_document;
 use super::overdraft::Charge;
 use super::{Hold, Provenance, Store};
 use crate::oci::{Algorithm, Digest, Hasher};
-use crate::os::write_behind;
+use crate::util::os::write_behind;
 
 const CHUNK_BYTES: u64 = 512 << 10;
 /// How far hashing may run ahead of writing.

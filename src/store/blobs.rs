@@ -9,11 +9,11 @@ use bytes::Bytes;
 
 use super::Store;
 use super::layout::Tier;
-use super::ledger::{Item, Lease, Moment};
 use super::records::{MAX_RECORD_BYTES, Record, Stamp};
-use crate::files::{self, Durability, present};
-use crate::metrics::METRICS;
+use super::usage_index::{Item, Lease, Moment};
 use crate::oci::{Digest, Hasher, MAX_MANIFEST_BYTES, Manifest, RemoteName};
+use crate::telemetry::metrics::METRICS;
+use crate::util::files::{self, Durability, present};
 
 /// An open, verified file. It is not evicted while this lives.
 #[derive(Clone)]
@@ -69,7 +69,7 @@ fn has_digest(mut file: &File, digest: &Digest) -> io::Result<bool> {
 impl Store {
     /// Opens a blob, whoever it belongs to. One that has been altered is removed, and counts as missing.
     pub fn find(&self, digest: &Digest) -> io::Result<Option<StoredBlob>> {
-        let lease = self.ledger.lease(Item::Blob(digest.clone())).map(Arc::new);
+        let lease = self.usage_index.lease(Item::Blob(digest.clone())).map(Arc::new);
         let found = match self.open_blob(digest)? {
             Some((blob, true)) => Some(blob),
             None if lease.is_none() => None,
@@ -184,7 +184,7 @@ impl Store {
 
     /// Notes a use of content served from memory. Does not wait for the disk.
     pub fn touch(&self, digest: &Digest) {
-        if !self.ledger.touch(&Item::Blob(digest.clone())) {
+        if !self.usage_index.touch(&Item::Blob(digest.clone())) {
             self.kept_uses.alter(digest, |_, _| Moment::now());
         }
     }

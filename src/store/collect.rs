@@ -10,9 +10,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Store;
-use super::layout::Tier;
-use crate::files::{self, present};
+use super::layout::{Tier, each_digest};
 use crate::oci::{Digest, Reference, Repository};
+use crate::util::files::{self, present};
+
+const COLLECTION_INTERVAL: std::ops::Range<Duration> = Duration::from_secs(1)..Duration::from_secs(3600);
+
+pub fn collection_interval(grace: Duration) -> Duration {
+    (grace / 2).clamp(COLLECTION_INTERVAL.start, COLLECTION_INTERVAL.end)
+}
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Collected {
@@ -148,7 +154,7 @@ impl Store {
 
     fn sweep(&self, live: &HashSet<Digest>) -> io::Result<Collected> {
         let mut collected = Collected::default();
-        files::each_digest(&self.layout.blobs(Tier::Kept), |digest, _| {
+        each_digest(&self.layout.blobs(Tier::Kept), |digest, _| {
             // A push may have taken it from the cache, where an image still needs it.
             let remove = || {
                 collected.bytes += self.stop_keeping(&digest)?;

@@ -4,11 +4,11 @@ use std::path::Path;
 use std::{fs, io};
 
 use super::layout::Tier;
-use super::ledger::{Item, Moment};
+use super::usage_index::{Item, Moment};
 use super::{Store, partial};
-use crate::files;
-use crate::metrics::METRICS;
 use crate::oci::{Algorithm, Digest};
+use crate::telemetry::metrics::METRICS;
+use crate::util::files;
 
 /// What to evict next, from the end. An item used since it was listed is skipped, so the order is exact.
 pub type Candidates = Vec<(Item, Moment)>;
@@ -17,7 +17,7 @@ impl Store {
     /// Counts a blob that is in the cache already. One that can never fit goes before it displaces others.
     pub(super) fn enlist(&self, digest: &Digest, bytes: u64, used: Moment) {
         let used = if bytes > self.limits.cache_size { Moment::default() } else { used };
-        self.ledger.set(Item::Blob(digest.clone()), bytes, used);
+        self.usage_index.set(Item::Blob(digest.clone()), bytes, used);
     }
 
     /// Whether `bytes` now fit under the cap, with at least `to_free` bytes and `files` files evicted.
@@ -29,16 +29,16 @@ impl Store {
         mut files: u64,
     ) -> bool {
         let (began, mut progressed) = (Moment::now(), true);
-        while to_free > 0 || files > 0 || self.ledger.total() + bytes > self.limits.cache_size {
+        while to_free > 0 || files > 0 || self.usage_index.total() + bytes > self.limits.cache_size {
             let Some((item, used)) = candidates.pop() else {
-                *candidates = self.ledger.oldest();
+                *candidates = self.usage_index.oldest();
                 if candidates.is_empty() || !std::mem::take(&mut progressed) {
                     return false;
                 }
                 continue;
             };
             if used < began && self.is_tag_of_kept_image(&item) {
-                progressed |= self.ledger.touch(&item);
+                progressed |= self.usage_index.touch(&item);
                 continue;
             }
             match self.evict_item(&item, used) {
@@ -68,9 +68,9 @@ impl Store {
             Item::Blob(digest) => self.lock_blob(digest),
             Item::Tag(path) | Item::Partial(path) => self.lock_path(path),
         };
-        let Some(space) = self.ledger.take_idle(item, used) else { return Ok(0) };
+        let Some(space) = self.usage_index.take_idle(item, used) else { return Ok(0) };
         self.remove_item(item)
-            .inspect_err(|_| self.ledger.set(item.clone(), space.bytes(), Moment::now()))?;
+            .inspect_err(|_| self.usage_index.set(item.clone(), space.bytes(), Moment::now()))?;
         METRICS.evictions.inc();
         METRICS.evicted_bytes.inc_by(space.bytes());
         Ok(space.bytes())
@@ -78,7 +78,7 @@ impl Store {
 
     /// Removes an item, even one that is being read. The caller holds its lock.
     pub(super) fn discard(&self, item: &Item) -> io::Result<()> {
-        let _space = self.ledger.take(item);
+        let _space = self.usage_index.take(item);
         if self.is_read_only() { Ok(()) } else { self.remove_item(item) }
     }
 
@@ -104,7 +104,7 @@ impl Store {
 
     /// Writes the time of last use to disk, where it outlives a restart. Hits themselves write nothing.
     pub fn save_recency(&self) {
-        for (item, used) in self.ledger.take_unsaved().into_iter().filter(|_| !self.is_read_only()) {
+        for (item, used) in self.usage_index.take_unsaved().into_iter().filter(|_| !self.is_read_only()) {
             // At worst the item is evicted early after a restart.
             let _ = match &item {
                 Item::Blob(digest) => {

@@ -7,18 +7,18 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use super::layout::{Layout, Tier, each_name, pointer_from_file};
-use super::ledger::{Item, Moment};
+use super::layout::{Layout, Tier, each_digest, each_name, mutable_ref_from_file};
 use super::pushed::read_tag;
-use super::{Pointer, Store, TagRecord, cache_cost};
-use crate::clock::seconds_now;
-use crate::files::{self, Durability};
+use super::usage_index::{Item, Moment};
+use super::{MutableRef, Store, TagRecord, cache_cost};
 use crate::oci::{Digest, Manifest, Reference, RemoteName, Repository, Tag};
+use crate::util::clock::seconds_now;
+use crate::util::files::{self, Durability};
 
 /// Something in the cache.
 pub enum Used {
     Content { digest: Digest, names: Vec<RemoteName>, media_type: Option<String>, supplier: Option<String> },
-    Tag { name: RemoteName, pointer: Pointer, record: TagRecord },
+    Tag { name: RemoteName, mutable_ref: MutableRef, record: TagRecord },
 }
 
 /// A pushed repository.
@@ -41,7 +41,7 @@ impl Store {
     /// What has been used since a time after 1970: the latest that fit in `room` bytes, oldest first.
     pub fn used_since(&self, since: Duration, mut room: u64) -> io::Result<Vec<Used>> {
         let (mut used, mut tags) = (Vec::new(), HashSet::new());
-        for (item, bytes) in self.ledger.used_since((UNIX_EPOCH + since).into()) {
+        for (item, bytes) in self.usage_index.used_since((UNIX_EPOCH + since).into()) {
             match item {
                 Item::Blob(digest) if bytes <= room => {
                     let found = self.open_blob(&digest)?.map(|(blob, _)| blob.as_used(digest));
@@ -55,10 +55,10 @@ impl Store {
         used.reverse();
         each_name(&self.layout.held_tags(), |name, file, entry| {
             let path = entry.path();
-            if let Some(pointer) = pointer_from_file(file).filter(|_| tags.contains(&*path))
+            if let Some(mutable_ref) = mutable_ref_from_file(file).filter(|_| tags.contains(&*path))
                 && let Some(record) = files::read_json(&path)?
             {
-                used.push(Used::Tag { name: name.clone(), pointer, record });
+                used.push(Used::Tag { name: name.clone(), mutable_ref, record });
             }
             Ok(())
         })?;
@@ -98,14 +98,18 @@ impl Store {
     /// hard links, first in line for eviction.
     pub fn set_kept_aside(&self) -> io::Result<PathBuf> {
         let aside = self.layout.root().join(format!("moved-{}", seconds_now()));
-        files::each_digest(&self.layout.blobs(Tier::Kept), |digest, entry| {
+        each_digest(&self.layout.blobs(Tier::Kept), |digest, entry| {
             let link = |place: fn(&Layout, Tier, &Digest) -> PathBuf| {
                 let (kept, cached) =
                     (place(&self.layout, Tier::Kept, &digest), place(&self.layout, Tier::Cache, &digest));
                 files::in_parent(&cached, Durability::Cache, || fs::hard_link(&kept, &cached))
             };
             if link(Layout::record).and_then(|()| link(Layout::blob)).is_ok() {
-                self.ledger.set(Item::Blob(digest), cache_cost(entry.metadata()?.len()), Moment::default());
+                self.usage_index.set(
+                    Item::Blob(digest),
+                    cache_cost(entry.metadata()?.len()),
+                    Moment::default(),
+                );
             }
             Ok(())
         })?;

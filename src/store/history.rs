@@ -9,9 +9,9 @@ use dashmap::DashMap;
 use serde::{Deserialize, Serialize};
 
 use super::Store;
-use crate::clock::seconds_now;
-use crate::files::{self, Durability};
 use crate::oci::{Digest, ImageName};
+use crate::util::clock::seconds_now;
+use crate::util::files::{self, Durability};
 
 /// A runtime's pull of a multi-platform image takes three entries.
 const MAX_PULLS: usize = 32_768;

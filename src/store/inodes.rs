@@ -41,7 +41,7 @@ impl Store {
             return;
         }
         let lacking = [inodes.floor(), FOR_ONE_WRITE].map(|wanted| wanted.saturating_sub(inodes.free));
-        if let Some(lacking) = lacking.into_iter().find(|&count| self.ledger.has_idle_files(count)) {
+        if let Some(lacking) = lacking.into_iter().find(|&count| self.usage_index.has_idle_files(count)) {
             self.evict(candidates, 0, 0, lacking);
         }
     }

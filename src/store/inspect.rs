@@ -10,9 +10,9 @@ use serde::Serialize;
 
 use super::kept::KeptIndex;
 use super::pushed::read_tag;
-use super::{Limits, Pointer, Store};
-use crate::files::present;
+use super::{Limits, MutableRef, Store};
 use crate::oci::{Digest, ImageName, MAX_MANIFEST_BYTES, Manifest, Reference, RemoteName, Repository};
+use crate::util::files::present;
 
 /// Calls only what reads. Finding a blob in the usual way could repair or remove it.
 pub struct Inspection(Store);
@@ -100,7 +100,9 @@ impl Inspection {
         }
         let (digest, source, since, rewritten) = match reference {
             Reference::Tag(tag) => {
-                let Some(tag) = self.0.held_tag(name, &Pointer::Tag(tag.clone()))? else { return Ok(None) };
+                let Some(tag) = self.0.held_tag(name, &MutableRef::Tag(tag.clone()))? else {
+                    return Ok(None);
+                };
                 let since = UNIX_EPOCH + Duration::from_secs(tag.since.min(u32::MAX.into()));
                 (tag.digest, Some(tag.source), since, Some(tag.rewritten))
             }

@@ -9,9 +9,9 @@ use tempfile::TempPath;
 
 use super::overdraft::Charge;
 use super::{Provenance, Store};
-use crate::files;
 use crate::oci::{Algorithm, Digest, Hasher};
-use crate::task::Sink;
+use crate::util::files;
+use crate::util::task::Sink;
 
 pub struct Intake {
     store: Arc<Store>,

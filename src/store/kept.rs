@@ -15,8 +15,8 @@ use serde::{Deserialize, Serialize};
 
 use super::layout::{Tier, each_name, reference_from_file};
 use super::{Arrivals, Provenance, PutError, Store};
-use crate::files::{self, Durability::Promised};
 use crate::oci::{Descriptor, Digest, ImageName, Manifest, Reference, RemoteName, Tag};
+use crate::util::files::{self, Durability::Promised};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

@@ -5,12 +5,24 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::Pointer;
-use crate::files::each_entry;
+use super::MutableRef;
 use crate::oci::{Algorithm, Digest, ImageName, Reference, RemoteName, Repository, Tag};
+use crate::util::files::each_entry;
 
 /// No tag starts with `@`.
 const REFERRERS_PREFIX: &str = "@referrers-";
+
+/// Visits the files at `<directory>/<algorithm>/<hex>`.
+pub fn each_digest(
+    directory: &Path,
+    mut visit: impl FnMut(Digest, &DirEntry) -> io::Result<()>,
+) -> io::Result<()> {
+    Algorithm::ALL.into_iter().try_for_each(|algorithm| {
+        each_entry(&directory.join(algorithm.as_str()), |name, entry| {
+            Digest::from_hex(algorithm, name).map_or(Ok(()), |digest| visit(digest, entry))
+        })
+    })
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tier {
@@ -59,10 +71,10 @@ impl Layout {
         by_name(self.held_tags(), name)
     }
 
-    pub fn held_tag(&self, name: &RemoteName, pointer: &Pointer) -> Arc<Path> {
-        let file = match pointer {
-            Pointer::Tag(tag) => tag_file(tag),
-            Pointer::Referrers(subject) => format!("{REFERRERS_PREFIX}{}", subject.dashed()),
+    pub fn held_tag(&self, name: &RemoteName, mutable_ref: &MutableRef) -> Arc<Path> {
+        let file = match mutable_ref {
+            MutableRef::Tag(tag) => tag_file(tag),
+            MutableRef::Referrers(subject) => format!("{REFERRERS_PREFIX}{}", subject.dashed()),
         };
         self.held_tags_of(name).join(file).into()
     }
@@ -161,10 +173,10 @@ pub fn each_name(
     })
 }
 
-pub fn pointer_from_file(name: &str) -> Option<Pointer> {
+pub fn mutable_ref_from_file(name: &str) -> Option<MutableRef> {
     match name.strip_prefix(REFERRERS_PREFIX) {
-        Some(subject) => Digest::from_dashed(subject).map(Pointer::Referrers),
-        None => tag_from_file(name).map(Pointer::Tag),
+        Some(subject) => Digest::from_dashed(subject).map(MutableRef::Referrers),
+        None => tag_from_file(name).map(MutableRef::Tag),
     }
 }
 

@@ -14,9 +14,9 @@ use quick_cache::sync::Cache;
 use super::Store;
 use super::layout::tag_from_file;
 use super::pushed::read_tag;
-use crate::files::{self, present};
-use crate::memo::Memo;
 use crate::oci::{Digest, NamesQuery, Repository, Tag};
+use crate::util::files::{self, present};
+use crate::util::memo::Memo;
 
 const MAX_REPOSITORIES_WITH_TAGS: usize = 1024;
 

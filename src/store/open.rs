@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::layout::{Layout, Tier};
-use super::ledger::{Item, Moment, on_disk};
 use super::read_only::ReadOnly;
 use super::scan::{Listing, joined};
+use super::usage_index::{Item, Moment, on_disk};
 use super::{Limits, Store, advice_on_directory};
-use crate::files::{self, Durability, STAGED_PREFIX, present};
+use crate::util::files::{self, Durability, STAGED_PREFIX, present};
 
 const FORMAT: &str = "pullgate store 1";
 
@@ -70,7 +70,7 @@ impl Store {
             layout: Layout(root),
             limits,
             read_only: None,
-            ledger: Arc::default(),
+            usage_index: Arc::default(),
             eviction: Default::default(),
             incomplete: Default::default(),
             staged_downloads: Default::default(),
@@ -121,13 +121,13 @@ impl Store {
             let records = scope.spawn(|| Listing::of(&self.layout.records(Tier::Cache)));
             Listing::of(&self.layout.blobs(Tier::Cache))?.stat_all(|digest, size, _| {
                 // A crash can leave a copy here of a blob that was pushed. Evicting it costs nothing.
-                self.ledger.set(Item::Blob(digest.clone()), on_disk(size), Moment::default());
+                self.usage_index.set(Item::Blob(digest.clone()), on_disk(size), Moment::default());
                 Ok(())
             })?;
             joined(records)
         })?;
         records.stat_all(|digest, size, modified| {
-            match self.ledger.bytes(&Item::Blob(digest.clone())) {
+            match self.usage_index.bytes(&Item::Blob(digest.clone())) {
                 Some(bytes) => self.enlist(digest, bytes + on_disk(size), modified.into()),
                 None if self.is_read_only() => {}
                 None => fs::remove_file(self.layout.record(Tier::Cache, digest))?,

@@ -80,7 +80,7 @@ impl Store {
         self.check_room_outside_cap(unwritten)?;
         incomplete.add(growth);
         // Unlike a push, a pull succeeds without the disk. So it never gambles more than half of the cache.
-        if cost > self.ledger.evictable() && self.shortfall(0, unwritten)?.to_evict > 0 {
+        if cost > self.usage_index.evictable() && self.shortfall(0, unwritten)?.to_evict > 0 {
             return Err(no_room("the disk is nearly full (--min-free)"));
         }
         self.make_room_outside_cap(unwritten)

@@ -12,11 +12,11 @@ use tempfile::TempPath;
 
 use super::Store;
 use super::layout::fingerprint;
-use super::ledger::{BLOCK, Item, Lease, Moment, Reservation, on_disk};
 use super::overdraft::Charge;
 use super::records::Provenance;
-use crate::files::{self, Durability, present};
+use super::usage_index::{BLOCK, Item, Lease, Moment, Reservation, on_disk};
 use crate::oci::{Digest, Hasher, RemoteName};
+use crate::util::files::{self, Durability, present};
 
 /// How much is reserved at a time for a blob of unknown size.
 const GROWTH: u64 = 256 << 10;
@@ -78,12 +78,12 @@ impl Store {
             None => {
                 self.check_room(on_disk(0) + BLOCK)?;
                 self.make_room_for_files();
-                self.ledger.reserve(0)
+                self.usage_index.reserve(0)
             }
         };
         let path = self.partial_path(name, digest);
         let _lock = self.lock_path(&path);
-        let _earlier = self.ledger.take(&Item::Partial(path.clone()));
+        let _earlier = self.usage_index.take(&Item::Partial(path.clone()));
         // A new file, since readers may still have the old one open.
         remove(&path)?;
         let file = files::in_parent(&path, Durability::Cache, || File::create_new(&path))?;
@@ -98,7 +98,7 @@ impl Store {
     ) -> io::Result<Option<(Partial, u64, Hasher)>> {
         let path = self.partial_path(name, digest);
         let lock = self.lock_path(&path);
-        let Some(space) = self.ledger.take(&Item::Partial(path.clone())) else { return Ok(None) };
+        let Some(space) = self.usage_index.take(&Item::Partial(path.clone())) else { return Ok(None) };
         drop(lock);
         let reopen = || -> io::Result<_> {
             let file = File::options().read(true).write(true).open(&path)?;
@@ -146,7 +146,7 @@ impl Store {
         if metadata.len() == 0 {
             return remove(&path);
         }
-        self.ledger.set(
+        self.usage_index.set(
             Item::Partial(path),
             on_disk(metadata.len()) + BLOCK,
             Moment::from(metadata.modified()?),

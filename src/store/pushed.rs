@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use super::Store;
 use super::blobs::StoredBlob;
 use super::layout::{RepositoryLayout, repository_from_file};
-use crate::files::{self, Durability::Promised, present};
 use crate::oci::{Descriptor, Digest, Manifest, Part, Reference, ReferrersQuery, Repository, Tag};
+use crate::util::files::{self, Durability::Promised, present};
 
 #[derive(Debug, thiserror::Error)]
 pub enum PutError {

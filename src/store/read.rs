@@ -46,12 +46,12 @@ impl Drop for Buffer {
 pub async fn read_chunk(file: &Arc<File>, offset: u64, end: u64) -> io::Result<Bytes> {
     let length = (end - offset).min(CHUNK_BYTES as u64) as usize;
     let mut buffer = Buffer::new(length);
-    let count = match crate::os::read_if_in_memory(file, &mut buffer.0[..length], offset) {
+    let count = match crate::util::os::read_if_in_memory(file, &mut buffer.0[..length], offset) {
         Some(count) => count,
         None => {
             let file = file.clone();
             let count;
-            (buffer, count) = crate::task::blocking(move || {
+            (buffer, count) = crate::util::task::blocking(move || {
                 let count = file.read_at(&mut buffer.0[..length], offset);
                 (buffer, count)
             })

@@ -8,9 +8,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Store;
 use super::layout::Tier;
-use super::ledger::{BLOCK, Item, Moment, on_disk};
-use crate::files::{self, Durability};
+use super::usage_index::{BLOCK, Item, Moment, on_disk};
 use crate::oci::{Digest, RemoteName};
+use crate::util::files::{self, Durability};
 
 /// A base layer can be in a thousand repositories. Beyond that the oldest links are dropped.
 pub const MAX_RECORD_BYTES: usize = 64 << 10;
@@ -110,7 +110,7 @@ impl Store {
             let room = taken + growth.as_ref().map_or(0, |space| space.bytes());
             let taken = self.write_record(blob.tier, digest, record, MAX_RECORD_BYTES.min(room as usize))?;
             if blob.tier == Tier::Cache {
-                self.ledger.set(Item::Blob(digest.clone()), on_disk(blob.size) + taken, Moment::now());
+                self.usage_index.set(Item::Blob(digest.clone()), on_disk(blob.size) + taken, Moment::now());
             }
         }
         Ok(())

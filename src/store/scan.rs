@@ -10,8 +10,8 @@ use std::time::{Duration, SystemTime};
 
 use rustix::fs::{AtFlags, statat};
 
-use crate::files::{self, present};
 use crate::oci::{Algorithm, Digest};
+use crate::util::files::{self, present};
 
 /// They mostly wait for the disk, so there may be more of them than cores.
 const THREADS: usize = 8;

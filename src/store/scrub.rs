@@ -6,10 +6,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Store;
-use super::layout::Tier;
+use super::layout::{Tier, each_digest};
 use super::pushed::read_tag;
-use crate::files;
 use crate::oci::{Digest, Hasher};
+use crate::util::files;
 
 /// Between two pauses.
 const STEP_BYTES: u64 = 1 << 20;
@@ -34,7 +34,7 @@ impl Store {
     pub fn verify(&self, mut pace: impl FnMut(u64) -> io::Result<()>) -> io::Result<Verification> {
         let mut report = Verification { is_read_only: self.is_read_only(), ..Default::default() };
         for tier in [Tier::Kept, Tier::Cache] {
-            files::each_digest(&self.layout.blobs(tier), |digest, _| {
+            each_digest(&self.layout.blobs(tier), |digest, _| {
                 let Some((blob, _)) = self.open_blob(&digest)? else { return Ok(()) };
                 // Slowly and without a lock. Only a blob that fails is hashed again under one.
                 let mut hasher = Hasher::new(digest.algorithm());

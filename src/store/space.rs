@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use super::eviction::Candidates;
-use super::ledger::Reservation;
+use super::usage_index::Reservation;
 use super::{Inodes, Store};
 use crate::config::{CacheFlags, Size};
 
@@ -75,7 +75,7 @@ impl Store {
         if !self.make_up(&mut candidates, bytes, &shortfall) {
             return Err(shortfall.error(bytes));
         }
-        let reservation = self.ledger.reserve(bytes);
+        let reservation = self.usage_index.reserve(bytes);
         reservation.note_written(written);
         Ok(reservation)
     }
@@ -84,7 +84,7 @@ impl Store {
     pub(super) fn reserve_if_free(&self, bytes: u64) -> io::Result<Option<Reservation>> {
         let _candidates = self.eviction.lock();
         let Shortfall { over_cap, under_floor, .. } = self.shortfall(bytes, bytes)?;
-        Ok((over_cap == 0 && under_floor == 0).then(|| self.ledger.reserve(bytes)))
+        Ok((over_cap == 0 && under_floor == 0).then(|| self.usage_index.reserve(bytes)))
     }
 
     /// Fails if `bytes` would not fit the cache even after eviction. Evicts nothing.
@@ -101,7 +101,7 @@ impl Store {
         let mut candidates = self.eviction.lock();
         let mut shortfall = self.shortfall(0, 0)?;
         // If that would not be enough, emptying the cache would lose it for nothing.
-        if shortfall.to_evict > self.ledger.evictable() {
+        if shortfall.to_evict > self.usage_index.evictable() {
             shortfall.to_evict = 0;
         }
         self.make_up(&mut candidates, 0, &shortfall);
@@ -136,7 +136,7 @@ impl Store {
     }
 
     fn check_floor(&self, lacking: u64) -> io::Result<()> {
-        if lacking > self.ledger.evictable() {
+        if lacking > self.usage_index.evictable() {
             return Err(io::Error::new(ErrorKind::StorageFull, "no space is left above --min-free"));
         }
         Ok(())
@@ -153,11 +153,15 @@ impl Store {
         let disk = rustix::fs::statvfs(self.layout.root())?;
         let (free, size) = bytes_of(&disk);
         let floor = self.limits.floor(size);
-        let needed = floor.saturating_add(self.ledger.unwritten()).saturating_add(on_disk);
+        let needed = floor.saturating_add(self.usage_index.unwritten()).saturating_add(on_disk);
         // Some FUSE file systems report no size at all.
         let under_floor = if size == 0 { 0 } else { needed.saturating_sub(free) };
         Ok(Shortfall {
-            over_cap: self.ledger.total().saturating_add(under_cap).saturating_sub(self.limits.cache_size),
+            over_cap: self
+                .usage_index
+                .total()
+                .saturating_add(under_cap)
+                .saturating_sub(self.limits.cache_size),
             under_floor,
             to_evict: under_floor.saturating_sub(self.overdraft(floor)),
             inodes: Inodes::in_statistics(&disk),
@@ -167,7 +171,7 @@ impl Store {
     /// The same, unless eviction could not make up for it.
     fn possible_shortfall(&self, under_cap: u64, on_disk: u64) -> io::Result<Shortfall> {
         let shortfall = self.shortfall(under_cap, on_disk)?;
-        let is_possible = shortfall.over_cap.max(shortfall.to_evict) <= self.ledger.evictable();
+        let is_possible = shortfall.over_cap.max(shortfall.to_evict) <= self.usage_index.evictable();
         if is_possible { Ok(shortfall) } else { Err(shortfall.error(under_cap)) }
     }
 
@@ -188,6 +192,6 @@ impl Store {
 
     /// Does not wait for the disk.
     pub fn cached_bytes(&self) -> u64 {
-        self.ledger.total()
+        self.usage_index.total()
     }
 }

@@ -7,10 +7,9 @@ use bytes::Bytes;
 
 use super::blobs::read_document;
 use super::collect::Claim;
-use super::layout::Tier;
-use super::ledger::{BLOCK, Item, Lease, on_disk};
+use super::layout::{Tier, each_digest};
+use super::usage_index::{BLOCK, Item, Lease, on_disk};
 use super::{Store, StoredBlob};
-use crate::files;
 use crate::oci::{Digest, ImageName, RemoteName};
 
 /// Keeps a blob from eviction, collection and `rm` without keeping its file open.
@@ -31,7 +30,7 @@ impl Store {
         // First, so that what is found cannot be on its way out.
         let claim = Claim::new(self, digest);
         let blob = self.find(digest).ok()??;
-        let lease = self.ledger.lease(Item::Blob(digest.clone()));
+        let lease = self.usage_index.lease(Item::Blob(digest.clone()));
         Some(Hold { size: blob.size, is_kept: blob.tier == Tier::Kept, _lease: lease, _claim: claim })
     }
 
@@ -68,7 +67,7 @@ impl Store {
     pub fn digests(&self) -> io::Result<Vec<Digest>> {
         let mut digests = Vec::new();
         for tier in [Tier::Cache, Tier::Kept] {
-            files::each_digest(&self.layout.blobs(tier), |digest, _| {
+            each_digest(&self.layout.blobs(tier), |digest, _| {
                 digests.push(digest);
                 Ok(())
             })?;

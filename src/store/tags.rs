@@ -7,16 +7,16 @@ use serde::{Deserialize, Serialize};
 
 use super::Store;
 use super::layout::{each_name, tag_from_file};
-use super::ledger::{BLOCK, Item, Moment};
-use crate::files::{self, Durability};
+use super::usage_index::{BLOCK, Item, Moment};
 use crate::oci::{Digest, RemoteName, Repository, Tag};
+use crate::util::files::{self, Durability};
 
 /// The file, and a directory that it may be alone in.
 const TAG_COST: u64 = 2 * BLOCK;
 
 /// A name for a manifest that the upstream may change.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Pointer {
+pub enum MutableRef {
     Tag(Tag),
     /// The list of a manifest's referrers.
     Referrers(Digest),
@@ -35,35 +35,40 @@ pub struct TagRecord {
 }
 
 impl Store {
-    pub fn held_tag(&self, name: &RemoteName, pointer: &Pointer) -> io::Result<Option<TagRecord>> {
-        let path = self.layout.held_tag(name, pointer);
+    pub fn held_tag(&self, name: &RemoteName, mutable_ref: &MutableRef) -> io::Result<Option<TagRecord>> {
+        let path = self.layout.held_tag(name, mutable_ref);
         let record = files::read_json(&path)?;
-        if record.is_none() && self.ledger.bytes(&Item::Tag(path)).is_some() {
-            self.drop_tag(name, pointer)?;
+        if record.is_none() && self.usage_index.bytes(&Item::Tag(path)).is_some() {
+            self.drop_tag(name, mutable_ref)?;
         }
         Ok(record)
     }
 
     /// Writes the tag, or only notes a use if it is there already.
-    pub fn hold_tag(&self, name: &RemoteName, pointer: &Pointer, record: &TagRecord) -> io::Result<()> {
-        let is_same = self.held_tag(name, pointer).is_ok_and(|held| held.as_ref() == Some(record));
-        if is_same && self.ledger.touch(&Item::Tag(self.layout.held_tag(name, pointer))) {
+    pub fn hold_tag(
+        &self,
+        name: &RemoteName,
+        mutable_ref: &MutableRef,
+        record: &TagRecord,
+    ) -> io::Result<()> {
+        let is_same = self.held_tag(name, mutable_ref).is_ok_and(|held| held.as_ref() == Some(record));
+        if is_same && self.usage_index.touch(&Item::Tag(self.layout.held_tag(name, mutable_ref))) {
             return Ok(());
         }
         let write = || {
             let _space = self.reserve(TAG_COST)?;
-            let path = self.layout.held_tag(name, pointer);
+            let path = self.layout.held_tag(name, mutable_ref);
             let _lock = self.lock_path(&path);
             self.write_file(&path, &files::to_json(record)?, Durability::Cache)?;
-            self.ledger.set(Item::Tag(path), TAG_COST, Moment::now());
+            self.usage_index.set(Item::Tag(path), TAG_COST, Moment::now());
             Ok(())
         };
         // A tag known to have moved must not come back after a restart.
-        write().inspect_err(|_| drop(self.drop_tag(name, pointer)))
+        write().inspect_err(|_| drop(self.drop_tag(name, mutable_ref)))
     }
 
-    pub fn drop_tag(&self, name: &RemoteName, pointer: &Pointer) -> io::Result<()> {
-        let path = self.layout.held_tag(name, pointer);
+    pub fn drop_tag(&self, name: &RemoteName, mutable_ref: &MutableRef) -> io::Result<()> {
+        let path = self.layout.held_tag(name, mutable_ref);
         let _lock = self.lock_path(&path);
         self.discard(&Item::Tag(path))
     }
@@ -80,7 +85,7 @@ impl Store {
     ) -> io::Result<Vec<Tag>> {
         let mut tags = files::list(&self.layout.held_tags_of(name), tag_from_file)?;
         tags.retain(|tag| {
-            let record = self.held_tag(name, &Pointer::Tag(tag.clone())).ok().flatten();
+            let record = self.held_tag(name, &MutableRef::Tag(tag.clone())).ok().flatten();
             record.is_some_and(|record| is_current(&record) && self.holds(name, &record.digest))
         });
         tags.sort();
@@ -102,7 +107,11 @@ impl Store {
 
     pub(super) fn index_tags(&self) -> io::Result<()> {
         each_name(&self.layout.held_tags(), |_, _, entry| {
-            self.ledger.set(Item::Tag(entry.path().into()), TAG_COST, entry.metadata()?.modified()?.into());
+            self.usage_index.set(
+                Item::Tag(entry.path().into()),
+                TAG_COST,
+                entry.metadata()?.modified()?.into(),
+            );
             Ok(())
         })
     }

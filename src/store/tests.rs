@@ -7,7 +7,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::oci::{Algorithm, Manifest, RemoteName};
-use crate::task::Sink;
+use crate::util::task::Sink;
 
 const BLOB_BYTES: u64 = 60 << 10;
 /// With its record.

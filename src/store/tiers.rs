@@ -6,10 +6,10 @@ use std::path::Path;
 
 use super::Store;
 use super::layout::Tier;
-use super::ledger::{BLOCK, Item, Lease, Moment, on_disk};
 use super::records::{MAX_RECORD_BYTES, Provenance, Record, Stamp};
-use crate::files::{self, Durability, present};
+use super::usage_index::{BLOCK, Item, Lease, Moment, on_disk};
 use crate::oci::{Digest, Manifest};
+use crate::util::files::{self, Durability, present};
 
 impl Store {
     pub fn cache_manifest(&self, manifest: &Manifest, provenance: &Provenance) -> io::Result<()> {
@@ -59,8 +59,8 @@ impl Store {
             return files::rename(path, &kept, Durability::Promised).map(|()| None);
         }
         files::rename(path, &self.layout.blob(Tier::Cache, digest), Durability::Cache)?;
-        self.ledger.set(Item::Blob(digest.clone()), on_disk(verified.len()) + taken, Moment::now());
-        Ok(self.ledger.lease(Item::Blob(digest.clone())))
+        self.usage_index.set(Item::Blob(digest.clone()), on_disk(verified.len()) + taken, Moment::now());
+        Ok(self.usage_index.lease(Item::Blob(digest.clone())))
     }
 
     /// Moves a verified, synced file into the kept tier, in place of any other copy.

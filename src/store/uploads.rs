@@ -13,9 +13,9 @@ use uuid::Uuid;
 use super::Store;
 use super::layout::fingerprint;
 use super::overdraft::Charge;
-use crate::files::{self, Durability};
 use crate::oci::{Algorithm, Digest, Hasher, Repository};
-use crate::task::Sink;
+use crate::util::files::{self, Durability};
+use crate::util::task::Sink;
 
 const MAX_UPLOADS: usize = 1024;
 /// At the limit, sessions idle for this long make way for new ones.

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::{CacheTier, Place, Search, Supply, Tagged, When};
 use crate::oci::{Algorithm, Digest, INDEX, Manifest, RemoteName, Repository};
-use crate::store::{Pointer, TagRecord};
+use crate::store::{MutableRef, TagRecord};
 
 pub fn manifest(note: &str) -> Arc<Manifest> {
     let text = serde_json::json!({ "schemaVersion": 2, "manifests": [], "annotations": { "note": note } })
@@ -52,7 +52,7 @@ impl CacheTier for MemoryTier {
     async fn tag(
         &self,
         _: &RemoteName,
-        _: &Pointer,
+        _: &MutableRef,
         rewritten: &Repository,
         when: When,
     ) -> Option<(Tagged, Place)> {

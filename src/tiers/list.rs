@@ -7,7 +7,7 @@ use async_trait::async_trait;
 
 use super::{CacheTier, Content, Place, Search, SharedCache, Source, Supply, Tagged, When};
 use crate::oci::{Digest, Manifest, RemoteName, Repository};
-use crate::store::{Pointer, TagRecord};
+use crate::store::{MutableRef, TagRecord};
 
 /// The first tier that has an answer gives it. The list may be empty.
 #[derive(Clone, Default)]
@@ -44,7 +44,7 @@ impl Tiers {
     pub async fn tag(
         &self,
         name: &RemoteName,
-        reference: &Pointer,
+        reference: &MutableRef,
         rewritten: &Repository,
         when: When,
     ) -> Option<(Tagged, Place)> {
@@ -56,7 +56,7 @@ impl Tiers {
         None
     }
 
-    pub fn check_delay(&self, name: &RemoteName, reference: &Pointer) -> Duration {
+    pub fn check_delay(&self, name: &RemoteName, reference: &MutableRef) -> Duration {
         self.0.iter().map(|tier| tier.check_delay(name, reference)).sum()
     }
 
@@ -67,7 +67,7 @@ impl Tiers {
     pub fn note_tag(
         &self,
         name: &RemoteName,
-        reference: &Pointer,
+        reference: &MutableRef,
         tag: Option<(&TagRecord, &Arc<Manifest>)>,
     ) {
         self.0.iter().for_each(|tier| tier.note_tag(name, reference, tag));

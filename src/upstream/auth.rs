@@ -13,13 +13,13 @@ use tokio::time::{Instant, timeout};
 use url::{Origin, Url};
 
 use super::challenge::{Bearer, Challenge};
+use super::endpoint_client::EndpointClient;
 use super::failure::Failure;
 use super::transport::Request;
-use super::visit::Visit;
 use super::{reply, token};
 use crate::config::{Credentials, Endpoint};
-use crate::memo::Memo;
 use crate::oci::Repository;
+use crate::util::memo::Memo;
 
 /// At a few kilobytes a token, a few megabytes in all.
 const MAX_SESSIONS: usize = 1024;
@@ -67,7 +67,7 @@ impl Token {
 }
 
 struct Login<'a> {
-    visit: &'a Visit,
+    client: &'a EndpointClient,
     url: &'a Url,
     credentials: Option<&'a Credentials>,
     key: SessionKey,
@@ -76,19 +76,19 @@ struct Login<'a> {
 
 /// Sends one request, and again with whatever login the server asks for. Does not follow redirects.
 pub async fn send(
-    visit: &Visit,
+    client: &EndpointClient,
     request: Request,
     credentials: Option<&Credentials>,
 ) -> Result<Response, Failure> {
     let key = (
-        visit.route.endpoint.clone(),
+        client.route.endpoint.clone(),
         request.url.origin(),
-        visit.route.repository.clone(),
+        client.route.repository.clone(),
         credentials.cloned(),
     );
-    let login = Login { visit, url: &request.url, credentials, key, began: Instant::now() };
+    let login = Login { client, url: &request.url, credentials, key, began: Instant::now() };
     let basic = credentials.and_then(token::basic);
-    let mut use_basic = basic.is_some() && visit.health.wants_basic.load(Relaxed);
+    let mut use_basic = basic.is_some() && client.health.wants_basic.load(Relaxed);
     let mut token = if use_basic { None } else { login.token(None, None).await? };
 
     for _ in 0..MAX_TOKENS_PER_REQUEST {
@@ -97,12 +97,12 @@ pub async fn send(
         let mut attempt = request.clone();
         attempt.headers.extend(authorization.clone().map(|value| (AUTHORIZATION, value)));
         let in_use = token.as_ref().and_then(|token| token.in_use.try_read().ok());
-        let mut response = visit.send_once(attempt).await?;
+        let mut response = client.send_once(attempt).await?;
         let status = response.status();
         let is_refusal = matches!(status, StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN);
         token.iter().filter(|_| !is_refusal).for_each(|token| token.has_worked.store(true, Relaxed));
         drop(in_use);
-        if status.is_success() || reply::is_redirect(status) || visit.is_loop(&response) {
+        if status.is_success() || reply::is_redirect(status) || client.is_loop(&response) {
             return Ok(response);
         }
 
@@ -130,7 +130,7 @@ pub async fn send(
             }
         }
         if credentials.is_some() {
-            visit.health.wants_basic.store(use_basic, Relaxed);
+            client.health.wants_basic.store(use_basic, Relaxed);
         }
     }
     Err(Failure::at(&request.url, super::Cause::Broken, "every new token was refused"))
@@ -143,7 +143,7 @@ impl Login<'_> {
         challenge: Option<Bearer>,
         refused: Option<&Arc<Token>>,
     ) -> Result<Option<Arc<Token>>, Failure> {
-        let sessions = &self.visit.upstreams.logins.0;
+        let sessions = &self.client.upstreams.logins.0;
         let session = match challenge {
             Some(_) => Some(sessions.get_or_make(&self.key, Arc::default)),
             None => sessions.get(&self.key),
@@ -164,8 +164,8 @@ impl Login<'_> {
         let Some(challenge) = challenge.or(session.challenge.take()) else { return Ok(None) };
         session.token = None;
         // After a failure the challenge stays forgotten, in case the server's has changed.
-        let scope = challenge.pull_scope(&self.visit.route.server_side_name());
-        let issued = token::fetch(self.visit, self.url, &challenge, Some(&scope), self.credentials).await;
+        let scope = challenge.pull_scope(&self.client.route.server_side_name());
+        let issued = token::fetch(self.client, self.url, &challenge, Some(&scope), self.credentials).await;
         let issued =
             issued.inspect_err(|failure| session.failure = Some((Instant::now(), failure.clone())))?;
         let now = Instant::now();

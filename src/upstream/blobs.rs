@@ -12,13 +12,13 @@ use reqwest::Response;
 use tokio::time::Instant;
 use url::Url;
 
+use super::endpoint_client::EndpointClient;
 use super::failure::{Cause, Failure};
 use super::incidents::{Kind, Scope, Subject};
 use super::reply;
 use super::slots::{Demand, MAX_DOWNLOADS, Slot};
 use super::stall::StallTimer;
 use super::transport::Request;
-use super::visit::Visit;
 use crate::oci::{Digest, MAX_BLOB_BYTES};
 
 /// This much of a body shows that the endpoint delivers.
@@ -46,7 +46,7 @@ pub struct BlobBody {
     pub timer: StallTimer,
     chunks: Pin<Box<dyn Stream<Item = std::io::Result<Bytes>> + Send + Sync>>,
     url: Url,
-    visit: Visit,
+    client: EndpointClient,
     scope: Scope,
     sent: Instant,
     /// How many more bytes it takes to count as a success.
@@ -62,7 +62,7 @@ impl BlobBody {
             Some(slot) => slot.unless_preempted(next).await,
             None => Some(next.await),
         };
-        let health = &self.visit.health;
+        let health = &self.client.health;
         match next.ok_or_else(|| self.failure(Cause::Preempted, PREEMPTED))? {
             Ok(Some(Ok(chunk))) => {
                 self.fetched.inc_by(chunk.len() as u64);
@@ -87,9 +87,9 @@ impl BlobBody {
 
     /// Where it came from, if that is not the endpoint's own URL for it.
     pub fn redirect_target(&self, digest: &Digest) -> Option<Url> {
-        let route = &self.visit.route;
+        let route = &self.client.route;
         let own_path = format!("/{}/blobs/{digest}", route.repository);
-        (!self.visit.is_home(&self.url) || !self.url.path().ends_with(&own_path)).then(|| self.url.clone())
+        (!self.client.is_home(&self.url) || !self.url.path().ends_with(&own_path)).then(|| self.url.clone())
     }
 
     /// Takes the label at its word.
@@ -103,7 +103,7 @@ impl BlobBody {
     }
 }
 
-impl Visit {
+impl EndpointClient {
     /// Confirms that the repository has the blob, and gives its size if the server does.
     pub async fn blob_size(&self, digest: &Digest) -> Result<Option<u64>, Failure> {
         let resource = format!("blobs/{digest}");
@@ -201,7 +201,7 @@ impl Visit {
             ),
         };
         // By then no client is waiting, and a queue for one slow endpoint must not use up every fill.
-        let limit = self.upstreams.client_patience();
+        let limit = self.upstreams.client_time_limit();
         let slot = self.health.slots.acquire(&self.route, blob.demand, limit).await.map_err(no_slot)?;
         let sent = Instant::now();
         let response = slot.unless_preempted(Box::pin(self.request_blob(blob, headers))).await;
@@ -232,7 +232,7 @@ impl Visit {
             unproven: reply::content_length(headers).map_or(PROOF_BYTES, |length| length.min(PROOF_BYTES)),
             chunks: Box::pin(reply::chunks(response)),
             url,
-            visit: self.clone(),
+            client: self.clone(),
             scope: Scope::new(&self.route, Subject::blob(blob.digest)),
             sent,
             fetched: self.fetched_bytes(),

@@ -13,9 +13,9 @@ use tokio::time::{Instant, timeout};
 
 use super::Upstreams;
 use crate::config::{Credentials, DockerLogin, Reload, Secret};
-use crate::memo::Memo;
 use crate::oci::Host;
-use crate::resolve::Route;
+use crate::routing::Route;
+use crate::util::memo::Memo;
 
 /// Cloud tokens last an hour or more, and a refusal renews them sooner.
 const HELPER_ANSWER_LIFETIME: Duration = Duration::from_secs(300);
@@ -73,7 +73,7 @@ impl Upstreams {
     pub(super) async fn credentials(&self, route: &Route, is_renewal: bool) -> Answer {
         if is_renewal {
             let routing = self.routing.clone();
-            crate::task::blocking(move || routing.reload(false)).await;
+            crate::util::task::blocking(move || routing.reload(false)).await;
         }
         match self.login_for(route) {
             Some((DockerLogin::Helper(name), _)) => {
@@ -88,7 +88,7 @@ impl Upstreams {
 }
 
 impl Helpers {
-    async fn ask(&self, name: String, host: &Host, is_renewal: bool, patience: Duration) -> Answer {
+    async fn ask(&self, name: String, host: &Host, is_renewal: bool, time_limit: Duration) -> Answer {
         let key = (name, host.clone());
         let answer = self.answers.get_or_make(&key, Arc::default);
         let mut answer = answer.lock().await;
@@ -103,9 +103,9 @@ impl Helpers {
                 let _turn = self.running.acquire().await;
                 run_helper(&program, host).await
             };
-            match timeout(patience, run)
+            match timeout(time_limit, run)
                 .await
-                .unwrap_or_else(|_| Err(format!("gave no answer in {patience:?}")))
+                .unwrap_or_else(|_| Err(format!("gave no answer in {time_limit:?}")))
             {
                 Ok(credentials) => (answer.credentials, answer.problem) = (credentials, None),
                 // The last login may still be good.

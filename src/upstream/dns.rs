@@ -36,7 +36,7 @@ type Stamps = [Option<(u64, u64, i64, i64)>; 3];
 #[derive(Clone)]
 pub struct Dns {
     system: Arc<Mutex<Option<Arc<System>>>>,
-    patience: Duration,
+    time_limit: Duration,
 }
 
 struct System {
@@ -55,8 +55,8 @@ struct Cached {
 }
 
 impl Dns {
-    pub fn new(patience: Duration) -> Self {
-        Self { system: Arc::default(), patience }
+    pub fn new(time_limit: Duration) -> Self {
+        Self { system: Arc::default(), time_limit }
     }
 
     /// From the hosts file if it has the name at all, and else from DNS. IPv4 comes first.
@@ -65,13 +65,13 @@ impl Dns {
         let bare = name.trim_end_matches('.');
         // Docker's DNS knows containers by such names. Loopback is for those that nobody knows.
         let is_local = is_under_localhost(bare);
-        let time = if is_local { LOCALHOST_TIMEOUT.min(self.patience / 2) } else { self.patience };
+        let time = if is_local { LOCALHOST_TIMEOUT.min(self.time_limit / 2) } else { self.time_limit };
         let deadline = Instant::now() + time;
         let found = if cfg!(target_os = "macos") {
             ask_the_system(&name, deadline).await
         } else {
             let dns = self.clone();
-            let system = crate::task::blocking(move || dns.system()).await;
+            let system = crate::util::task::blocking(move || dns.system()).await;
             match system.hosts.get(bare).cloned() {
                 Some(listed) if !system.is_dns_first || bare == "localhost" => Ok(listed),
                 None if bare == "localhost" => Ok(LOOPBACK.into()),

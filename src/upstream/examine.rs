@@ -16,13 +16,13 @@ use tokio_rustls::TlsConnector;
 use url::Url;
 
 use super::challenge::Challenge;
+use super::endpoint_client::EndpointClient;
 use super::failure::{Cause, Failure};
 use super::proxy::Proxies;
 use super::transport::{Path, Request, Transport};
-use super::visit::Visit;
 use super::{reply, token};
 use crate::config::{Credentials, TlsSettings};
-use crate::diagnosis::Check;
+use crate::telemetry::diagnosis::Check;
 
 /// Tokens live for as little as a minute.
 const TOLERATED_SKEW: Duration = Duration::from_secs(60);
@@ -33,16 +33,16 @@ const FATAL_SKEW: Duration = Duration::from_secs(15 * 60);
 type Step<T> = Result<T, Check>;
 
 struct Examination<'a> {
-    visit: &'a Visit,
+    client: &'a EndpointClient,
     url: Url,
     checks: Vec<Check>,
 }
 
-impl Visit {
+impl EndpointClient {
     /// Checks DNS, TCP, TLS, the API, the clock and the login, as far as each lets the next be tried.
     pub async fn examine(&self) -> Vec<Check> {
         let url = self.route.endpoint.ping_url().parse().expect("an endpoint is a URL");
-        let mut examination = Examination { visit: self, url, checks: Vec::new() };
+        let mut examination = Examination { client: self, url, checks: Vec::new() };
         let stopped_by = examination.run().await.err();
         examination.checks.into_iter().chain(stopped_by).collect()
     }
@@ -50,7 +50,7 @@ impl Visit {
 
 impl Examination<'_> {
     async fn run(&mut self) -> Step<()> {
-        let proxy = self.visit.upstreams.transport.proxies.choose(&self.url);
+        let proxy = self.client.upstreams.transport.proxies.choose(&self.url);
         if let Some(proxy) = proxy {
             let proxy = super::proxy::label(proxy);
             self.checks.push(Check::ok("proxy", format!("{proxy} does the dialling, as NO_PROXY allows")));
@@ -79,7 +79,7 @@ impl Examination<'_> {
         } else {
             let advice =
                 "check the spelling, /etc/resolv.conf and /etc/hosts; behind a proxy, set HTTPS_PROXY";
-            let ips = self.in_time(self.visit.upstreams.transport.dns.lookup(name)).await;
+            let ips = self.in_time(self.client.upstreams.transport.dns.lookup(name)).await;
             let ips = ips.map_err(|error| Check::failed("dns", error, advice))?;
             self.checks.push(Check::ok("dns", format!("{name} is {}", listed(&ips))));
             ips
@@ -106,15 +106,15 @@ impl Examination<'_> {
     }
 
     async fn shake_hands(&mut self, stream: TcpStream) -> Step<()> {
-        let key = format!("configs.\"{}\".tls", self.visit.route.endpoint.host());
-        let settings = self.visit.tls_for(&self.url);
+        let key = format!("configs.\"{}\".tls", self.client.route.endpoint.host());
+        let settings = self.client.tls_for(&self.url);
         let handshake = async {
             let config = super::tls::client_config(settings.clone()).map_err(std::io::Error::other)?;
             let name =
                 ServerName::try_from(bare_host(&self.url).to_owned()).map_err(std::io::Error::other)?;
             TlsConnector::from(Arc::new(config)).connect(name, stream).await
         };
-        let outcome = timeout(self.visit.patience, handshake).await;
+        let outcome = timeout(self.client.time_limit, handshake).await;
         outcome.unwrap_or_else(|elapsed| Err(elapsed.into())).map_err(|error| {
             let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
             Check::failed("tls", &error, tls_advice(cause, &key))
@@ -129,7 +129,7 @@ impl Examination<'_> {
     }
 
     async fn ping(&mut self) -> Step<Response> {
-        let response = self.visit.follow_redirects(Request::get(self.url.clone())).await.map_err(|failure| {
+        let response = self.client.follow_redirects(Request::get(self.url.clone())).await.map_err(|failure| {
             let advice = "check the endpoint's scheme and the proxy variables, and whether the server wants \
                           a client certificate (tls.cert_file and tls.key_file)";
             Check::failed("api", failure, advice)
@@ -157,13 +157,13 @@ impl Examination<'_> {
 
     /// Logs in as `docker login` does, with no repository in mind.
     async fn log_in(&self, ping: &Response) -> Check {
-        let key = format!("configs.\"{}\".auth", self.visit.route.endpoint.host());
-        let Visit { upstreams, route, .. } = self.visit;
+        let key = format!("configs.\"{}\".auth", self.client.route.endpoint.host());
+        let EndpointClient { upstreams, route, .. } = self.client;
         let answer = upstreams.credentials(route, false).await;
         if let Some(problem) = answer.problem {
             return Check::failed("login", problem, "check that the helper is on PATH and has its own login");
         }
-        let credentials = answer.credentials.as_ref().filter(|_| self.visit.is_home(ping.url()));
+        let credentials = answer.credentials.as_ref().filter(|_| self.client.is_home(ping.url()));
         let source = upstreams.credential_source(route).unwrap_or_default();
         let add_one = format!("add a login under {key}; `pullgate check` finds one under the wrong key");
         let outcome = match (reply::challenge(ping), credentials) {
@@ -181,7 +181,7 @@ impl Examination<'_> {
             (Some(Challenge::Basic), None) => return Check::failed("login", "one is required", add_one),
             (Some(Challenge::Basic), Some(credentials)) => self.try_basic(credentials).await,
             (Some(Challenge::Bearer(bearer)), _) => {
-                token::fetch(self.visit, ping.url(), &bearer, None, credentials).await.map(drop)
+                token::fetch(self.client, ping.url(), &bearer, None, credentials).await.map(drop)
             }
         };
         match (outcome, credentials) {
@@ -209,7 +209,7 @@ impl Examination<'_> {
         let authorization = token::basic(credentials).ok_or_else(unfit)?;
         let mut request = Request::get(self.url.clone());
         request.headers.insert(AUTHORIZATION, authorization.clone());
-        match self.visit.follow_redirects(request).await? {
+        match self.client.follow_redirects(request).await? {
             response if response.status().is_success() => Ok(()),
             response => {
                 Err(reply::failure(response, &token::secrets(Some(credentials), Some(&authorization))).await)
@@ -218,19 +218,19 @@ impl Examination<'_> {
     }
 
     async fn in_time<T>(&self, work: impl Future<Output = Result<T, impl ToString>>) -> Result<T, String> {
-        match timeout(self.visit.patience, work).await {
+        match timeout(self.client.time_limit, work).await {
             Ok(result) => result.map_err(|error| error.to_string()),
-            Err(_) => Err(format!("no answer in {:?}", self.visit.patience)),
+            Err(_) => Err(format!("no answer in {:?}", self.client.time_limit)),
         }
     }
 }
 
 /// Whether a pullgate answers at `base`. Nothing private is sent, so any certificate will do.
-pub async fn is_pullgate(base: &Url, patience: Duration) -> Result<bool, Failure> {
+pub async fn is_pullgate(base: &Url, time_limit: Duration) -> Result<bool, Failure> {
     let tls = Some(Arc::new(TlsSettings { skip_verify: true, ..TlsSettings::default() }));
-    let path = Path { tls, guarded: false, patience };
+    let path = Path { tls, guarded: false, time_limit };
     let mut response =
-        Transport::new(Proxies::default(), patience).send(Request::get(base.clone()), &path).await?;
+        Transport::new(Proxies::default(), time_limit).send(Request::get(base.clone()), &path).await?;
     let page = String::from_utf8_lossy(&reply::drain(&mut response).await).into_owned();
     Ok(response.status().is_success() && page.contains("pullgate"))
 }

@@ -9,13 +9,13 @@ use quick_cache::sync::Cache;
 use tokio::time::{Instant, sleep, sleep_until};
 use url::{Origin, Url};
 
+use super::endpoint_client::EndpointClient;
 use super::failover::RETRY_PAUSE;
 use super::failure::{Cause, Failure};
 use super::incidents::{Incidents, Kind, REPOSITORIES_FOR_REGISTRY, Scope, Subject};
 use super::rate_limits::RateLimits;
 use super::slots::Slots;
 use super::transport::Request;
-use super::visit::Visit;
 use super::{CHECK_DEADLINE, Need, PROBE_DEADLINE, reply};
 use crate::config::Endpoint;
 use crate::oci::Host;
@@ -188,7 +188,7 @@ impl Health {
     }
 }
 
-impl Visit {
+impl EndpointClient {
     /// Runs an operation at this endpoint, and learns from how it goes.
     pub(super) async fn watch<T>(
         &self,
@@ -251,17 +251,18 @@ impl Visit {
         }
         let earliest = state.last_diagnosis.filter(|_| !delay.is_zero()).map(|it| it + MIN_PING_INTERVAL);
         let due = earliest.unwrap_or(now).max(now + delay);
-        let visit = Visit { patience: self.upstreams.timeout.min(MAX_PING_INTERVAL), ..self.clone() };
+        let client =
+            EndpointClient { time_limit: self.upstreams.timeout.min(MAX_PING_INTERVAL), ..self.clone() };
         tokio::spawn(async move {
             sleep_until(due).await;
-            if visit.health.state.lock().last_up < Some(now) {
-                match visit.try_ping().await {
-                    Ok(()) => visit.mark_up(),
-                    Err(failure) if failure.cause.is_endpoint_down() => visit.mark_down(due, &failure),
+            if client.health.state.lock().last_up < Some(now) {
+                match client.try_ping().await {
+                    Ok(()) => client.mark_up(),
+                    Err(failure) if failure.cause.is_endpoint_down() => client.mark_down(due, &failure),
                     Err(_) => {}
                 }
             }
-            let mut state = visit.health.state.lock();
+            let mut state = client.health.state.lock();
             (state.is_diagnosing, state.last_diagnosis) = (false, Some(due));
         });
     }
@@ -318,7 +319,7 @@ impl Visit {
                 }
             }
             // Short at first, since a ping that hangs delays the next.
-            self.patience = self.upstreams.timeout.min(CHECK_DEADLINE + delay);
+            self.time_limit = self.upstreams.timeout.min(CHECK_DEADLINE + delay);
             let sent = Instant::now();
             match self.ping().await {
                 true => self.mark_up(),

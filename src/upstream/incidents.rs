@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::oci::{Digest, Host, Repository};
-use crate::resolve::Route;
+use crate::routing::Route;
 
 /// Clients can name any number of repositories. The oldest are forgotten.
 const MAX_INCIDENTS: usize = 256;

@@ -10,14 +10,14 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::time::timeout;
 
+use super::endpoint_client::EndpointClient;
 use super::failure::{Cause, Failure, Failures};
 use super::incidents::{Kind, Subject};
 use super::transport::Request;
-use super::visit::Visit;
-use super::{CHECK_DEADLINE, Need, Plan, Upstreams, reply};
-use crate::buffer::Buffer;
+use super::{CHECK_DEADLINE, Need, UpstreamChain, Upstreams, reply};
 use crate::oci::{Descriptor, Digest, INDEX, Index, MAX_MANIFEST_BYTES, Reference, Tag};
-use crate::resolve::Route;
+use crate::routing::Route;
+use crate::util::buffer::Buffer;
 
 /// Room for a few hundred thousand tags.
 const MAX_TAG_LIST_BYTES: usize = 16 << 20;
@@ -32,7 +32,7 @@ pub struct Listing<T> {
     is_stale: bool,
 }
 
-/// What a plan's endpoints list together.
+/// What a chain's endpoints list together.
 pub struct MergedListing<T> {
     pub entries: Vec<T>,
     /// The last that added to it.
@@ -45,17 +45,17 @@ impl Upstreams {
     /// The first endpoint's list. One that is empty or stale may be only what a cache has, so the next adds to it.
     pub async fn list<T, F>(
         self: &Arc<Self>,
-        plan: &Plan,
+        chain: &UpstreamChain,
         need: Need,
         subject: &Subject,
-        operation: impl Fn(Visit) -> F,
+        operation: impl Fn(EndpointClient) -> F,
     ) -> Result<MergedListing<T>, Failures>
     where
         F: Future<Output = Result<Listing<T>, Failure>>,
     {
         let (Listing { entries, mut is_stale }, route) =
-            self.first_success(plan, need, subject, &operation).await?;
-        let mut rest = plan.after(&route);
+            self.first_success(chain, need, subject, &operation).await?;
+        let mut rest = chain.after(&route);
         let mut merged = MergedListing { entries, route, failures: Failures::default() };
         while (is_stale || merged.entries.is_empty()) && !rest.routes.is_empty() {
             // There is an answer already, so an endpoint that says nothing is not waited for.
@@ -73,13 +73,13 @@ impl Upstreams {
             };
             merged.entries.extend(listing.entries);
             (is_stale, merged.route) = (listing.is_stale, route);
-            rest = plan.after(&merged.route);
+            rest = chain.after(&merged.route);
         }
         Ok(merged)
     }
 }
 
-impl Visit {
+impl EndpointClient {
     pub async fn tags(&self) -> Result<Listing<Tag>, Failure> {
         #[derive(Deserialize)]
         struct Page {

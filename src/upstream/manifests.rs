@@ -3,14 +3,14 @@
 use http::header::{ACCEPT, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue};
 
+use super::endpoint_client::EndpointClient;
 use super::failure::{Cause, Failure};
 use super::incidents::Kind;
 use super::reply;
-use super::visit::Visit;
-use crate::buffer::Buffer;
 use crate::oci::{
     Algorithm, Digest, MANIFEST_TYPES, MAX_MANIFEST_BYTES, Manifest, ManifestError, Reference, Tag,
 };
+use crate::util::buffer::Buffer;
 
 /// Always our own full list: a client's narrower one could flatten an index for everyone.
 fn accept() -> HeaderMap {
@@ -22,7 +22,7 @@ fn claimed_digest(headers: &HeaderMap) -> Option<Digest> {
     reply::header(headers, "docker-content-digest")?.parse().ok()
 }
 
-impl Visit {
+impl EndpointClient {
     /// Where a tag points, by a HEAD, which costs no quota. `None` means that only a GET can tell.
     pub async fn tag_digest(&self, tag: &Tag) -> Result<Option<Digest>, Failure> {
         match self.ask(Kind::ManifestHead, &format!("manifests/{tag}"), accept()).await {

@@ -6,9 +6,9 @@ use std::time::Duration;
 use reqwest::Response;
 use tokio::time::Instant;
 
+use super::endpoint_client::EndpointClient;
 use super::failure::{Cause, Failure};
 use super::incidents::{Incidents, Kind, REPOSITORIES_FOR_REGISTRY, Scope, Subject};
-use super::visit::Visit;
 
 /// After a 429 without `Retry-After`, doubling while they go on. ghcr.io's can be over in microseconds.
 pub const BACKOFF: RangeInclusive<Duration> = Duration::from_millis(250)..=Duration::from_secs(5);
@@ -60,7 +60,7 @@ impl RateLimits {
     }
 }
 
-impl Visit {
+impl EndpointClient {
     /// Sends `request` unless a 429 covers it, and learns from its answer.
     pub(super) async fn within_rate_limit(
         &self,

@@ -3,12 +3,12 @@
 use http::HeaderMap;
 use prometheus_client::metrics::counter::Counter;
 
+use super::endpoint_client::EndpointClient;
 use super::failure::{Cause, Failure};
-use super::visit::Visit;
 use super::{Upstreams, reply};
 use crate::config::Endpoint;
-use crate::metrics::METRICS;
-use crate::resolve::Route;
+use crate::routing::Route;
+use crate::telemetry::metrics::METRICS;
 
 /// The label of every endpoint that a client chose.
 const OTHER: &str = "other";
@@ -54,7 +54,7 @@ impl Upstreams {
     }
 }
 
-impl Visit {
+impl EndpointClient {
     pub(super) fn fetched_bytes(&self) -> Counter {
         METRICS.fetched_bytes.get_or_create_owned(&[label(&self.route)])
     }

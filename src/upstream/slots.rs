@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::failure::Cause;
-use crate::resolve::Route;
+use crate::routing::Route;
 
 pub const MAX_DOWNLOADS: usize = 64;
 /// How often a waiting download looks whether another's readers have left.

@@ -10,12 +10,12 @@ use serde_json::Value;
 use url::Url;
 
 use super::challenge::Bearer;
+use super::endpoint_client::EndpointClient;
 use super::failure::{Cause, Failure};
 use super::reply;
 use super::transport::Request;
-use super::visit::Visit;
-use crate::buffer::Buffer;
 use crate::config::Credentials;
+use crate::util::buffer::Buffer;
 
 const MAX_REPLY_BYTES: usize = 256 << 10;
 const MAX_TOKEN_BYTES: usize = 32 << 10;
@@ -53,7 +53,7 @@ fn sensitive(text: &str) -> Option<HeaderValue> {
 
 /// `asked` is the URL that drew the challenge. A token without a `scope` only proves the login.
 pub async fn fetch(
-    visit: &Visit,
+    client: &EndpointClient,
     asked: &Url,
     challenge: &Bearer,
     scope: Option<&str>,
@@ -65,7 +65,7 @@ pub async fn fetch(
     if credentials.is_some()
         && asked.scheme() == "https"
         && realm.scheme() == "http"
-        && !visit.is_listed(&realm)
+        && !client.is_listed(&realm)
     {
         let why =
             "the login would travel unencrypted; to allow that, name the token server's host under configs";
@@ -74,7 +74,7 @@ pub async fn fetch(
     let request = request(realm, challenge, scope, credentials);
     let secrets = secrets(credentials, request.headers.get(AUTHORIZATION));
     let exchange = async {
-        let mut response = visit.follow_redirects(request).await?;
+        let mut response = client.follow_redirects(request).await?;
         if !response.status().is_success() {
             let mut failure = reply::failure(response, &secrets).await;
             failure.cause = match (failure.cause, failure.status.take().map(|status| status.as_u16())) {
@@ -86,7 +86,7 @@ pub async fn fetch(
             return Err(failure);
         }
         let mut body = Buffer::new(MAX_REPLY_BYTES);
-        reply::read_document(&mut response, &mut body, visit).await?;
+        reply::read_document(&mut response, &mut body, client).await?;
         parse(body.as_slice())
             .ok_or_else(|| Failure::at(response.url(), Cause::Nonsense, "the reply holds no token"))
     };

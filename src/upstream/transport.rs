@@ -41,7 +41,7 @@ impl Request {
 pub struct Path {
     pub tls: Option<Arc<TlsSettings>>,
     pub guarded: bool,
-    pub patience: Duration,
+    pub time_limit: Duration,
 }
 
 /// Clients do not share connections, so one that was never checked cannot serve a guarded request.
@@ -98,11 +98,11 @@ impl Transport {
             }
         };
         let through = proxy_name.map(|proxy| format!(" (through the proxy {proxy})")).unwrap_or_default();
-        match timeout(path.patience, sent).await {
+        match timeout(path.time_limit, sent).await {
             Ok(Ok(response)) => Ok(response),
             Ok(Err(error)) => Err(explain(url, error.without_url(), &through)),
             Err(_) => {
-                Err(Failure::at(url, Cause::Silent, format!("no answer in {:?}{through}", path.patience)))
+                Err(Failure::at(url, Cause::Silent, format!("no answer in {:?}{through}", path.time_limit)))
             }
         }
     }
@@ -113,7 +113,7 @@ impl Transport {
         url: &Url,
         tls: Option<Arc<TlsSettings>>,
     ) -> Result<Client, Box<dyn std::error::Error + Send + Sync>> {
-        self.client(&Path { tls, guarded: false, patience: self.connect_timeout }, self.proxies.choose(url))
+        self.client(&Path { tls, guarded: false, time_limit: self.connect_timeout }, self.proxies.choose(url))
     }
 
     async fn check(&self, url: &Url, proxied: bool) -> Result<(), Refusal> {

@@ -6,7 +6,7 @@
 use http::request::Parts;
 
 use crate::api::host_of;
-use crate::listen::Client;
+use crate::net::Client;
 use crate::oci::Host;
 
 pub fn scheme_of(head: &Parts, client: &Client) -> &'static str {

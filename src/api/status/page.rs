@@ -11,8 +11,8 @@ use http::HeaderValue;
 use super::board::{Pull, Tally, Traffic};
 use super::images::Image;
 use crate::config::Size;
-use crate::fill::DownloadReport;
 use crate::oci::{Algorithm, Digest};
+use crate::proxy::download::DownloadReport;
 use crate::upstream::EndpointReport;
 
 const STYLE: &str = include_str!("../../../templates/status.css");
@@ -43,7 +43,7 @@ pub struct Details {
     pub cached: u64,
     pub cap: u64,
     pub problems: Vec<String>,
-    pub bucket_trouble: Option<String>,
+    pub bucket_outage: Option<String>,
     pub downloads: Vec<DownloadReport>,
     pub pulls: Vec<Pull>,
     pub endpoints: Vec<EndpointReport>,

@@ -6,8 +6,8 @@ use std::path::Path;
 use rustix::fs::Access;
 
 use crate::config::Size;
-use crate::diagnosis::Check;
 use crate::store::{Inodes, Limits, Store, advice_on_directory, disk_space};
+use crate::telemetry::diagnosis::Check;
 
 pub fn examine(directory: &Path, limits: Limits, is_offline: bool) -> Vec<Check> {
     // `serve` would create what is missing, under the nearest directory that exists.

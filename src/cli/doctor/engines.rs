@@ -8,8 +8,8 @@ use toml::Value;
 
 use crate::cli::node::{API_ROOT, Mirror, Node, items, list, read_toml};
 use crate::config::read_text;
-use crate::diagnosis::Check;
 use crate::oci::Host;
+use crate::telemetry::diagnosis::Check;
 
 const DOCKER_CERTS: &str = "/etc/docker/certs.d";
 const REGISTRIES_CONF: &str = "/etc/containers/registries.conf";

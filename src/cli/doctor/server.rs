@@ -10,7 +10,7 @@ use url::Url;
 
 use crate::cli::node::Node;
 use crate::config::{TlsSettings, read_certificates};
-use crate::diagnosis::Check;
+use crate::telemetry::diagnosis::Check;
 use crate::upstream::{Proxies, Transport, is_pullgate};
 
 const MEANWHILE: &str = "until then the runtime falls back in silence";

@@ -12,7 +12,7 @@ use toml::{Table, Value};
 pub use self::config_file::{Config, DEFAULT_CONFIG_PATH, Release, config_path};
 pub use self::hosts_dir::{examine_directory, registry_directories};
 use super::{API_ROOT, KubeletRuntime, Mirror, Node, texts};
-use crate::diagnosis::{Check, Verdict};
+use crate::telemetry::diagnosis::{Check, Verdict};
 
 pub const HOSTS_DIR: &str = "/etc/containerd/certs.d";
 pub const HOSTS_FILE: &str = "hosts.toml";

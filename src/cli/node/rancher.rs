@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use super::containerd::{self, HOSTS_DIR};
 use super::{GOES_PAST, Mirror, Node, list};
 use crate::config::{Registries, read_text};
-use crate::diagnosis::Check;
+use crate::telemetry::diagnosis::Check;
 
 pub struct Distribution {
     hosts_dir: String,

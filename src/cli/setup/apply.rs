@@ -11,8 +11,8 @@ use super::request::Request;
 use super::{Args, k3s};
 use crate::cli::node::Node;
 use crate::cli::node::containerd::{self, Config, DEFAULT_CONFIG_PATH, HOSTS_FILE, Release, Runtime};
-use crate::diagnosis::Check;
 use crate::oci::Host;
+use crate::telemetry::diagnosis::Check;
 
 pub fn apply(args: &Args, request: &Request) -> Result<Plan> {
     let (mut node, hosts_dir) = locate(args, request)?;

@@ -8,7 +8,7 @@ use uuid::Uuid;
 use crate::hosted::{ByteStream, Chunk, Upload, WriteError};
 use crate::oci::{Algorithm, Digest, Repository};
 use crate::store::{self, Store};
-use crate::task::{PumpError, blocking, pump};
+use crate::util::task::{PumpError, blocking, pump};
 
 pub struct DiskUpload(pub store::Upload);
 

@@ -8,8 +8,8 @@ use anyhow::Result;
 use super::hosts_file::{HostEntry, HostsFile};
 use super::{HOSTS_FILE, MARK, Runtime};
 use crate::cli::node::{Node, list};
-use crate::diagnosis::Check;
 use crate::oci::Host;
+use crate::telemetry::diagnosis::Check;
 
 /// The checks for each registry's directory that containerd would use.
 pub fn examine(node: &mut Node, runtime: Runtime, config_path: &str) -> Result<Vec<Check>> {

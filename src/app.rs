@@ -1,0 +1,139 @@
+//! Puts the parts together, runs them, and takes them down in order.
+
+pub mod admin_client;
+pub mod backends;
+mod greeting;
+pub mod maintenance;
+mod parts;
+pub mod replica;
+pub mod standalone;
+pub mod systemd;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use crate::api::peer_server::Answers;
+use crate::app::backends::Backends;
+use crate::app::replica::Replica;
+use crate::bucket::Bucket;
+use crate::config::{Reload, Settings, Watched};
+use crate::net::{self, Protocol, Server, Tls};
+use crate::routing::Resolver;
+use crate::store::{Limits, Store};
+use crate::util::task::blocking;
+
+/// Enough to keep a disk busy. More only queue inside the kernel, with a stack each.
+const MAX_BLOCKING_THREADS: usize = 64;
+/// A turn of a download moves hundreds of kilobytes, so the default of 61 keeps new requests waiting.
+const TASKS_BETWEEN_SOCKET_POLLS: u32 = 15;
+/// How long disk work in progress gets once everything else has stopped.
+const DISK_GRACE: Duration = Duration::from_secs(3);
+const FILE_POLL_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Serves until SIGTERM or SIGINT.
+pub fn run(settings: &Settings) -> Result<()> {
+    let routing = Resolver::following(&settings.flags.routing)?;
+    let store = Store::open(&settings.data_dir, Limits::from(&settings.flags.cache))?;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .max_blocking_threads(MAX_BLOCKING_THREADS)
+        .event_interval(TASKS_BETWEEN_SOCKET_POLLS)
+        .enable_all()
+        .build()?;
+    let served = runtime.block_on(serve(settings, &store, &routing));
+    // Downloads are dropped where they stand, and resumed by the next request for them.
+    runtime.shutdown_timeout(DISK_GRACE);
+    store.save_recency();
+    store.save_history(true);
+    served
+}
+
+async fn serve(settings: &Settings, store: &Arc<Store>, routing: &Arc<Watched<Resolver>>) -> Result<()> {
+    let flags = &settings.flags;
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let hang_up = signal(SignalKind::hangup())?;
+    let mut stop_signal = async || {
+        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+    };
+
+    let listeners = net::bind(&settings.listen)?;
+    let addresses: Vec<SocketAddr> = listeners.iter().map(|listener| listener.address).collect();
+    let bucket = tokio::select! {
+        bucket = Bucket::for_server(flags.bucket(), store, flags.dial.upstream_timeout, flags.gc_grace) => bucket?,
+        () = stop_signal() => return Ok(()),
+    };
+    let peers = parts::peers(settings, &addresses).await?;
+    let backends = Backends::new(store, peers.clone(), bucket.clone());
+    let mut api = parts::api(settings, store, routing, backends)?;
+    api.configuration.extend(peers.iter().map(|peers| peers.identity.clone() as Arc<dyn Reload>));
+    let answers = peers.map(|peers| Answers::new(peers, api.reader.clone(), store.clone()));
+    let tls = parts::tls(settings, api.authority.clone())?;
+    api.configuration.extend(tls.clone().map(|tls| tls as Arc<dyn Reload>));
+    tokio::spawn(follow_files(api.configuration.clone(), hang_up));
+    if let Some(tls) = &tls {
+        tokio::spawn(follow_clock(tls.clone()));
+    }
+    let api = Arc::new(api);
+    if let Some(bucket) = bucket.clone() {
+        let authority =
+            parts::authority_directory(settings).zip(tls.clone().map(|tls| tls as Arc<dyn Reload>));
+        Replica { bucket, api: api.clone(), authority }.start().await;
+    }
+    let options = net::Options {
+        other_protocol: answers.map(|answers| Arc::new(answers) as Arc<dyn Protocol>),
+        tls,
+        client_timeout: flags.client_timeout,
+        max_connections: flags.max_connections as usize,
+        sendfile: !flags.no_sendfile,
+    };
+    let reader = api.reader.clone();
+    let server = Server::start(api, listeners, options).context("cannot start listening")?;
+    let _admin = crate::admin::listen(store.clone(), reader)
+        .inspect_err(|error| tracing::warn!(%error, "commands cannot reach this server"));
+    let stopping = CancellationToken::new();
+    crate::app::maintenance::start(store, flags.gc_grace, flags.scrub_interval, &stopping);
+    greeting::announce(settings, store, &routing.get(), &addresses);
+    crate::app::systemd::report_ready();
+
+    stop_signal().await;
+    tracing::info!("draining");
+    stopping.cancel();
+    let drained = async {
+        server.drain().await;
+        if let Some(bucket) = &bucket {
+            // The next start may find the bucket down, and must know of the last pushes.
+            bucket.save_state().await;
+            // The disk may go with this process.
+            bucket.flush().await;
+        }
+    };
+    tokio::select! {
+        () = drained => tracing::info!("stopped"),
+        () = tokio::time::sleep(flags.drain_timeout) => tracing::warn!("stopped with requests in progress, after --drain-timeout"),
+        () = stop_signal() => tracing::warn!("stopped with requests in progress, on a second signal"),
+    }
+    Ok(())
+}
+
+/// A board with no battery learns the time only after it has started.
+async fn follow_clock(tls: Arc<Watched<Tls>>) {
+    loop {
+        tokio::time::sleep(FILE_POLL_INTERVAL).await;
+        if tls.get().needs_renewal() && tls.problem().is_none() {
+            let tls = tls.clone();
+            blocking(move || tls.reload(true)).await;
+        }
+    }
+}
+
+async fn follow_files(configuration: Vec<Arc<dyn Reload>>, mut hang_up: Signal) {
+    loop {
+        let forced = tokio::time::timeout(FILE_POLL_INTERVAL, hang_up.recv()).await.is_ok();
+        let configuration = configuration.clone();
+        blocking(move || configuration.iter().for_each(|files| files.reload(forced))).await;
+    }
+}

@@ -1,0 +1,75 @@
+//! What a server does to be one of several over a bucket: it takes on their keys, and keeps in step.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::api::Api;
+use crate::bucket::{Bucket, Secret};
+use crate::config::Reload;
+use crate::net::Authority;
+use crate::util::task::blocking;
+
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
+/// The file that has the key while the bucket is down.
+const TOKEN_KEY: &str = "token-key";
+
+pub struct Replica {
+    pub bucket: Arc<Bucket>,
+    pub api: Arc<Api>,
+    /// The directory of our own CA, if there is one, and what must be loaded again when it changes.
+    pub authority: Option<(PathBuf, Arc<dyn Reload>)>,
+}
+
+impl Replica {
+    /// Returns once clients can be served. A bucket that is down does not delay that.
+    pub async fn start(self) {
+        let saved: Option<String> = self.bucket.load(TOKEN_KEY).await;
+        self.api.access.iter().zip(&saved).for_each(|(access, key)| access.sign_tokens_with(key));
+        let has_keys = self.bucket.outage().is_none() && self.share_keys().await.is_ok();
+        self.bucket.start();
+        tokio::spawn(async move {
+            tokio::join!(self.bucket.clone().keep_up(), self.follow_removals(), self.await_keys(has_keys))
+        });
+    }
+
+    async fn await_keys(&self, mut has_keys: bool) {
+        let mut has_warned = false;
+        while !has_keys {
+            tokio::time::sleep(RETRY_PAUSE).await;
+            if self.bucket.outage().is_none() {
+                let shared = self.share_keys().await;
+                has_keys = shared.is_ok();
+                if let (Err(error), false) = (shared, std::mem::replace(&mut has_warned, true)) {
+                    tracing::warn!(%error, "this replica has a CA and a key for tokens of its own");
+                }
+            }
+        }
+    }
+
+    async fn share_keys(&self) -> Result<()> {
+        if let Some(access) = &self.api.access {
+            let key = self.bucket.agree_on(Secret::TokenKey, &access.token_key()).await?;
+            access.sign_tokens_with(&key);
+            self.bucket.save(TOKEN_KEY, &key).await;
+        }
+        let Some((directory, tls)) = self.authority.clone() else { return Ok(()) };
+        let place = directory.clone();
+        let own = blocking(move || Authority::export(&place)).await?;
+        let shared = self.bucket.agree_on(Secret::Authority, &own).await?;
+        if shared != own {
+            blocking(move || Authority::replace(&directory, &shared).map(|()| tls.reload(true))).await?;
+        }
+        Ok(())
+    }
+
+    async fn follow_removals(&self) {
+        let mut changes = self.bucket.changes();
+        loop {
+            self.api.reader.catch_up().await;
+            let _ = changes.changed().await;
+        }
+    }
+}

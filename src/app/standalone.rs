@@ -1,0 +1,71 @@
+//! As much of a server as a command needs when none is running.
+
+use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::runtime::Runtime;
+
+use crate::admin::Service;
+use crate::app::backends::Backends;
+use crate::bucket::{Bucket, unused_bucket};
+use crate::config::{BucketFlags, DEFAULT_CACHE_SIZE, FetchFlags, Size, Watched};
+use crate::proxy::Options;
+use crate::proxy::download::Downloads;
+use crate::registry::Reader;
+use crate::routing::Resolver;
+use crate::store::{Limits, Store};
+use crate::upstream::Upstreams;
+
+pub struct Standalone {
+    pub service: Service,
+    pub warnings: Vec<String>,
+    _runtime: Runtime,
+}
+
+impl Standalone {
+    /// The server's cap is not known here, and a guess at it could evict what the server would keep.
+    pub fn limits(fetch: Option<&FetchFlags>) -> Limits {
+        let cache_size = fetch.and_then(|flags| flags.cache_size);
+        cache_size.map_or(Limits::NONE, |Size(cache_size)| Limits { cache_size, ..Limits::NONE })
+    }
+
+    pub fn start(store: Arc<Store>, bucket: &BucketFlags, fetch: Option<&FetchFlags>) -> Result<Self> {
+        let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
+        let bucket = runtime.block_on(Bucket::for_command(bucket, &store))?;
+        let _inside = runtime.enter();
+        let mut warnings = fetch.map(|flags| flags.routing.load()).transpose()?.unwrap_or_default().1;
+        let resolver = match fetch {
+            Some(flags) => Resolver::following(&flags.routing)?,
+            None => Watched::new("registries", || Ok(Default::default()))?,
+        };
+        let timeout = fetch.map_or(Duration::ZERO, |flags| flags.dial.upstream_timeout);
+        let upstreams = Arc::new(Upstreams::new(resolver.clone(), timeout)?);
+        let Backends { hosted, tiers } = Backends::new(&store, None, bucket.clone());
+        let downloads = Arc::new(Downloads::new(store.clone(), upstreams.clone(), tiers, None, true));
+        let offline = fetch.is_none_or(|flags| flags.dial.offline);
+        let options = Options { tag_ttl: Duration::ZERO, strict_tags: false, prefetch: false };
+        warnings.extend(unused_bucket(store.directory()).filter(|_| bucket.is_none()));
+        let reader =
+            Arc::new(Reader::new(store.clone(), hosted, upstreams, downloads, resolver, options, offline));
+
+        let owner = store.directory().metadata()?.uid();
+        if !store.is_read_only() && owner != rustix::process::geteuid().as_raw() {
+            warnings.push(format!(
+                "the data directory belongs to user {owner}, who may be unable to use the files that this writes"
+            ));
+        }
+        let cache_size = fetch.and_then(|flags| flags.cache_size).map(Ok);
+        let Size(cache_size) =
+            cache_size.unwrap_or(DEFAULT_CACHE_SIZE.parse()).map_err(anyhow::Error::msg)?;
+        let service = Service { store, reader, runtime: runtime.handle().clone(), cache_size };
+        Ok(Self { service, warnings, _runtime: runtime })
+    }
+}
+
+impl Drop for Standalone {
+    fn drop(&mut self) {
+        self.service.store.save_recency();
+    }
+}

@@ -1,0 +1,64 @@
+//! Whole images: fetching, listing and removing them, and carrying them in archives.
+//! `docs/air-gap.md` gives the commands and formats.
+//!
+//! Everything here blocks. It runs on a command's own thread, in the process that has the store.
+
+mod archive;
+mod catalog;
+mod content;
+mod docker_save;
+mod export;
+mod fetch;
+mod gather;
+mod import;
+mod inventory;
+mod list;
+mod names;
+mod parts;
+mod remove;
+mod report;
+mod source;
+mod tap;
+mod tree;
+
+use std::io;
+use std::sync::Arc;
+
+pub use self::catalog::{Listed, Miss};
+pub use self::export::{Export, Selection};
+pub use self::gather::{Platforms, Request};
+pub use self::import::Import;
+pub use self::inventory::Inventory;
+pub use self::list::parse_list;
+pub use self::parts::Output;
+pub use self::report::{Notice, Report};
+pub use self::source::Source;
+#[cfg(any(test, fuzzing))]
+pub use self::{
+    archive::read as read_archive,
+    names::{in_layout as layout_entries, name_for},
+};
+use crate::registry::Reader;
+use crate::store::Store;
+
+/// One command's view of the process that runs it.
+pub struct Job<'a> {
+    pub store: &'a Arc<Store>,
+    pub reader: &'a Arc<Reader>,
+    pub runtime: &'a tokio::runtime::Handle,
+    /// What a warmed set must fit in.
+    pub cache_size: u64,
+    /// Fails once nobody is listening, which is the sign to stop.
+    pub notify: &'a (dyn Fn(Notice) -> io::Result<()> + Sync),
+}
+
+impl Job<'_> {
+    fn warn(&self, message: impl std::fmt::Display) {
+        let _ = (self.notify)(Notice::Warning(message.to_string()));
+    }
+}
+
+/// Why whoever sends an archive could not send the rest.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct InputError(pub String);

@@ -1,0 +1,173 @@
+//! `ls`, `missing` and `inventory`: the store's content as images. Nothing here dials an upstream.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::tree::{Image, Tree};
+use super::{Inventory, Job};
+use crate::oci::{Digest, ImageName, Index, Manifest, Platform, Reference, RemoteName};
+use crate::store::{Keeping, MutableRef};
+
+/// An image whose top manifest is here, with those of its platforms whose manifests are.
+pub struct Held {
+    pub image: Image,
+    pub kept: Option<Keeping>,
+    pub source: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Listed {
+    pub name: String,
+    pub digest: Digest,
+    /// Of what is held.
+    pub size: u64,
+    pub platforms: BTreeSet<Platform>,
+    pub complete: bool,
+    pub kept: Option<Keeping>,
+    pub last_pull: Option<String>,
+    pub source: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Miss {
+    pub name: String,
+    pub last_asked: String,
+}
+
+fn timestamp(seconds: u64) -> String {
+    const YEAR_9999: u64 = 253_370_764_800;
+    let time = SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.min(YEAR_9999));
+    humantime::format_rfc3339_seconds(time).to_string()
+}
+
+/// The cache holds such a list as if it were an index.
+fn is_list_of_referrers(manifest: &Manifest) -> bool {
+    serde_json::from_slice::<Index>(&manifest.bytes).is_ok_and(|list| list.to_bytes() == manifest.bytes)
+}
+
+/// Drops each image that is named by a digest which another image of its repository has.
+pub fn drop_contained<T>(items: &mut Vec<T>, image: impl Fn(&T) -> Option<&Image>) {
+    let mut contained = HashSet::new();
+    for Image { name, tree } in items.iter().filter_map(&image) {
+        let own = usize::from(matches!(name.reference, Reference::Digest(_)));
+        contained.extend(tree.manifests[own..].iter().map(|it| ImageName::by_digest(&name.name, &it.digest)));
+    }
+    items.retain(|item| image(item).is_none_or(|image| !contained.contains(&image.name)));
+}
+
+impl Job<'_> {
+    fn peek_manifest(&self, name: &RemoteName, digest: &Digest) -> Option<Arc<Manifest>> {
+        Manifest::parse(self.peek(name, digest)?, digest.clone(), None).ok().map(Arc::new)
+    }
+
+    pub(super) fn held(&self, image: &ImageName) -> Option<Held> {
+        let (name, kept) = (&image.name, self.store.kept().image(image));
+        let (digest, source) = match (&kept, &image.reference) {
+            (Some(kept), _) => (kept.digest.clone(), kept.source.clone()),
+            (None, Reference::Digest(digest)) => (digest.clone(), String::new()),
+            (None, Reference::Tag(tag)) => {
+                let record = self.store.held_tag(name, &MutableRef::Tag(tag.clone())).ok()??;
+                (record.digest, record.source)
+            }
+        };
+        let root = self.peek_manifest(name, &digest)?;
+        let tree = Tree::walk(root, &mut |child| Ok(self.peek_manifest(name, &child.digest))).ok()?;
+        Some(Held { image: Image { name: image.clone(), tree }, kept: kept.map(|it| it.reason), source })
+    }
+
+    /// Attachments included, sorted by name.
+    pub(super) fn catalog(&self) -> Result<Vec<Held>> {
+        let kept = self.store.kept().images().into_iter().map(|(name, _)| name);
+        let names: HashSet<ImageName> = kept.chain(self.store.cached_names()?).collect();
+        let mut catalog: Vec<Held> = names.iter().filter_map(|name| self.held(name)).collect();
+        catalog.retain(|Held { image, kept, .. }| {
+            let is_named = kept.is_some() || matches!(image.name.reference, Reference::Tag(_));
+            is_named || !is_list_of_referrers(image.tree.root())
+        });
+        let by_digest = |held: &Held| matches!(held.image.name.reference, Reference::Digest(_));
+        let kept_by_digest = catalog.iter().filter(|held| held.kept.is_some() && by_digest(held));
+        let kept_by_digest: HashSet<_> = kept_by_digest.map(|held| held.image.name.clone()).collect();
+        drop_contained(&mut catalog, |held| Some(&held.image));
+        // What is kept is always shown, or nobody would know to remove it.
+        let shown: HashSet<_> = catalog.iter().map(|held| held.image.name.clone()).collect();
+        catalog.extend(kept_by_digest.difference(&shown).filter_map(|name| self.held(name)));
+        catalog.sort_by_cached_key(|held| held.image.name.to_string());
+        Ok(catalog)
+    }
+
+    fn is_complete(&self, Image { name, tree }: &Image) -> bool {
+        !tree.is_hollow() && tree.blobs().keys().all(|it| self.held_size(&name.name, it).is_some())
+    }
+
+    /// Those on offer, each with its manifest.
+    pub(super) fn platforms(&self, Image { name, tree }: &Image) -> Vec<(Platform, Digest)> {
+        tree.platforms(|config| self.peek(&name.name, config))
+    }
+
+    pub(super) fn platforms_taken(&self, image: &Image) -> BTreeSet<Platform> {
+        let taken = self.platforms(image).into_iter().filter(|(_, digest)| image.tree.contains(digest));
+        taken.map(|(platform, _)| platform).collect()
+    }
+
+    /// When a client last had this image, under its name or by its digest.
+    fn last_pull(&self, Image { name, tree }: &Image) -> Option<u64> {
+        let digest = &tree.root().digest;
+        let names = [name, &ImageName::by_digest(&name.name, digest)];
+        let pulls = names.into_iter().filter_map(|name| self.store.history().last_pull(name));
+        pulls.filter(|pull| pull.digest == *digest).map(|pull| pull.time).max()
+    }
+
+    pub fn list(&self) -> Result<Vec<Listed>> {
+        let describe = |Held { image, kept, source }: Held| {
+            let content: HashSet<&Digest> = image.tree.content().collect();
+            Listed {
+                name: image.name.to_string(),
+                digest: image.tree.root().digest.clone(),
+                size: content.iter().filter_map(|digest| self.held_size(&image.name.name, digest)).sum(),
+                platforms: self.platforms_taken(&image),
+                complete: self.is_complete(&image),
+                kept,
+                last_pull: self.last_pull(&image).map(timestamp),
+                source: Some(source).filter(|source| !source.is_empty()),
+            }
+        };
+        Ok(self.catalog()?.into_iter().filter(|held| held.image.subject().is_none()).map(describe).collect())
+    }
+
+    /// What has arrived since it was asked for is left out.
+    pub fn missing(&self) -> Vec<Miss> {
+        let mut misses = self.store.history().misses();
+        misses.retain(|(name, _)| self.held(name).is_none_or(|held| !self.is_complete(&held.image)));
+        misses.sort_by_cached_key(|(name, _)| name.to_string());
+        misses
+            .iter()
+            .map(|(name, time)| Miss { name: name.to_string(), last_asked: timestamp(*time) })
+            .collect()
+    }
+
+    /// The site's platforms are those that its clients have asked for, or until then those that it holds.
+    pub fn inventory(&self) -> Result<Inventory> {
+        let (mut asked, mut held) = (BTreeSet::new(), BTreeSet::new());
+        for Held { image, .. } in self.catalog()?.iter().filter(|held| held.image.subject().is_none()) {
+            held.extend(self.platforms_taken(image));
+            for (platform, digest) in self.platforms(image) {
+                let is_asked = match digest == image.tree.root().digest {
+                    true => self.last_pull(image).is_some(),
+                    false => {
+                        self.store.history().was_asked_for(&ImageName::by_digest(&image.name.name, &digest))
+                    }
+                };
+                asked.extend(is_asked.then_some(platform));
+            }
+        }
+        let mut digests = self.store.digests()?;
+        digests.extend(self.reader.hosted.remote_digests());
+        Ok(Inventory::new(if asked.is_empty() { held } else { asked }, &digests))
+    }
+}

@@ -1,0 +1,277 @@
+//! `import`: reads a whole archive, and then publishes the images that are whole.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::io::Read;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::archive::{self, Contents};
+use super::catalog::drop_contained;
+use super::names::{self, Entry};
+use super::report::some_of;
+use super::tree::{Child, Image, Tree};
+use super::{Job, Report, docker_save};
+use crate::oci::{Digest, ImageName, Manifest, ManifestError, Part, excerpt};
+use crate::store::{Arrivals, Keeping};
+
+/// Room for tens of thousands of ordinary images. An import runs inside the server.
+const MAX_MANIFEST_MEMORY: usize = 256 << 20;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Import {
+    /// The archive's file name.
+    pub source: String,
+    /// For images that the archive does not name in full.
+    pub name: Option<String>,
+}
+
+/// An image of the archive, and why it cannot be published.
+struct Candidate {
+    label: String,
+    image: Option<Image>,
+    error: Option<anyhow::Error>,
+    is_attachment: bool,
+    /// An attachment's subject, or the manifests of an image that may have attachments.
+    ties: Vec<ImageName>,
+    is_leftover: bool,
+}
+
+impl Job<'_> {
+    pub fn import(&self, import: &Import, input: impl Read) -> Result<Report> {
+        let arrivals = self.arrivals();
+        let contents = archive::read(input, &mut |content, claimed| arrivals.receive(content, claimed));
+        let importer = Importer {
+            job: self,
+            contents: &contents,
+            arrivals: &arrivals,
+            import,
+            manifests: Default::default(),
+            memory: Cell::new(0),
+        };
+        let entries = match (importer.entries(), &contents.error) {
+            (Err(_), Some(_)) => Vec::new(),
+            (entries, _) => entries?,
+        };
+        let mut candidates: Vec<_> = entries.into_iter().map(|entry| importer.examine(entry)).collect();
+        // A registry lists each manifest by its digest too.
+        if !contents.links.is_empty() {
+            drop_contained(&mut candidates, |it| it.image.as_ref());
+        }
+        for it in candidates.extract_if(.., |it| it.is_leftover && it.error.is_some()) {
+            self.warn(format_args!("{} has no tag and is not whole, so it is left out", it.label));
+        }
+        fail_together(&mut candidates);
+
+        let mut report = Report::default();
+        if let Some(error) = &contents.error {
+            // What was lost may have been a signature, or a platform.
+            candidates.retain(|it| it.error.is_some());
+            report.error = Some(format!("{error:#}; nothing was imported"));
+        } else if !contents.damaged.is_empty() && candidates.iter().all(|it| it.error.is_none()) {
+            report.error = Some(format!("the archive has damaged content: {}", some_of(&contents.damaged)));
+        }
+        // Attachments first, so that an image is never there without its signatures.
+        candidates.sort_by_key(|it| !it.is_attachment);
+        let mut unsigned = HashSet::new();
+        for Candidate { label, image, error, is_attachment, ties, .. } in candidates {
+            let published = error.map_or_else(|| image.context("it has no name"), Err).and_then(|image| {
+                let is_whole = is_attachment || !ties.iter().any(|tie| unsigned.contains(tie));
+                ensure!(is_whole, "a signature or referrer of it could not be stored");
+                importer.publish(&image)
+            });
+            unsigned.extend(ties.into_iter().filter(|_| is_attachment && published.is_err()));
+            report.add(label, published);
+        }
+        report.images.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(report)
+    }
+}
+
+/// An image and its attachments are published together or not at all.
+fn fail_together(candidates: &mut [Candidate]) {
+    for are_attachments in [true, false] {
+        let failed = candidates.iter().filter(|it| it.error.is_some() && it.is_attachment == are_attachments);
+        let failed: HashSet<ImageName> = failed.flat_map(|it| it.ties.clone()).collect();
+        let others = candidates.iter_mut().filter(|it| it.is_attachment != are_attachments);
+        for candidate in others.filter(|it| it.ties.iter().any(|tie| failed.contains(tie))) {
+            let what = if are_attachments { "a signature or referrer of it" } else { "its image" };
+            candidate.error.get_or_insert_with(|| anyhow!("{what} is not whole"));
+        }
+    }
+}
+
+struct Importer<'a> {
+    job: &'a Job<'a>,
+    contents: &'a Contents,
+    arrivals: &'a Arrivals,
+    import: &'a Import,
+    manifests: RefCell<HashMap<Digest, Arc<Manifest>>>,
+    /// Roughly what the manifests, and each name's account of them, take.
+    memory: Cell<usize>,
+}
+
+impl Importer<'_> {
+    fn entries(&self) -> Result<Vec<Entry>> {
+        let contents = self.contents;
+        let mut entries = names::in_layout(contents)?;
+        entries.extend(names::in_registry(contents));
+        let is_remade = entries.is_empty() || (contents.has_docker_mark && contents.docker_list.is_some());
+        if entries.is_empty() {
+            entries = docker_save::entries(contents, self.arrivals)?;
+        }
+        ensure!(!entries.is_empty(), "it has no images in an OCI layout, `docker save` or registry format");
+        if is_remade {
+            self.job.warn(
+                "`docker save` archives do not keep the original digests: these images can be pulled by tag, \
+                 but not by the digests that their registries gave them, and their signatures will not verify",
+            );
+        } else if contents.index.as_ref().is_some_and(|(path, _)| path == names::ZARF_INDEX) {
+            self.job.warn(
+                "Zarf keeps one platform's manifest, so a multi-platform image loses its original digest",
+            );
+        }
+        Ok(entries)
+    }
+
+    fn examine(&self, entry: Entry) -> Candidate {
+        let name = entry.digest.as_ref().ok().map(|digest| self.name(&entry.label, digest));
+        let label = match (&name, &entry.digest) {
+            (Some(Ok(name)), _) => name.to_string(),
+            (_, Ok(digest)) if entry.label.is_empty() => digest.to_string(),
+            _ => excerpt(&entry.label),
+        };
+        let known = name.as_ref().and_then(|name| name.as_ref().ok()).cloned();
+        let mut manifests: Vec<Digest> = entry.digest.iter().cloned().collect();
+        let image = entry.digest.and_then(|digest| {
+            let name = name.context("it has no name")??;
+            let root = self.manifest(&digest, entry.media_type.as_deref())?;
+            manifests.extend(root.children.iter().map(|child| child.digest.clone()));
+            let tree = Tree::walk(root, &mut |child| self.child(&name, child))?;
+            Ok(Image { name, tree })
+        });
+        let (error, image) = match image {
+            Ok(image) => (self.check(&image.tree).err(), Some(image)),
+            Err(error) => (Some(error), None),
+        };
+        let subject = image.as_ref().and_then(Image::subject).or(entry.subject);
+        let subject = subject.or_else(|| known.as_ref()?.attached_to());
+        let is_attachment = subject.is_some();
+        let digests = subject.map_or(manifests, |subject| vec![subject]);
+        let ties = known.map(|name| digests.iter().map(|it| ImageName::by_digest(&name.name, it)).collect());
+        Candidate {
+            label,
+            image,
+            error,
+            is_attachment,
+            ties: ties.unwrap_or_default(),
+            is_leftover: entry.is_leftover,
+        }
+    }
+
+    fn name(&self, label: &str, digest: &Digest) -> Result<ImageName> {
+        let (mut name, promised) = names::name_for(label, digest, self.import.name.as_deref())?;
+        // What Podman built, or came from a developer's registry. In a request such a name means this
+        // registry, and so no registry.
+        if name.name.registry.is_localhost_name() && self.contents.seal.is_none() {
+            name.name = ImageName::split(name.name.repository.as_str())?.0;
+        }
+        if let Some(promised) = promised.filter(|promised| promised != digest) {
+            self.job.warn(format_args!("{name} is not in the archive under its original digest {promised}"));
+        }
+        Ok(name)
+    }
+
+    fn manifest(&self, digest: &Digest, media_type: Option<&str>) -> Result<Arc<Manifest>> {
+        ensure!(!self.contents.damaged.contains(digest), "the archive's copy of {digest} is damaged");
+        ensure!(
+            self.memory.get() <= MAX_MANIFEST_MEMORY,
+            "the archive has too many manifests for one import"
+        );
+        let mut manifests = self.manifests.borrow_mut();
+        let manifest = match manifests.get(digest) {
+            Some(manifest) => manifest.clone(),
+            None => {
+                let bytes = self.arrivals.document(digest).with_context(|| format!("it lacks {digest}"))?;
+                self.memory.update(|memory| memory + bytes.len());
+                let manifest =
+                    Manifest::parse(bytes, digest.clone(), media_type).with_context(|| digest.clone())?;
+                manifests.entry(digest.clone()).or_insert(Arc::new(manifest)).clone()
+            }
+        };
+        self.memory
+            .update(|memory| memory + (manifest.layers.len() + manifest.children.len()) * size_of::<Child>());
+        Ok(manifest)
+    }
+
+    /// A bundle says which platforms it has. Other archives may have manifests without their layers.
+    fn child(&self, image: &ImageName, child: &Child) -> Result<Option<Arc<Manifest>>> {
+        let load = || self.manifest(&child.digest, Some(&child.media_type));
+        if let Some(seal) = &self.contents.seal {
+            let is_listed = seal.manifests.contains(&child.digest);
+            let is_inside = || self.contents.files.values().any(|digest| *digest == child.digest);
+            ensure!(
+                is_listed || !is_inside(),
+                "the bundle's list of manifests has been altered: it omits {}",
+                child.digest
+            );
+            return is_listed.then(load).transpose();
+        }
+        if !self.contents.damaged.contains(&child.digest) && self.arrivals.size_of(&child.digest).is_none() {
+            return Ok(None);
+        }
+        let manifest = load()?;
+        let is_damaged = manifest.blobs().any(|part| self.contents.damaged.contains(&part.digest));
+        let lacking = self.lacking(manifest.blobs());
+        if is_damaged || lacking.is_empty() {
+            return Ok(Some(manifest));
+        }
+        if manifest.layers.iter().any(|layer| !lacking.contains(&layer.digest)) {
+            let what = child.platform.as_ref().map_or(child.digest.to_string(), ToString::to_string);
+            self.job.warn(format_args!("{what} of {image} is left out, since it lacks {}", some_of(lacking)));
+        }
+        Ok(None)
+    }
+
+    fn lacking<'a>(&self, parts: impl Iterator<Item = &'a Part>) -> BTreeSet<&'a Digest> {
+        let needed = parts.filter(|part| !part.foreign).map(|part| &part.digest);
+        needed.filter(|digest| self.arrivals.size_of(digest).is_none()).collect()
+    }
+
+    fn check(&self, tree: &Tree) -> Result<()> {
+        let damaged: BTreeSet<_> = tree.content().filter(|it| self.contents.damaged.contains(it)).collect();
+        ensure!(damaged.is_empty(), "the archive's copy of {} is damaged", some_of(damaged));
+        let lacking = self.lacking(tree.parts());
+        if !lacking.is_empty() {
+            let may_be_delta = self.contents.seal.is_some() && self.contents.error.is_none();
+            let advice = "; import the bundle that this one builds on, or export with a new inventory";
+            bail!("it lacks {}{}", some_of(lacking), if may_be_delta { advice } else { "" });
+        }
+        let entries = tree.root().children.iter().map(|child| &child.digest);
+        ensure!(!tree.is_hollow(), "none of its platforms is whole: {}", some_of(entries));
+        Ok(())
+    }
+
+    fn publish(&self, Image { name, tree }: &Image) -> Result<Option<Digest>> {
+        let mut kept = tree.to_kept(Keeping::Imported, &self.import.source);
+        for part in tree.parts().filter(|part| part.foreign) {
+            match self.arrivals.size_of(&part.digest) {
+                Some(_) => drop(kept.blobs.insert(part.digest.clone())),
+                None => self.job.warn(format_args!("{name} needs the foreign layer {}", part.digest)),
+            }
+        }
+        for Part { digest, size: stated, .. } in tree.parts() {
+            if let Some(actual) = self.arrivals.size_of(digest).filter(|actual| actual != stated) {
+                let error = ManifestError::WrongSize { digest: digest.clone(), stated: *stated, actual };
+                self.job.warn(format_args!("clients may refuse {name}: {error}"));
+            }
+        }
+        if let Some(former) = self.job.store.kept().image(name).filter(|it| it.digest != kept.digest) {
+            self.job.warn(format_args!("{name} has moved from {}", former.digest));
+        }
+        self.job.reader.hosted.add_image(name, &kept, self.arrivals)?;
+        Ok(Some(tree.root().digest.clone()))
+    }
+}

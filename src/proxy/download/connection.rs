@@ -1,0 +1,45 @@
+//! One reply's worth of a blob, from the upstream or from a tier.
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+
+use crate::tiers::{Place, Supply};
+use crate::upstream::{BlobBody, Cause, Failure};
+
+pub struct Connection {
+    pub body: Body,
+    /// The offset of the first byte of `pending`.
+    pub offset: u64,
+    pub pending: Bytes,
+}
+
+pub enum Body {
+    Upstream(Box<BlobBody>),
+    Tier(Supply, Place),
+}
+
+impl Connection {
+    pub fn new(body: Body, offset: u64) -> Self {
+        Self { body, offset, pending: Bytes::new() }
+    }
+
+    pub fn is_from_tier(&self) -> bool {
+        matches!(self.body, Body::Tier(..))
+    }
+
+    pub async fn chunk(&mut self) -> Result<Option<Bytes>, Failure> {
+        match &mut self.body {
+            Body::Upstream(body) => body.chunk().await,
+            Body::Tier(supply, _) => {
+                supply.chunks.next().await.transpose().map_err(|error| self.broken(&error.to_string()))
+            }
+        }
+    }
+
+    pub fn broken(&self, result: &str) -> Failure {
+        match &self.body {
+            Body::Upstream(body) => body.failure(Cause::Broken, result),
+            Body::Tier(_, place) => Failure::new(Cause::Broken, &place.label, result),
+        }
+    }
+}

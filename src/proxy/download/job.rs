@@ -1,0 +1,266 @@
+//! The task behind a download: share bytes that are here already, or else download, verify and store.
+
+mod share;
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::{Instant, timeout};
+
+use super::progress::{Attempt, Backing, End, Overflow, Progress};
+use super::transfer::Transfer;
+use super::writer::DownloadWriter;
+use super::{Download, Downloads, Order, parallel};
+use crate::oci::Hasher;
+use crate::store::{Partial, Provenance};
+use crate::telemetry::metrics::METRICS;
+use crate::tiers::{Content, Search, Source};
+use crate::upstream::{Cause, Failure, Failures, UpstreamChain};
+use crate::util::task::{PumpError, blocking, pump};
+
+/// A blob this small is worth a moment's wait, to verify it before promising anything.
+const SMALL_BLOB_BYTES: u64 = 256 << 10;
+const SMALL_BLOB_WAIT: Duration = Duration::from_millis(250);
+/// How long the last bytes wait for the blob to be filed. A slow disk does not hold up a pull.
+const COMMIT_WAIT: Duration = Duration::from_millis(100);
+/// Tries at an endpoint whose wrong bytes may not have been its fault.
+const SECOND_CHANCES: usize = 2;
+
+pub struct Job {
+    downloads: Arc<Downloads>,
+    download: Arc<Download>,
+    end: Option<End>,
+    _slot: OwnedSemaphorePermit,
+}
+
+/// The bytes did not have the digest.
+struct WrongBytes {
+    download: Box<Transfer>,
+    failure: Failure,
+}
+
+impl Drop for Job {
+    /// Also after a panic, so that no reader waits for ever.
+    fn drop(&mut self) {
+        METRICS.downloads.dec();
+        let abandoned = || {
+            End::Failed(
+                Failure::new(Cause::Broken, &self.download.order.digest, "the download was abandoned").into(),
+            )
+        };
+        self.downloads.finish(&self.download, self.end.take().unwrap_or_else(abandoned));
+    }
+}
+
+impl Job {
+    pub fn new(downloads: Arc<Downloads>, download: Arc<Download>, slot: OwnedSemaphorePermit) -> Self {
+        METRICS.downloads.inc();
+        Self { downloads, download, end: None, _slot: slot }
+    }
+
+    /// `earlier` are downloads of the same digest for other repositories.
+    pub async fn run(mut self, earlier: Vec<Arc<Download>>) {
+        let end = match self.share(earlier).await {
+            Ok(Some(end)) => end,
+            Ok(None) => Box::pin(self.download()).await,
+            Err(failures) => End::Failed(failures),
+        };
+        self.end = Some(end);
+    }
+
+    fn order(&self) -> &Order {
+        &self.download.order
+    }
+
+    fn provenance(&self, source: Option<&Source>) -> Provenance {
+        Provenance {
+            name: self.order().name.clone(),
+            supplier: source.and_then(Source::supplier),
+            media_type: None,
+        }
+    }
+
+    fn publish(&self, attempt: Attempt, readable: u64) {
+        self.download.progress.send_replace(Progress {
+            attempt: Some(Arc::new(attempt)),
+            readable,
+            end: None,
+        });
+    }
+
+    fn note_filed<T>(&self, filed: std::io::Result<T>, source: Option<&Source>) {
+        match filed {
+            Err(error) => self.warn_not_cached(&error),
+            Ok(_) => self.downloads.tiers.note_content(
+                &self.order().name,
+                Content::Blob(&self.order().digest),
+                source,
+            ),
+        }
+    }
+
+    async fn download(&self) -> End {
+        let (name, digest) = (self.order().name.clone(), self.order().digest.clone());
+        let mut resumed =
+            self.downloads.store.run(move |store| store.resume(&name, &digest)).await.ok().flatten();
+        let mut chain = self.order().chain.clone();
+        let (mut wrong, mut second_chances) = (Vec::new(), SECOND_CHANCES);
+        let mut search = None;
+        loop {
+            let WrongBytes { mut download, failure } =
+                match self.attempt(&chain, resumed.take(), search.take(), wrong.is_empty()).await {
+                    Ok(End::Failed(failures)) => return End::Failed(Failures([wrong, failures.0].concat())),
+                    Ok(end) => return end,
+                    Err(wrong_bytes) => wrong_bytes,
+                };
+            self.download.progress.send_replace(Progress::default());
+            tracing::warn!(name = %self.order().name, error = %failure, "discarded a download");
+            wrong.push(failure);
+            search = download.search.take();
+            search.iter_mut().for_each(|search| search.blame());
+            if download.route().is_none() {
+                continue;
+            }
+            if download.blame_wrong_bytes() && second_chances > 0 {
+                second_chances -= 1;
+            } else {
+                chain.routes.retain(|route| Some(route) != download.route());
+            }
+            if chain.routes.is_empty() {
+                return End::Failed(Failures(wrong));
+            }
+        }
+    }
+
+    async fn attempt(
+        &self,
+        chain: &UpstreamChain,
+        resumed: Option<(Partial, u64, Hasher)>,
+        search_so_far: Option<Box<dyn Search>>,
+        may_split: bool,
+    ) -> Result<End, WrongBytes> {
+        let digest = &self.order().digest;
+        let (partial, length, hasher) = match resumed {
+            Some((partial, length, hasher)) => (Some(Arc::new(partial)), length, hasher),
+            None => (None, 0, Hasher::new(digest.algorithm())),
+        };
+        // A crash came between the last byte and the rename.
+        if let Some(partial) = partial.as_ref().filter(|_| hasher.digest() == *digest) {
+            let backing = Backing::Spool(partial.spool.clone());
+            self.publish(Attempt { backing, size: Some(length), source: None, headers_at: None }, length);
+            return Ok(self.commit(partial.clone(), None).await);
+        }
+        let mut download =
+            Transfer::new(self.downloads.clone(), self.download.order.clone(), chain.clone(), length);
+        if search_so_far.is_some() {
+            download.search = search_so_far;
+        }
+        if let Err(failures) = download.connect().await {
+            if let Some(partial) = partial {
+                blocking(move || partial.suspend(length)).await;
+            }
+            return Ok(End::Failed(failures));
+        }
+
+        let (name, key, size, earlier) =
+            (self.order().name.clone(), digest.clone(), download.size, partial.clone());
+        let room = self.downloads.store.run(move |store| match earlier {
+            Some(partial) => partial.reserve(size.unwrap_or(0)).map(|()| partial),
+            None => store.begin(&name, &key, size).map(Arc::new),
+        });
+        let room = room.await;
+        let partial = room.as_ref().ok().cloned().or(partial);
+        let backing =
+            partial.as_ref().map_or(Backing::Nothing, |partial| Backing::Spool(partial.spool.clone()));
+        self.publish(
+            Attempt {
+                backing,
+                size,
+                source: download.source.clone(),
+                headers_at: self.headers_at(&download),
+            },
+            length,
+        );
+        let mut writer = match room {
+            Ok(partial) => DownloadWriter { partial, download: self.download.clone(), hasher, length },
+            Err(error) => return Ok(self.overflow(partial, hasher, download, &error).await),
+        };
+
+        let mut result = Ok(());
+        if may_split {
+            (writer, result) = parallel::fetch(&mut download, writer).await;
+        }
+        if result.is_ok() {
+            (writer, result) = pump(download.until(u64::MAX), writer).await;
+        }
+        writer.publish();
+        let DownloadWriter { partial, hasher, length, .. } = writer;
+        match result {
+            Ok(()) if hasher.digest() == *digest => Ok(self.commit(partial, download.source.as_ref()).await),
+            Ok(()) => {
+                blocking(move || partial.discard()).await;
+                Err(WrongBytes {
+                    failure: download.wrong_bytes(&hasher.digest()),
+                    download: Box::new(download),
+                })
+            }
+            Err(PumpError::Source(failures)) => {
+                tracing::warn!(name = %self.order().name, %digest, offset = length, error = %failures, "a download failed");
+                blocking(move || partial.suspend(length)).await;
+                Ok(End::Failed(failures))
+            }
+            Err(PumpError::Sink(error)) => {
+                download.seek(length);
+                Ok(self.overflow(Some(partial), hasher, download, &error).await)
+            }
+        }
+    }
+
+    fn headers_at(&self, download: &Transfer) -> Option<Instant> {
+        let wait = match download.size {
+            // With no byte to hold back, the headers are the whole reply.
+            Some(0) => return None,
+            _ if download.looks_wrong => self.downloads.upstreams.timeout,
+            Some(size) if size > SMALL_BLOB_BYTES => Duration::ZERO,
+            _ => SMALL_BLOB_WAIT,
+        };
+        Some(Instant::now() + wait)
+    }
+
+    async fn commit(&self, partial: Arc<Partial>, source: Option<&Source>) -> End {
+        let (digest, provenance) = (self.order().digest.clone(), self.provenance(source));
+        let mut filing =
+            pin!(blocking(move || partial.commit(&digest, &provenance).inspect_err(|_| partial.discard())));
+        let filed = match timeout(COMMIT_WAIT, &mut filing).await {
+            Ok(filed) => filed,
+            Err(_) => {
+                self.download.progress.send_modify(|progress| progress.end = Some(End::Verified));
+                filing.await
+            }
+        };
+        self.note_filed(filed, source);
+        End::Verified
+    }
+
+    async fn overflow(
+        &self,
+        partial: Option<Arc<Partial>>,
+        hasher: Hasher,
+        download: Transfer,
+        cause: &std::io::Error,
+    ) -> End {
+        self.warn_not_cached(cause);
+        if let Some(partial) = partial {
+            blocking(move || partial.discard()).await;
+        }
+        End::Overflowed(Arc::new(Overflow { hasher, download: Mutex::new(Some(download)) }))
+    }
+
+    fn warn_not_cached(&self, error: &std::io::Error) {
+        METRICS.uncached_blobs.inc();
+        tracing::warn!(name = %self.order().name, digest = %self.order().digest, %error, "serving a blob without caching it");
+    }
+}

@@ -1,0 +1,141 @@
+//! Routing in a running process: the configuration, together with what has been pushed and found out.
+
+use std::sync::Arc;
+
+use http::HeaderValue;
+use parking_lot::Mutex;
+
+use super::{PullError, RequestContext};
+use crate::config::Watched;
+use crate::hosted::HostedStore;
+use crate::oci::{Host, ImageName, Invalid, RemoteName, Repository};
+use crate::routing::{Asked, Caller, ChosenBy, Facts, Permit, Remote, Resolver, Target, Unroutable};
+use crate::upstream::{UpstreamChain, Upstreams};
+
+pub struct Router {
+    resolver: Arc<Watched<Resolver>>,
+    upstreams: Arc<Upstreams>,
+    hosted: Arc<dyn HostedStore>,
+    /// The registries that running commands name.
+    named: Mutex<Vec<Host>>,
+    pub is_offline: bool,
+}
+
+/// While this lives, some registries count as listed.
+pub struct Naming<'a>(&'a Router, Vec<Host>);
+
+impl Drop for Naming<'_> {
+    fn drop(&mut self) {
+        let mut named = self.0.named.lock();
+        for host in &self.1 {
+            named.iter().position(|it| it == host).map(|place| named.swap_remove(place));
+        }
+    }
+}
+
+impl Facts for Router {
+    fn is_pushed(&self, repository: &Repository) -> bool {
+        self.hosted.has_repository(repository)
+    }
+
+    fn is_this_process(&self, endpoint: &crate::config::Endpoint) -> bool {
+        self.upstreams.loops.is_this_process(endpoint)
+    }
+
+    fn is_named(&self, registry: &Host) -> bool {
+        self.named.lock().contains(registry)
+    }
+}
+
+impl Router {
+    pub fn new(
+        resolver: Arc<Watched<Resolver>>,
+        upstreams: Arc<Upstreams>,
+        hosted: Arc<dyn HostedStore>,
+        is_offline: bool,
+    ) -> Self {
+        Self { resolver, upstreams, hosted, named: Mutex::default(), is_offline }
+    }
+
+    /// The policy check of every read.
+    pub fn permit(&self, caller: Caller, name: &RemoteName) -> Result<Permit, Unroutable> {
+        Ok(self.resolver.get().policy.check(caller, name)?)
+    }
+
+    /// Applies `--no-default-endpoint`. Offline, nothing is dialled anyway, and whatever is cached may be served.
+    pub fn admit(&self, permit: &Permit) -> Result<(), Unroutable> {
+        if self.is_offline { Ok(()) } else { self.resolver.get().admit(&permit.registry) }
+    }
+
+    pub fn rewritten(&self, name: &RemoteName) -> Result<Repository, Unroutable> {
+        self.resolver.get().rewritten(name)
+    }
+
+    pub fn resolve(&self, request: &mut RequestContext) -> Result<Target, Invalid> {
+        let target = self.resolver.get().resolve(&request.asked, self)?;
+        request.trace.target = Some(target.clone());
+        Ok(target)
+    }
+
+    /// The pushed repository that answers for what `repository` lacks.
+    pub fn fallback_for(&self, asked: &Asked, repository: &Repository) -> Option<Repository> {
+        self.resolver.get().unprefixed(asked, self).filter(|other| other != repository)
+    }
+
+    pub fn is_known_as(&self, host: &Host) -> bool {
+        self.resolver.get().is_known_as(host)
+    }
+
+    /// The upstream repository that the name would mean had nothing been pushed to it.
+    pub fn remote_behind(&self, asked: &Asked) -> Option<(Remote, Permit)> {
+        match self.resolver.get().resolve_ignoring_pushes(asked, self) {
+            Ok(Target::Remote(remote)) => {
+                let permit = self.permit(Caller::Client, &remote.name).ok()?;
+                self.admit(&permit).is_ok().then_some((remote, permit))
+            }
+            _ => None,
+        }
+    }
+
+    /// Finds out whether a listed registry's first endpoint leads back to this process.
+    pub async fn look_for_loop(&self, name: &RemoteName, via: &HeaderValue) {
+        if let Ok(chain) = self.chain(name, via)
+            && self.resolver.get().registries.mirrors.contains_key(&name.registry)
+            && !name.registry.is_docker_hub()
+            && let Some(first) = chain.routes.first()
+        {
+            self.upstreams.client(first, via).ping().await;
+        }
+    }
+
+    /// The endpoints to ask, in order.
+    pub fn chain(&self, name: &RemoteName, via: &HeaderValue) -> Result<UpstreamChain, PullError> {
+        if self.is_offline {
+            return Err(PullError::Offline(name.clone()));
+        }
+        Ok(UpstreamChain { routes: self.resolver.get().routes(name, self)?, via: via.clone() })
+    }
+
+    /// Where an offline miss looks next.
+    pub fn pushed_stand_ins(&self, name: &RemoteName) -> Vec<Repository> {
+        self.resolver.get().stand_ins(name).filter(|name| self.hosted.has_repository(name)).collect()
+    }
+
+    /// Whether the registry is only the first part of a name that could also be pushed to.
+    pub fn may_not_be_a_registry(&self, remote: &Remote) -> bool {
+        let registry = &remote.name.registry;
+        remote.chosen_by == ChosenBy::Path
+            && remote.local.is_some()
+            && !registry.is_docker_hub()
+            && !self.resolver.get().registries.lists(registry)
+    }
+
+    /// A registry that the operator names may be anywhere, like one that `registries.yaml` names.
+    pub fn name_registries<'a>(&self, images: impl IntoIterator<Item = &'a ImageName>) -> Naming<'_> {
+        let mut hosts: Vec<Host> = images.into_iter().map(|it| it.name.registry.clone()).collect();
+        hosts.sort();
+        hosts.dedup();
+        self.named.lock().extend(hosts.iter().cloned());
+        Naming(self, hosts)
+    }
+}

@@ -1,0 +1,159 @@
+//! Tag lists.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use quick_cache::Weighter;
+use quick_cache::sync::Cache;
+use tokio::time::{Instant, timeout};
+
+use super::single_flight::{FlightKey, SingleFlight};
+use super::{Outcome, Proxy, PullError, RequestContext};
+use crate::oci::{RemoteName, Tag};
+use crate::routing::{Permit, Route};
+use crate::tiers::{Source, When};
+use crate::upstream::{CHECK_DEADLINE, EndpointClient, Failures, Need, Subject, UpstreamChain};
+
+/// The upstream's pages are gathered once for a client that pages through them within this time.
+const PAGING_TIME: Duration = Duration::from_secs(60);
+const TAG_LIST_MEMORY_BYTES: u64 = 16 << 20;
+
+type TagList = Arc<[Tag]>;
+
+/// A list whose first page has been served.
+#[derive(Clone)]
+struct Paged {
+    made: Instant,
+    tags: TagList,
+    /// For the later pages.
+    outcome: Outcome,
+}
+
+#[derive(Clone)]
+struct BySize;
+
+impl Weighter<FlightKey<()>, Paged> for BySize {
+    fn weight(&self, _: &FlightKey<()>, Paged { tags, .. }: &Paged) -> u64 {
+        tags.iter().map(|tag| tag.as_str().len() as u64 + 48).sum::<u64>() + 1024
+    }
+}
+
+pub struct TagLists {
+    fetches: SingleFlight<(), (TagList, Route)>,
+    being_paged: Cache<FlightKey<()>, Paged, BySize>,
+}
+
+impl Default for TagLists {
+    fn default() -> Self {
+        // Estimating few entries gives one shard, which a long list can fit.
+        Self {
+            fetches: SingleFlight::default(),
+            being_paged: Cache::with_weighter(32, TAG_LIST_MEMORY_BYTES, BySize),
+        }
+    }
+}
+
+/// Sorted, and each once.
+pub fn merged(some: &[Tag], others: &[Tag]) -> Vec<Tag> {
+    let mut tags = [some, others].concat();
+    tags.sort();
+    tags.dedup();
+    tags
+}
+
+impl Proxy {
+    /// The upstream's tags, or in an outage the cached ones together with `hosted`.
+    pub async fn tags(
+        self: &Arc<Self>,
+        request: &mut RequestContext,
+        permit: &Permit,
+        is_next_page: bool,
+        hosted: &[Tag],
+    ) -> Result<TagList, PullError> {
+        let name = permit.name().clone();
+        let offline = || UpstreamChain { routes: Vec::new(), via: request.via.clone() };
+        let list_key =
+            FlightKey::new(&name, &self.router.chain(&name, &request.via).unwrap_or_else(|_| offline()), ());
+        if is_next_page
+            && let Some(list) = self.tag_lists.being_paged.get(&list_key)
+            && list.made.elapsed() < PAGING_TIME
+        {
+            request.trace.outcome = Some(list.outcome);
+            return Ok(list.tags);
+        }
+        let (rewritten, key, proxy) = (self.router.rewritten(&name)?, name.clone(), self.clone());
+        let cached =
+            self.store.run(move |store| store.held_tags(&key, |record| proxy.is_current(record, &rewritten)));
+        let mut cached = merged(&cached.await.unwrap_or_default(), hosted);
+
+        let (outcome, error) = match self.upstream_tags(request, &name, !cached.is_empty()).await {
+            Ok(tags) => return Ok(tags),
+            Err(PullError::Upstream(failures)) if self.rules_out_copies(&failures) => {
+                return Err(failures.into());
+            }
+            Err(error @ PullError::Offline(_)) => (Outcome::Hit, error),
+            Err(error) => (Outcome::Stale, error),
+        };
+        if let Some(cache) = self.shared_cache() {
+            cached = merged(&cached, &cache.stored_tags(&name, When::InOutage).await?);
+        }
+        if cached.is_empty() {
+            return Err(error);
+        }
+        (request.trace.outcome, request.trace.stale_reason) =
+            (Some(outcome), (outcome == Outcome::Stale).then(|| error.to_string()));
+        let tags = TagList::from(cached);
+        self.tag_lists
+            .being_paged
+            .insert(list_key, Paged { made: Instant::now(), tags: tags.clone(), outcome });
+        Ok(tags)
+    }
+
+    async fn upstream_tags(
+        self: &Arc<Self>,
+        request: &mut RequestContext,
+        name: &RemoteName,
+        has_fallback: bool,
+    ) -> Result<TagList, PullError> {
+        let chain = self.router.chain(name, &request.via)?;
+        let fetch = self.clone().fetch_tags(chain.clone(), name.clone());
+        let mut flight = self.tag_lists.fetches.join(
+            FlightKey::new(name, &chain, ()),
+            self.upstreams.client_time_limit(),
+            fetch,
+        )?;
+        // A long list takes many round trips, so only silence is a reason to give the few tags cached.
+        if has_fallback
+            && timeout(CHECK_DEADLINE, flight.answer()).await.is_err()
+            && !self.upstreams.has_answered_within(&chain, flight.began.elapsed())
+        {
+            return Err(chain.unanswered(CHECK_DEADLINE).into());
+        }
+        let (tags, route) = self.within_time_limit(request, &chain, flight.answer()).await?;
+        request.trace.outcome = Some(Outcome::of_fetch(flight.joined));
+        request.trace.source = Some(Source::Upstream(route));
+        Ok(tags)
+    }
+
+    async fn fetch_tags(
+        self: Arc<Self>,
+        chain: UpstreamChain,
+        name: RemoteName,
+    ) -> Result<(TagList, Route), Failures> {
+        let list = |client: EndpointClient| async move { client.tags().await };
+        let found = self.upstreams.list(&chain, Need::Miss, &Subject::tags(), list).await?;
+        // The cached tags may be from the endpoint that is down.
+        if found.entries.is_empty() && found.failures.is_outage() {
+            let key = name.clone();
+            if self.store.run(move |store| store.has_held_tags(&key)).await {
+                return Err(found.failures);
+            }
+        }
+        let tags = TagList::from(merged(&found.entries, &self.store.kept().tags(&name)));
+        self.tag_lists.being_paged.insert(
+            FlightKey::new(&name, &chain, ()),
+            Paged { made: Instant::now(), tags: tags.clone(), outcome: Outcome::Hit },
+        );
+        Ok((tags, found.route))
+    }
+}

@@ -1,0 +1,259 @@
+//! Tags and lists of referrers: names whose manifest the upstream may change.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use futures_util::future::Either;
+use tokio::time::timeout_at;
+
+use super::manifest_cache::TagEntry;
+use super::manifests::{Fetched, Wanted};
+use super::single_flight::FlightKey;
+use super::{Outcome, Proxy, PullError, RequestContext};
+use crate::oci::{Manifest, Reference, RemoteName, Repository, Tag};
+use crate::routing::{Permit, Route};
+use crate::store::{MutableRef, TagRecord};
+use crate::tiers::{Place, Source, Tagged, When, upstream_or};
+use crate::upstream::{
+    CHECK_DEADLINE, Cause, EndpointClient, Failure, Failures, Need, Subject, UpstreamChain,
+};
+use crate::util::clock::seconds_now;
+
+/// A manifest from the upstream, and whether it had to be fetched.
+type Answer = (Arc<Manifest>, bool);
+
+/// One asking of where a tag or list of referrers stands.
+struct Check {
+    chain: UpstreamChain,
+    name: RemoteName,
+    mutable_ref: MutableRef,
+    rewritten: Repository,
+    cached: Option<Arc<TagEntry>>,
+}
+
+impl Proxy {
+    /// The manifest that a tag, or a list of referrers, stands for now.
+    pub async fn by_mutable_ref(
+        self: &Arc<Self>,
+        request: &mut RequestContext,
+        permit: &Permit,
+        mutable_ref: MutableRef,
+        is_probe: bool,
+    ) -> Result<Arc<Manifest>, PullError> {
+        let name = permit.name();
+        let rewritten = self.router.rewritten(name)?;
+        let cached = self
+            .cache
+            .tag(name, &mutable_ref)
+            .await
+            .filter(|(tag, _)| self.is_current(&tag.record, &rewritten));
+        if let Some((tag, manifest)) = &cached
+            && (self.router.is_offline || tag.confirmed_ago().is_some_and(|ago| ago < self.options.tag_ttl))
+        {
+            request.trace.outcome = Some(Outcome::Hit);
+            return Ok(manifest.clone());
+        }
+        if self.router.is_offline
+            && let Some(manifest) = Box::pin(self.shared_tag(request, name, &mutable_ref)).await?
+        {
+            return Ok(manifest);
+        }
+        let chain = self.router.chain(name, &request.via)?;
+        let wanted = FlightKey::new(name, &chain, Wanted::MutableRef(mutable_ref.clone()));
+        let detour = self.downloads.tiers.check_delay(name, &mutable_ref);
+        let max_age = CHECK_DEADLINE + detour;
+        let deadline = self.upstreams.check_deadline(&chain, &subject_of(&mutable_ref)) + detour;
+        let tag = cached.as_ref().map(|(tag, _)| tag.clone());
+        let check = Check { chain: chain.clone(), name: name.clone(), mutable_ref, rewritten, cached: tag };
+        let check = self.clone().check(check);
+        let Some((_, cached)) = cached else {
+            let flight = self.manifest_fetches.join(wanted, self.upstreams.client_time_limit(), check)?;
+            return self.await_miss(request, &chain, flight, is_probe).await;
+        };
+
+        let stale_reason = match self.manifest_fetches.join(wanted, max_age, check) {
+            Err(busy) => busy,
+            Ok(mut flight) => match timeout_at(flight.began + deadline, flight.answer()).await {
+                Ok(Ok(fetched)) => {
+                    request.trace.outcome = Some(if fetched.is_new {
+                        Outcome::of_fetch(flight.joined)
+                    } else {
+                        Outcome::Revalidated
+                    });
+                    request.trace.source = Some(fetched.source);
+                    return Ok(fetched.manifest);
+                }
+                Ok(Err(failures)) if self.rules_out_copies(&failures) => {
+                    return Err(failures.into());
+                }
+                Ok(Err(failures)) => failures.into(),
+                Err(_) => chain.unanswered(deadline).into(),
+            },
+        };
+        (request.trace.outcome, request.trace.stale_reason) =
+            (Some(Outcome::Stale), Some(stale_reason.to_string()));
+        Ok(cached)
+    }
+
+    /// The cached copy, without a check, unless it was fetched under another rewrite than `rewritten`.
+    pub async fn cached_tag(
+        &self,
+        permit: &Permit,
+        mutable_ref: &MutableRef,
+        rewritten: Option<&Repository>,
+    ) -> Option<Tagged> {
+        let (tag, manifest) = self.cache.tag(permit, mutable_ref).await?;
+        let is_current = rewritten.is_none_or(|rewritten| self.is_current(&tag.record, rewritten));
+        is_current.then(|| Tagged {
+            manifest,
+            record: tag.record.clone(),
+            confirmed_ago: tag.confirmed_ago(),
+        })
+    }
+
+    /// Whether a cached tag still means what the name does. Offline, there is nothing else it could mean.
+    pub(super) fn is_current(&self, record: &TagRecord, rewritten: &Repository) -> bool {
+        self.router.is_offline || record.rewritten == *rewritten
+    }
+
+    /// Whether no copy may stand in after these answers. After a loop the name is resolved again instead.
+    pub(super) fn rules_out_copies(&self, failures: &Failures) -> bool {
+        self.is_final(failures) || failures.any(Cause::Loop)
+    }
+
+    /// Whether these answers withdraw the tag.
+    fn is_final(&self, failures: &Failures) -> bool {
+        self.options.strict_tags && !failures.is_outage()
+    }
+
+    /// Asks where a tag or list of referrers stands, and caches the answer.
+    async fn check(self: Arc<Self>, check: Check) -> Result<Fetched, Failures> {
+        let Check { chain, name, mutable_ref, cached, .. } = &check;
+        let asked = Instant::now();
+        let (fetched, record, confirmed) = match self.ask_anyone(&check).await {
+            Ok(Either::Left(((manifest, is_new), route))) => {
+                let record = match cached.as_ref().filter(|cached| cached.record.digest == manifest.digest) {
+                    Some(unchanged) => unchanged.record.clone(),
+                    None => record_of(&manifest, &route, &check.rewritten),
+                };
+                self.downloads.tiers.note_tag(name, mutable_ref, Some((&record, &manifest)));
+                (
+                    Fetched { manifest, source: Source::Upstream(route), is_new, is_stale: false },
+                    record,
+                    Some(asked),
+                )
+            }
+            Ok(Either::Right((Tagged { manifest, record, confirmed_ago }, place))) => {
+                let is_new = self.cache.manifest(name, &manifest.digest).await.is_none();
+                let is_stale = confirmed_ago.is_none();
+                let confirmed = confirmed_ago.and_then(|ago| asked.checked_sub(ago));
+                (Fetched { manifest, source: Source::Tier(place), is_new, is_stale }, record, confirmed)
+            }
+            Err(failures) => {
+                if self.is_final(&failures) {
+                    self.downloads.tiers.note_tag(name, mutable_ref, None);
+                    if cached.is_some() {
+                        self.cache.drop_tag(name, mutable_ref).await;
+                    }
+                }
+                return Err(failures);
+            }
+        };
+        let manifest_saved = async {
+            if fetched.is_new {
+                self.take_in(chain, name, &fetched).await;
+            }
+        };
+        let tag_saved = async {
+            match cached.as_ref().filter(|cached| cached.record.digest == record.digest) {
+                Some(unchanged) => confirmed.into_iter().for_each(|asked| unchanged.confirm(asked)),
+                None => self.cache.hold_tag(name, mutable_ref, record, confirmed).await,
+            }
+        };
+        // In any order: a tag whose manifest is missing is not cached.
+        tokio::join!(biased; manifest_saved, tag_saved);
+        Ok(fetched)
+    }
+
+    /// The upstream's answer, or one from a tier: its own check, or else its copy in an outage.
+    async fn ask_anyone(&self, check: &Check) -> Result<Either<(Answer, Route), (Tagged, Place)>, Failures> {
+        let Check { name, mutable_ref, rewritten, cached, .. } = check;
+        let ask_tiers = |when| self.downloads.tiers.tag(name, mutable_ref, rewritten, when);
+        let is_fresh = |tagged: &Tagged| tagged.confirmed_ago.is_some_and(|ago| ago <= self.options.tag_ttl);
+        match ask_tiers(When::BeforeUpstream).await {
+            Some(found) if is_fresh(&found.0) => Ok(Either::Right(found)),
+            _ if cached.is_some() => self.ask_upstream(check).await.map(Either::Left),
+            unconfirmed => {
+                // A refused login is a verdict, which `--strict-tags` lets no copy overrule.
+                let upstream = async {
+                    match self.ask_upstream(check).await {
+                        Err(failures) if self.rules_out_copies(&failures) => Ok(Err(failures)),
+                        answer => answer.map(Ok),
+                    }
+                };
+                match upstream_or(upstream, ask_tiers(When::InOutage)).await {
+                    Ok(Either::Left(answer)) => answer.map(Either::Left),
+                    Ok(Either::Right(found)) => Ok(Either::Right(found)),
+                    Err(failures) => unconfirmed
+                        .map(|(copy, place)| Either::Right((Tagged { confirmed_ago: None, ..copy }, place)))
+                        .ok_or(failures),
+                }
+            }
+        }
+    }
+
+    async fn ask_upstream(&self, check: &Check) -> Result<(Answer, Route), Failures> {
+        let Check { chain, name, mutable_ref, cached, .. } = check;
+        let tag = match mutable_ref {
+            MutableRef::Tag(tag) => tag,
+            MutableRef::Referrers(subject) => {
+                let cached = cached.as_ref().map(|cached| &cached.record.digest);
+                let (list, route) = self.fetch_referrers(chain, name, subject, cached).await?;
+                let unchanged = self.cache.manifest(name, &list.digest).await;
+                return Ok((unchanged.map_or((Arc::new(list), true), |list| (list, false)), route));
+            }
+        };
+        // In a repository that we know nothing of, a HEAD could only be followed by a GET.
+        let key = name.clone();
+        let may_be_cached = cached.is_some() || self.store.run(move |store| store.has_held_tags(&key)).await;
+        let ask = |client: EndpointClient| self.ask_for_tag(client, name, tag, may_be_cached);
+        let need = if cached.is_some() { Need::Check } else { Need::Miss };
+        self.upstreams.first_success(chain, need, &subject_of(mutable_ref), ask).await
+    }
+
+    async fn ask_for_tag(
+        &self,
+        client: EndpointClient,
+        name: &RemoteName,
+        tag: &Tag,
+        may_be_cached: bool,
+    ) -> Result<Answer, Failure> {
+        if may_be_cached && let Some(digest) = client.tag_digest(tag).await? {
+            if let Some(manifest) = self.cache.manifest(name, &digest).await {
+                return Ok((manifest, false));
+            }
+            match client.manifest(&Reference::Digest(digest)).await {
+                // Some registries know a manifest only by its tag.
+                Err(Failure { cause: Cause::NotFound, .. }) => {}
+                result => return result.map(|manifest| (Arc::new(manifest), true)),
+            }
+        }
+        client.manifest(&Reference::Tag(tag.clone())).await.map(|manifest| (Arc::new(manifest), true))
+    }
+}
+
+fn subject_of(mutable_ref: &MutableRef) -> Subject {
+    match mutable_ref {
+        MutableRef::Tag(tag) => Subject::manifest(tag),
+        MutableRef::Referrers(subject) => Subject::referrers(subject),
+    }
+}
+
+fn record_of(manifest: &Manifest, route: &Route, rewritten: &Repository) -> TagRecord {
+    TagRecord {
+        digest: manifest.digest.clone(),
+        rewritten: rewritten.clone(),
+        source: format!("{}/{}", route.endpoint, route.repository),
+        since: seconds_now(),
+    }
+}

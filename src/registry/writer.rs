@@ -1,0 +1,145 @@
+//! What to do for a write. A push is acknowledged only when everything it names is on stable storage.
+
+mod adopt;
+mod sizes;
+mod uploads;
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::hosted::{HostedStore, WriteError};
+use crate::oci::{Algorithm, Digest, Host, Invalid, Manifest, ManifestError, Reference, Repository};
+use crate::proxy::RequestContext;
+use crate::registry::Reader;
+use crate::routing::{Remote, Target};
+use crate::store::{Store, UploadError};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Writes {
+    Allowed,
+    NoDeletes,
+    ReadOnly,
+    /// `--offline` without `--allow-push`.
+    Offline,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum PushError {
+    #[error("{0}")]
+    NotAllowed(&'static str),
+    #[error(
+        "{0} is another registry, which pullgate only mirrors; push to it directly, or start pullgate with --alias {0}"
+    )]
+    OtherRegistry(Host),
+    #[error(transparent)]
+    Name(#[from] Invalid),
+    #[error(transparent)]
+    Manifest(#[from] ManifestError),
+    #[error("{0} is not in a repository that was pushed here")]
+    UnknownManifest(Reference),
+    #[error("{0} is not in a repository that was pushed here")]
+    UnknownBlob(Digest),
+    #[error(transparent)]
+    Write(#[from] WriteError),
+}
+
+pub struct Writer {
+    store: Arc<Store>,
+    hosted: Arc<dyn HostedStore>,
+    reader: Arc<Reader>,
+    writes: Writes,
+}
+
+impl Writer {
+    pub fn new(store: Arc<Store>, reader: Arc<Reader>, writes: Writes) -> Self {
+        Self { store, hosted: reader.hosted.clone(), reader, writes }
+    }
+
+    /// The repository that a write goes to, if it is allowed.
+    pub async fn repository(&self, request: &mut RequestContext) -> Result<Repository, PushError> {
+        match self.writes {
+            Writes::ReadOnly => {
+                return Err(PushError::NotAllowed(
+                    "this pullgate is read-only (--read-only); push to the registry behind it",
+                ));
+            }
+            Writes::Offline => {
+                return Err(PushError::NotAllowed(
+                    "this pullgate is offline, and takes pushes only with a login (--htpasswd) or --allow-push",
+                ));
+            }
+            Writes::Allowed | Writes::NoDeletes => {}
+        }
+        // The other registry may be one of our names that has not been found out yet.
+        if let Target::Remote(Remote { name, local: None, .. }) = self.reader.router.resolve(request)? {
+            self.reader.router.look_for_loop(&name, &request.via).await;
+        }
+        let repository = match self.reader.router.resolve(request)? {
+            Target::Local(local) => request.asked.own_repository(&local).cloned().unwrap_or(local),
+            Target::Remote(Remote { local: Some(repository), .. }) => repository,
+            Target::Remote(remote) => return Err(PushError::OtherRegistry(remote.name.registry)),
+        };
+        request.trace.target = Some(Target::Local(repository.clone()));
+        Ok(repository)
+    }
+
+    pub async fn put_manifest(
+        &self,
+        request: &mut RequestContext,
+        repository: &Repository,
+        reference: &Reference,
+        bytes: Bytes,
+        content_type: Option<&str>,
+    ) -> Result<Arc<Manifest>, PushError> {
+        let (algorithm, tag) = match reference {
+            Reference::Digest(claimed) => (claimed.algorithm(), None),
+            Reference::Tag(tag) => (Algorithm::Sha256, Some(tag.clone())),
+        };
+        let found = Digest::of(algorithm, &bytes);
+        if let Reference::Digest(claimed) = reference
+            && *claimed != found
+        {
+            return Err(WriteError::from(UploadError::WrongDigest { found, claimed: claimed.clone() }).into());
+        }
+        let manifest = Arc::new(Manifest::parse(bytes, found, content_type)?);
+        let upstream = self.reader.router.remote_behind(&request.asked);
+        let is_first = !self.hosted.has_repository(repository);
+
+        let children = self.adopt_parts(request, upstream.as_ref(), repository, &manifest).await?;
+        // The first manifest hides the upstream's repository, so whatever can refuse the push comes before it.
+        self.check_sizes(repository, &manifest, &children).await?;
+        self.hosted.put_manifest(repository, &children, &manifest, tag.as_ref()).await?;
+
+        if let Some((Remote { name, .. }, _)) = upstream.filter(|_| is_first) {
+            let hidden = name.clone();
+            if self.store.run(move |store| store.has_held_tags(&hidden)).await {
+                let message = "a pushed repository now hides the upstream's tags from clients that send no ns; \
+                               push under another name, and reserve it with --local";
+                tracing::warn!(%repository, upstream = %name, "{message}");
+            }
+        }
+        Ok(manifest)
+    }
+
+    pub async fn delete_manifest(
+        &self,
+        request: &mut RequestContext,
+        reference: &Reference,
+    ) -> Result<(), PushError> {
+        let existed = self.hosted.delete_manifest(&self.deleting_from(request).await?, reference).await?;
+        existed.then_some(()).ok_or_else(|| PushError::UnknownManifest(reference.clone()))
+    }
+
+    pub async fn delete_blob(&self, request: &mut RequestContext, digest: &Digest) -> Result<(), PushError> {
+        let existed = self.hosted.delete_blob(&self.deleting_from(request).await?, digest).await?;
+        existed.then_some(()).ok_or_else(|| PushError::UnknownBlob(digest.clone()))
+    }
+
+    async fn deleting_from(&self, request: &mut RequestContext) -> Result<Repository, PushError> {
+        if self.writes == Writes::NoDeletes {
+            return Err(PushError::NotAllowed("deletes are switched off (REGISTRY_STORAGE_DELETE_ENABLED)"));
+        }
+        self.repository(request).await
+    }
+}

@@ -1,0 +1,244 @@
+//! Which peer a download turns to next.
+
+use std::io;
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, timeout};
+
+use super::feed::{Feed, Opened};
+use super::link::PeerError;
+use super::members::Subject;
+use super::wire::{BlobQuestion, Lack, Question, Refusal};
+use super::{BlobKey, HEARTBEAT, Peers, WAVE, place_of};
+use crate::tiers::{Place, Search, Supply, When};
+
+/// Owners that are well but do not deliver. After these, the trouble is the upstream's.
+const MAX_FRUITLESS_OWNERS: usize = 3;
+/// After these, whoever is asked must send the bytes itself.
+const MAX_FAILED_RELAYS: usize = 3;
+
+/// A peer whose bytes break off this often is given up on, even if no other has them.
+const MAX_SUPPLIES: usize = 3;
+
+type Found = (Supply, Place);
+
+pub struct BlobSearch {
+    quest: Arc<Quest>,
+    /// Requests that have not begun to deliver. A slow one is not given up for the next: they race.
+    pending: JoinSet<Result<Offer, PeerError>>,
+    /// Whom the bytes so far have come from.
+    senders: Vec<SocketAddr>,
+    /// Set while all of them have come in one answer.
+    sole_sender: Option<SocketAddr>,
+    owners_left: usize,
+    has_asked_next_in_rank: bool,
+}
+
+/// What a search shares with its requests.
+struct Quest {
+    peers: Arc<Peers>,
+    key: BlobKey,
+    size: Option<u64>,
+    subject: Subject,
+    /// These are not asked again.
+    spent: Mutex<Vec<SocketAddr>>,
+    /// Nodes that this one was handed on to, in vain.
+    failed_relays: Mutex<Vec<SocketAddr>>,
+    /// These had a part in wrong bytes.
+    blamed: Mutex<Vec<SocketAddr>>,
+}
+
+struct Offer {
+    asked: SocketAddr,
+    feed: Box<Feed>,
+    size: Option<u64>,
+    supplier: Option<String>,
+}
+
+#[async_trait::async_trait]
+impl Search for BlobSearch {
+    async fn open(&mut self, offset: u64, when: When) -> Option<Found> {
+        self.sole_sender = None;
+        let offer = match when {
+            When::BeforeUpstream => self.before_upstream(offset).await?,
+            When::InOutage | When::Only => self.in_outage(offset).await?,
+        };
+        self.pending = JoinSet::new();
+        self.senders.push(offer.feed.peer());
+        self.sole_sender = (offset == 0).then(|| offer.feed.peer());
+        Some(self.quest.clone().supply(offer))
+    }
+
+    fn blame(&mut self) {
+        if let Some(sender) = self.sole_sender.take() {
+            let error = PeerError::Nonsense(format!("it sent wrong bytes for {}", self.quest.key.1));
+            self.quest.peers.note::<()>(sender, &Err(error));
+        }
+        self.quest.blamed.lock().extend(&self.senders);
+        self.quest.spent.lock().append(&mut self.senders);
+    }
+}
+
+impl BlobSearch {
+    pub fn new(peers: Arc<Peers>, key: BlobKey, size: Option<u64>) -> Self {
+        let subject = Subject::content(&key.1);
+        let (spent, failed_relays, blamed) = Default::default();
+        Self {
+            quest: Arc::new(Quest { peers, key, size, subject, spent, failed_relays, blamed }),
+            pending: JoinSet::new(),
+            senders: Vec::new(),
+            sole_sender: None,
+            owners_left: MAX_FRUITLESS_OWNERS,
+            has_asked_next_in_rank: false,
+        }
+    }
+
+    /// Goes down the ranks. `None` when it is this node's turn to dial the upstream.
+    async fn before_upstream(&mut self, offset: u64) -> Option<Offer> {
+        // They were for an earlier offset.
+        self.pending = JoinSet::new();
+        let quest = self.quest.clone();
+        let peers = &quest.peers;
+        let give_up = Instant::now() + 2 * peers.upstream_timeout;
+        while self.owners_left > 0 {
+            let Some(owner) = peers.members.above(&quest.subject).into_iter().find(|&it| quest.claim(it))
+            else {
+                return self.ask_next_in_rank(offset).await;
+            };
+            self.pending.spawn(quest.clone().ask(owner, offset, true));
+            // An owner that cannot reach the upstream says so. One that waits for slow headers gets all its time.
+            let time_left = give_up.saturating_duration_since(Instant::now());
+            let limit = if self.owners_left == MAX_FRUITLESS_OWNERS {
+                time_left
+            } else {
+                peers.time_limit().min(time_left)
+            };
+            match timeout(limit, self.pending.join_next()).await {
+                Err(_) if limit == time_left => self.owners_left = 0,
+                Ok(Some(Ok(Ok(offer)))) => return Some(offer),
+                Ok(Some(Ok(Err(PeerError::Silent)))) => peers.call_roll(&quest.subject).await,
+                Ok(Some(Ok(Err(PeerError::Broken(_) | PeerError::Circular)))) => {}
+                Ok(Some(Ok(Err(PeerError::Refused(Refusal { lack: Some(lack), .. }))))) => match lack {
+                    Lack::Upstream => self.owners_left = 0,
+                    Lack::Here => {}
+                },
+                _ => self.owners_left -= 1,
+            }
+        }
+        None
+    }
+
+    /// Ranks shift as nodes come and go, so an owner may lack what the cluster has.
+    async fn ask_next_in_rank(&mut self, offset: u64) -> Option<Offer> {
+        if std::mem::replace(&mut self.has_asked_next_in_rank, true) {
+            return None;
+        }
+        let quest = &self.quest;
+        let mut holders: JoinSet<_> = (quest.peers.members.up(&quest.subject).into_iter().take(WAVE))
+            .map(|peer| quest.clone().if_it_holds(peer))
+            .collect();
+        let mut offer = None;
+        while offer.is_none()
+            && let Ok(Some(answer)) = timeout(2 * HEARTBEAT, holders.join_next()).await
+        {
+            if let Ok(Some(holder)) = answer {
+                offer = quest.clone().ask(holder, offset, false).await.ok();
+            }
+        }
+        // Left to finish, they mark a silent peer, so that it is not waited for again.
+        holders.detach_all();
+        offer
+    }
+
+    async fn in_outage(&mut self, offset: u64) -> Option<Offer> {
+        let (quest, senders) = (&self.quest, &self.senders);
+        let may_deliver = |peer| senders.iter().filter(|&&sender| sender == peer).count() < MAX_SUPPLIES;
+        let ask = async |peer| if may_deliver(peer) { quest.clone().if_it_holds(peer).await } else { None };
+        let mut holders = pin!(quest.peers.canvass(&quest.subject, ask));
+        loop {
+            let offer = tokio::select! {
+                Some(Ok(offer)) = self.pending.join_next() => offer,
+                Some(holder) = holders.next() => quest.clone().ask(holder, offset, false).await,
+                else => return None,
+            };
+            if let Ok(offer) = offer {
+                return Some(offer);
+            }
+        }
+    }
+}
+
+impl Quest {
+    /// Whether the peer may be asked. Afterwards it may not.
+    fn claim(&self, peer: SocketAddr) -> bool {
+        let mut spent = self.spent.lock();
+        let is_new = !spent.contains(&peer);
+        spent.extend(is_new.then_some(peer));
+        is_new
+    }
+
+    /// A peer that could not deliver before may well have the blob by now.
+    async fn if_it_holds(self: Arc<Self>, peer: SocketAddr) -> Option<SocketAddr> {
+        let is_blamed = self.blamed.lock().contains(&peer);
+        let question = Question::HoldsBlob(self.key.0.clone(), self.key.1.clone());
+        (!is_blamed && self.peers.confirms(peer, &question).await).then_some(peer)
+    }
+
+    /// Asks a peer, and then whichever node it hands this one on to.
+    async fn ask(
+        self: Arc<Self>,
+        asked: SocketAddr,
+        offset: u64,
+        may_fetch: bool,
+    ) -> Result<Offer, PeerError> {
+        let question = |may_fetch, follows_any_but| {
+            let (name, digest) = self.key.clone();
+            BlobQuestion { name, digest, size: self.size, offset, may_fetch, follows_any_but }
+        };
+        let offer = |feed, size, supplier| Ok(Offer { asked, feed, size, supplier });
+        loop {
+            let failed = Some(self.failed_relays.lock().clone()).filter(|it| it.len() < MAX_FAILED_RELAYS);
+            let may_follow = failed.is_some();
+            let relay = match Feed::open(&self.peers, asked, question(may_fetch, failed)).await? {
+                Opened::Feed { feed, size, supplier } => return offer(feed, size, supplier),
+                Opened::Follow(relay) if may_follow => relay,
+                Opened::Follow(_) => return Err(PeerError::out_of_turn()),
+            };
+            // A peer's word does not make this node dial a stranger.
+            if self.peers.members.is_up(relay) && !self.failed_relays.lock().contains(&relay) {
+                match Feed::open(&self.peers, relay, question(false, None)).await {
+                    Ok(Opened::Feed { feed, size, supplier }) => return offer(feed, size, supplier),
+                    Err(PeerError::Circular) => return Err(PeerError::Circular),
+                    _ => {}
+                }
+            }
+            self.failed_relays.lock().push(relay);
+        }
+    }
+
+    fn supply(self: Arc<Self>, Offer { asked, feed, size, supplier }: Offer) -> Found {
+        let sender = feed.peer();
+        self.claim(asked);
+        // Should the download come back for more, this one has let it down.
+        self.failed_relays.lock().push(sender);
+        let chunks = stream::try_unfold((self, feed), move |(quest, mut feed)| async move {
+            match feed.chunk().await {
+                Ok(chunk) => Ok(chunk.map(|chunk| (chunk, (quest, feed)))),
+                Err(error) => {
+                    // A relay's failure is not the owner's, who will name another. But a circle
+                    // means that others have left the owner, and count on this node.
+                    if sender != asked && !matches!(error, PeerError::Circular) {
+                        quest.spent.lock().retain(|&peer| peer != asked);
+                    }
+                    Err(io::Error::other(error.to_string()))
+                }
+            }
+        });
+        (Supply { size, chunks: Box::pin(chunks) }, place_of(sender, supplier))
+    }
+}

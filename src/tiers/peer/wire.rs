@@ -1,0 +1,173 @@
+//! What peers say to each other. A connection carries one request and the frames that answer it.
+//! A frame is a kind, a length in four bytes, and then JSON or content.
+
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use crate::oci::{Digest, MAX_MANIFEST_BYTES, RemoteName, Repository};
+use crate::store::{MutableRef, TagRecord};
+
+/// For ALPN. Within a version, fields may be added but none may change.
+pub const PROTOCOL: &[u8] = b"pullgate-peer/1";
+const MESSAGE: u8 = b'm';
+const CONTENT: u8 = b'c';
+const MAX_MESSAGE_BYTES: usize = 64 << 10;
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Request {
+    /// The asker's advertised address.
+    pub from: SocketAddr,
+    pub question: Question,
+}
+
+/// With `may_fetch` the asker takes the other for the owner. Without, it wants only what is there.
+/// So it does from any offset but 0, or it would wait while the other fetched all that it has already.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Question {
+    Ping,
+    HoldsBlob(RemoteName, Digest),
+    Blob(BlobQuestion),
+    Manifest {
+        name: RemoteName,
+        digest: Digest,
+        may_fetch: bool,
+    },
+    Tag {
+        name: RemoteName,
+        #[serde(rename = "pointer")]
+        mutable_ref: MutableRef,
+        rewritten: Repository,
+        may_fetch: bool,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BlobQuestion {
+    pub name: RemoteName,
+    pub digest: Digest,
+    /// What a manifest said.
+    pub size: Option<u64>,
+    pub offset: u64,
+    pub may_fetch: bool,
+    /// Set if the asker will follow another node instead, to those that have failed it.
+    pub follows_any_but: Option<Vec<SocketAddr>>,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Answer {
+    /// The heartbeat: the sender, and the nodes that it is waiting on in turn.
+    Waiting(Vec<SocketAddr>),
+    /// A heartbeat that shows progress: the node at the head of the chain has hashed this much of its copy.
+    Checking(u64),
+    Yes,
+    No(Refusal),
+    Follow(SocketAddr),
+    /// Content follows, and then `Yes` once the sender has verified it.
+    Blob {
+        size: Option<u64>,
+        supplier: Option<String>,
+    },
+    /// One frame of content follows.
+    Manifest(About),
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Refusal {
+    pub reason: String,
+    pub lack: Option<Lack>,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Lack {
+    /// The upstream does not have it, so no other node need be asked to fetch it.
+    Upstream,
+    /// The node has none of it and will not begin, which says nothing of the upstream.
+    Here,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct About {
+    pub digest: Digest,
+    pub media_type: String,
+    pub supplier: Option<String>,
+    pub tag: Option<TagRecord>,
+    pub confirmed_ago: Option<Duration>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Frame<T> {
+    Message(T),
+    Content(Bytes),
+}
+
+pub async fn send<T: Serialize>(
+    stream: &mut (impl AsyncWrite + Unpin + ?Sized),
+    frame: Frame<T>,
+) -> io::Result<()> {
+    let (kind, body) = match frame {
+        Frame::Message(message) => (MESSAGE, serde_json::to_vec(&message)?.into()),
+        Frame::Content(bytes) => (CONTENT, bytes),
+    };
+    let [a, b, c, d] = u32::try_from(body.len()).map_err(io::Error::other)?.to_be_bytes();
+    let mut stream = stream;
+    (&mut stream).write_all_buf(&mut Buf::chain(&[kind, a, b, c, d][..], body)).await?;
+    stream.flush().await
+}
+
+pub async fn receive<T: DeserializeOwned>(
+    stream: &mut (impl AsyncRead + Unpin + ?Sized),
+) -> io::Result<Frame<T>> {
+    let (mut stream, mut head) = (stream, [0; 5]);
+    stream.read_exact(&mut head).await?;
+    let [kind, length @ ..] = head;
+    let length = u32::from_be_bytes(length) as usize;
+    match kind {
+        MESSAGE if length <= MAX_MESSAGE_BYTES => {}
+        CONTENT if (1..=MAX_MANIFEST_BYTES).contains(&length) => {}
+        _ => return Err(io::Error::new(ErrorKind::InvalidData, "it sent something that is no frame")),
+    }
+    let mut body = BytesMut::with_capacity(length).limit(length);
+    while body.has_remaining_mut() {
+        if (&mut stream).read_buf(&mut body).await? == 0 {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+    }
+    let body = body.into_inner().freeze();
+    Ok(if kind == CONTENT { Frame::Content(body) } else { Frame::Message(serde_json::from_slice(&body)?) })
+}
+
+/// Whatever is read as a frame is written as one that reads the same.
+#[cfg(any(test, fuzzing))]
+pub fn check_decoding(bytes: &[u8]) {
+    use futures_util::FutureExt;
+
+    fn check<T: Serialize + DeserializeOwned + PartialEq + std::fmt::Debug>(bytes: &[u8]) {
+        let read = |mut bytes: &[u8]| receive::<T>(&mut bytes).now_or_never().unwrap().ok();
+        if let Some(frame) = read(bytes) {
+            let mut written = Vec::new();
+            send(&mut written, frame).now_or_never().unwrap().unwrap();
+            assert!(written.len() > MAX_MESSAGE_BYTES || read(&written) == read(bytes));
+        }
+    }
+    check::<Request>(bytes);
+    check::<Answer>(bytes);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tag_question_has_the_field_names_of_version_1() {
+        let text =
+            r#"{"Tag":{"name":"r.test/app","pointer":{"Tag":"v1"},"rewritten":"app","may_fetch":true}}"#;
+        let question: Question = serde_json::from_str(text).unwrap();
+        assert_eq!(serde_json::to_string(&question).unwrap(), text);
+    }
+}

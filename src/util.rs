@@ -1,0 +1,8 @@
+//! Small helpers that know nothing of registries.
+
+pub mod buffer;
+pub mod clock;
+pub mod files;
+pub mod memo;
+pub mod os;
+pub mod task;

@@ -1,0 +1,150 @@
+//! Moves disk and hash work off the runtime's threads.
+
+use std::cell::Cell;
+use std::future::pending;
+use std::io;
+use std::panic::resume_unwind;
+use std::pin::pin;
+
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt};
+
+/// How far reading may run ahead of writing.
+const BATCH_BYTES: usize = 192 << 10;
+/// Each chunk keeps a network buffer alive, however little of it is used.
+const BATCH_CHUNKS: usize = 64;
+
+/// Starts `work` at once. It finishes even if the caller stops waiting.
+pub fn blocking<T, F>(work: F) -> impl Future<Output = T>
+where
+    T: Send + 'static,
+    F: FnOnce() -> T + Send + 'static,
+{
+    let thread = tokio::task::spawn_blocking(|| {
+        give_way_to_requests();
+        work()
+    });
+    async {
+        match thread.await.map_err(tokio::task::JoinError::try_into_panic) {
+            Ok(value) => value,
+            Err(Ok(panic)) => resume_unwind(panic),
+            // The runtime is shutting down and is about to drop this future too.
+            Err(Err(_)) => pending().await,
+        }
+    }
+}
+
+/// Downloads can keep dozens of these threads busy, and a cached manifest must not queue behind
+/// them for a core.
+fn give_way_to_requests() {
+    thread_local! {
+        static HAS_GIVEN_WAY: Cell<bool> = const { Cell::new(false) };
+    }
+    if !HAS_GIVEN_WAY.replace(true) {
+        crate::util::os::lower_thread_priority();
+    }
+}
+
+pub trait Sink: Send + 'static {
+    /// May wait for the disk.
+    fn write(&mut self, chunks: &[Bytes]) -> io::Result<()>;
+}
+
+#[derive(Debug)]
+pub enum PumpError<E> {
+    Source(E),
+    Sink(io::Error),
+}
+
+/// Copies `source` into `sink`, reading the next batch while the last is written. Everything read
+/// before an error of the source's is written.
+pub async fn pump<S: Sink, E>(
+    source: impl Stream<Item = Result<Bytes, E>>,
+    mut sink: S,
+) -> (S, Result<(), PumpError<E>>) {
+    let mut source = pin!(source);
+    let mut batch = Batch { chunks: Vec::new(), bytes: 0, end: None };
+    loop {
+        while batch.chunks.is_empty() {
+            match batch.end {
+                Some(end) => return (sink, end.map_err(PumpError::Source)),
+                None => batch.add(source.next().await),
+            }
+        }
+        let chunks = std::mem::take(&mut batch.chunks);
+        // A fast connection hands over 400 KiB at a time, and already holds the next such chunk.
+        let reads_ahead = std::mem::take(&mut batch.bytes) < 2 * BATCH_BYTES;
+        let mut writing = pin!(blocking(move || {
+            let result = sink.write(&chunks);
+            (sink, result)
+        }));
+        let result;
+        (sink, result) = loop {
+            tokio::select! {
+                biased;
+                written = &mut writing => break written,
+                next = source.next(), if reads_ahead && batch.has_room() => batch.add(next),
+            }
+        };
+        if let Err(error) = result {
+            return (sink, Err(PumpError::Sink(error)));
+        }
+    }
+}
+
+struct Batch<E> {
+    chunks: Vec<Bytes>,
+    bytes: usize,
+    end: Option<Result<(), E>>,
+}
+
+impl<E> Batch<E> {
+    fn has_room(&self) -> bool {
+        self.end.is_none() && self.bytes < BATCH_BYTES && self.chunks.len() < BATCH_CHUNKS
+    }
+
+    fn add(&mut self, next: Option<Result<Bytes, E>>) {
+        match next {
+            Some(Ok(chunk)) => {
+                self.bytes += chunk.len();
+                self.chunks.push(chunk);
+            }
+            Some(Err(error)) => self.end = Some(Err(error)),
+            None => self.end = Some(Ok(())),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+
+    use futures_util::{FutureExt, stream};
+
+    use super::*;
+
+    /// Writes once its sender is dropped.
+    struct Gated(mpsc::Receiver<()>, usize);
+
+    impl Sink for Gated {
+        fn write(&mut self, chunks: &[Bytes]) -> io::Result<()> {
+            let _ = self.0.recv();
+            self.1 += chunks.iter().map(Bytes::len).sum::<usize>();
+            Ok(())
+        }
+    }
+
+    #[tokio::test]
+    async fn reading_runs_ahead_of_a_small_write_and_waits_for_a_large_one() {
+        for (chunk_bytes, expected) in [(BATCH_BYTES / 4, 5), (2 * BATCH_BYTES, 1)] {
+            let (taken, (gate, sink)) = (Cell::new(0), mpsc::channel());
+            let chunks = stream::repeat(Ok::<_, ()>(Bytes::from(vec![0; chunk_bytes]))).take(10);
+            let mut pumping = pin!(pump(chunks.inspect(|_| taken.update(|n| n + 1)), Gated(sink, 0)));
+            assert!(pumping.as_mut().now_or_never().is_none());
+            assert_eq!(taken.get(), expected);
+            drop(gate);
+            let (sink, result) = pumping.await;
+            assert_eq!((sink.1, result.is_ok()), (10 * chunk_bytes, true));
+        }
+    }
+}
