@@ -21,6 +21,7 @@ use crate::images::{Export, Import, Job, Notice, Request};
 use crate::oci::ImageName;
 use crate::registry::Reader;
 use crate::store::Store;
+use crate::util::task::spawn;
 
 const SOCKET: &str = "admin.sock";
 
@@ -152,7 +153,7 @@ pub fn listen(store: Arc<Store>, reader: Arc<Reader>) -> io::Result<Option<Socke
     let listener = at_socket(store.directory(), |path| UnixListener::bind(path))?;
     fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
     let service = Service { cache_size: store.cache_size(), store, reader, runtime: Handle::current() };
-    tokio::spawn(async move {
+    spawn("admin socket", async move {
         loop {
             let stream = listener.accept().await.and_then(|(stream, _)| stream.into_std());
             if stream.and_then(|it| it.set_nonblocking(false).and_then(|()| service.answer(it))).is_err() {

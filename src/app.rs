@@ -25,7 +25,7 @@ use crate::config::{Reload, Settings, Watched};
 use crate::net::{self, Protocol, Server, Tls};
 use crate::routing::Resolver;
 use crate::store::{Limits, Store};
-use crate::util::task::blocking;
+use crate::util::task::{blocking, spawn};
 
 /// Enough to keep a disk busy. More only queue inside the kernel, with a stack each.
 const MAX_BLOCKING_THREADS: usize = 64;
@@ -73,9 +73,9 @@ async fn serve(settings: &Settings, store: &Arc<Store>, routing: &Arc<Watched<Re
     let answers = peers.map(|peers| Answers::new(peers, api.reader.clone(), store.clone()));
     let tls = parts::tls(settings, api.authority.clone())?;
     api.configuration.extend(tls.clone().map(|tls| tls as Arc<dyn Reload>));
-    tokio::spawn(follow_files(api.configuration.clone(), hang_up));
+    spawn("configuration reload", follow_files(api.configuration.clone(), hang_up));
     if let Some(tls) = &tls {
-        tokio::spawn(follow_clock(tls.clone()));
+        spawn("certificate renewal", follow_clock(tls.clone()));
     }
     let api = Arc::new(api);
     if let Some(bucket) = bucket.clone() {

@@ -9,6 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::config::Size;
 use crate::store::{Store, collection_interval};
+use crate::util::task::spawn;
 
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 /// Slow enough to go unnoticed on a spinning disk, and still over a terabyte a day.
@@ -17,9 +18,12 @@ const SCRUB_BYTES_PER_SECOND: f64 = (16 << 20) as f64;
 /// Runs until `stopping` is cancelled.
 pub fn start(store: &Arc<Store>, gc_grace: Duration, scrub_interval: Duration, stopping: &CancellationToken) {
     let (store, token) = (store.clone(), stopping.clone());
-    tokio::spawn(stopping.clone().run_until_cancelled_owned(async move {
-        tokio::join!(keep_up(&store), collect(&store, gc_grace), scrub(&store, scrub_interval, token));
-    }));
+    spawn(
+        "store maintenance",
+        stopping.clone().run_until_cancelled_owned(async move {
+            tokio::join!(keep_up(&store), collect(&store, gc_grace), scrub(&store, scrub_interval, token));
+        }),
+    );
 }
 
 async fn keep_up(store: &Arc<Store>) {

@@ -10,7 +10,7 @@ use crate::api::Api;
 use crate::bucket::{Bucket, Secret};
 use crate::config::Reload;
 use crate::net::Authority;
-use crate::util::task::blocking;
+use crate::util::task::{blocking, spawn};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// The file that has the key while the bucket is down.
@@ -30,7 +30,7 @@ impl Replica {
         self.api.access.iter().zip(&saved).for_each(|(access, key)| access.sign_tokens_with(key));
         let has_keys = self.bucket.outage().is_none() && self.share_keys().await.is_ok();
         self.bucket.start();
-        tokio::spawn(async move {
+        spawn("replication", async move {
             tokio::join!(self.bucket.clone().keep_up(), self.follow_removals(), self.await_keys(has_keys))
         });
     }

@@ -13,6 +13,7 @@ use super::content::own_name;
 use super::{Bucket, Result, layout};
 use crate::oci::{Digest, RemoteName};
 use crate::tiers::{Place, Search, Supply, When};
+use crate::util::task::spawn;
 
 /// Connections in a row that may bring no byte.
 const FRUITLESS_TRIES: usize = 2;
@@ -60,7 +61,7 @@ impl BucketSearch {
     fn check_kept(&self) {
         let (bucket, digest) = (self.bucket.clone(), self.digest.clone());
         if bucket.kept_size(&digest).is_some() {
-            tokio::spawn(async move { bucket.check_object(&digest).await });
+            spawn("bucket object check", async move { bucket.check_object(&digest).await });
         }
     }
 

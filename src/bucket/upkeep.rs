@@ -10,6 +10,7 @@ use super::{Bucket, now};
 use crate::config::Size;
 use crate::store::collection_interval;
 use crate::telemetry::metrics::{METRICS, level};
+use crate::util::task::spawn;
 
 /// So an idle replica knows of a push before the bucket fails, and soon notices that it is back.
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
@@ -24,7 +25,7 @@ impl Bucket {
     /// What any process that uses the bucket needs. It runs until the runtime ends.
     pub fn start(self: &Arc<Self>) {
         let bucket = self.clone();
-        tokio::spawn(async move { tokio::join!(bucket.follow_journal(), bucket.write_behind()) });
+        spawn("bucket upkeep", async move { tokio::join!(bucket.follow_journal(), bucket.write_behind()) });
     }
 
     /// What a server does besides, for ever.

@@ -26,6 +26,7 @@ use crate::oci::{Digest, RemoteName};
 use crate::store::Store;
 use crate::tiers::Tiers;
 use crate::upstream::{Demand, DemandGuard, Failures, UpstreamChain, Upstreams};
+use crate::util::task::spawn;
 
 /// Running or waiting for a connection.
 const MAX_DOWNLOADS: usize = 1024;
@@ -208,7 +209,7 @@ impl Downloads {
             downloads.push(download.clone());
             earlier
         };
-        tokio::spawn(job::Job::new(self.clone(), download.clone(), slot).run(earlier));
+        spawn("download", job::Job::new(self.clone(), download.clone(), slot).run(earlier));
         Ok((download, false))
     }
 

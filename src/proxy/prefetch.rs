@@ -12,6 +12,7 @@ use crate::oci::{Digest, Manifest, Part, RemoteName};
 use crate::proxy::download::Order;
 use crate::routing::Permit;
 use crate::upstream::UpstreamChain;
+use crate::util::task::spawn;
 
 /// A quarter of an endpoint's connections, so that asked-for blobs never queue behind these.
 const MAX_RUNNING: usize = 16;
@@ -107,7 +108,7 @@ impl Proxy {
             && let Ok(place) = self.prefetcher.waiting.clone().try_acquire_owned()
         {
             let (proxy, name) = (self.clone(), name.clone());
-            tokio::spawn(async move {
+            spawn("prefetch", async move {
                 proxy.start_in_order(chain, name, parts).await;
                 drop(place);
             });
@@ -130,7 +131,7 @@ impl Proxy {
                 self.link_for_others(&name, &part.digest);
                 self.prefetcher.unclaimed.insert((name.clone(), part.digest), ());
             }
-            tokio::spawn(async move {
+            spawn("prefetch", async move {
                 download.retired().await;
                 drop(turn);
             });

@@ -12,6 +12,7 @@ use super::PullError;
 use crate::oci::RemoteName;
 use crate::routing::Route;
 use crate::upstream::{Cause, Failure, Failures, UpstreamChain};
+use crate::util::task::spawn;
 
 /// Each may hold a connection and a document.
 const MAX_FLIGHTS: usize = 1024;
@@ -66,7 +67,7 @@ where
         let (sender, answer) = watch::channel(None);
         let flight = entry.insert(Flight { began: Instant::now(), joined: false, answer }).clone();
         let (running, own) = (self.running.clone(), flight.answer.clone());
-        tokio::spawn(async move {
+        spawn("shared fetch", async move {
             let result = fetch.await;
             // Forgotten first, so that whoever has seen this answer can ask for a newer one.
             running.remove_if(&key, |_, flight| flight.answer.same_channel(&own));

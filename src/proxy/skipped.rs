@@ -22,6 +22,7 @@ use crate::proxy::download::Order;
 use crate::routing::Permit;
 use crate::upstream::{Cause, Failure, Failures};
 use crate::util::memo::Memo;
+use crate::util::task::spawn;
 
 /// A manifest is looked into at most this often, so that hits stay cheap.
 const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
@@ -118,7 +119,7 @@ impl Proxy {
             && let Ok(place) = self.skipped.tasks.clone().try_acquire_owned()
         {
             let proxy = self.clone();
-            tokio::spawn(async move {
+            spawn("linking", async move {
                 let mut failed = proxy.complete(mentions).await;
                 drop(place);
                 let Ok(_place) = proxy.skipped.retries.try_acquire() else { return };

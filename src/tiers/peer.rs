@@ -32,6 +32,7 @@ use crate::config::{PeerFlags, Watched};
 use crate::oci::{Digest, Manifest, RemoteName, Repository};
 use crate::store::MutableRef;
 use crate::tiers::{CacheTier, Place, Search, Tagged, When};
+use crate::util::task::spawn;
 
 /// A peer that has nothing to send says so this often.
 pub const HEARTBEAT: Duration = Duration::from_millis(250);
@@ -73,8 +74,8 @@ impl Peers {
         let idle = Cache::new(MAX_IDLE_ENTRIES);
         let peers = Arc::new(Self { members: Members::new(me), identity, idle, upstream_timeout });
         roster.begin(&peers.members).await;
-        tokio::spawn(roster.follow(peers.clone()));
-        tokio::spawn(peers.clone().revive_for_ever());
+        spawn("peer discovery", roster.follow(peers.clone()));
+        spawn("peer recovery", peers.clone().revive_for_ever());
         Ok(peers)
     }
 

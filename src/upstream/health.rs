@@ -19,6 +19,7 @@ use super::transport::Request;
 use super::{CHECK_DEADLINE, Need, PROBE_DEADLINE, reply};
 use crate::config::Endpoint;
 use crate::oci::Host;
+use crate::util::task::spawn;
 
 const MIN_PING_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_PING_INTERVAL: Duration = Duration::from_secs(8);
@@ -253,7 +254,7 @@ impl EndpointClient {
         let due = earliest.unwrap_or(now).max(now + delay);
         let client =
             EndpointClient { time_limit: self.upstreams.timeout.min(MAX_PING_INTERVAL), ..self.clone() };
-        tokio::spawn(async move {
+        spawn("endpoint diagnosis", async move {
             sleep_until(due).await;
             if client.health.state.lock().last_up < Some(now) {
                 match client.try_ping().await {
@@ -300,7 +301,7 @@ impl EndpointClient {
         }
         if !std::mem::replace(&mut state.is_awaiting_recovery, true) {
             let delay = (MIN_PING_INTERVAL * (1 << (state.strikes.clamp(1, 4) - 1))).min(MAX_PING_INTERVAL);
-            tokio::spawn(self.clone().ping_until_up(delay));
+            spawn("endpoint recovery", self.clone().ping_until_up(delay));
         }
     }
 

@@ -1,18 +1,28 @@
-//! Moves disk and hash work off the runtime's threads.
+//! Starts background tasks, and moves disk and hash work off the runtime's threads.
 
 use std::cell::Cell;
 use std::future::pending;
 use std::io;
-use std::panic::resume_unwind;
+use std::panic::{AssertUnwindSafe, resume_unwind};
 use std::pin::pin;
 
 use bytes::Bytes;
-use futures_util::{Stream, StreamExt};
+use futures_util::{FutureExt, Stream, StreamExt};
 
 /// How far reading may run ahead of writing.
 const BATCH_BYTES: usize = 192 << 10;
 /// Each chunk keeps a network buffer alive, however little of it is used.
 const BATCH_CHUNKS: usize = 64;
+
+/// Starts a task that nobody waits for, and logs it if it panics. It ends with the runtime, after the drain.
+pub fn spawn(name: &'static str, task: impl Future + Send + 'static) {
+    tokio::spawn(AssertUnwindSafe(task).catch_unwind().map(move |result| {
+        if let Err(panic) = result {
+            let error = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+            tracing::error!(task = name, error, "a background task panicked");
+        }
+    }));
+}
 
 /// Starts `work` at once. It finishes even if the caller stops waiting.
 pub fn blocking<T, F>(work: F) -> impl Future<Output = T>
@@ -119,9 +129,38 @@ impl<E> Batch<E> {
 mod tests {
     use std::sync::mpsc;
 
-    use futures_util::{FutureExt, stream};
+    use futures_util::stream;
 
     use super::*;
+
+    /// Sends the fields of each event.
+    struct Events(mpsc::Sender<String>);
+
+    impl tracing::Subscriber for Events {
+        fn enabled(&self, _: &tracing::Metadata<'_>) -> bool {
+            true
+        }
+        fn event(&self, event: &tracing::Event<'_>) {
+            self.0.send(format!("{event:?}")).unwrap();
+        }
+        fn new_span(&self, _: &tracing::span::Attributes<'_>) -> tracing::Id {
+            tracing::Id::from_u64(1)
+        }
+        fn record(&self, _: &tracing::Id, _: &tracing::span::Record<'_>) {}
+        fn record_follows_from(&self, _: &tracing::Id, _: &tracing::Id) {}
+        fn enter(&self, _: &tracing::Id) {}
+        fn exit(&self, _: &tracing::Id) {}
+    }
+
+    #[tokio::test]
+    async fn a_panic_is_logged_with_the_name_of_its_task() {
+        let (sender, events) = mpsc::channel();
+        let _logging = tracing::subscriber::set_default(Events(sender));
+        spawn("example", async { panic!("it broke") });
+        tokio::task::yield_now().await;
+        let event = events.try_recv().unwrap();
+        assert!(event.contains("example") && event.contains("it broke"), "{event}");
+    }
 
     /// Writes once its sender is dropped.
     struct Gated(mpsc::Receiver<()>, usize);

@@ -38,7 +38,7 @@ pub struct Job {
 
 /// The bytes did not have the digest.
 struct WrongBytes {
-    download: Box<Transfer>,
+    transfer: Box<Transfer>,
     failure: Failure,
 }
 
@@ -110,7 +110,7 @@ impl Job {
         let (mut wrong, mut second_chances) = (Vec::new(), SECOND_CHANCES);
         let mut search = None;
         loop {
-            let WrongBytes { mut download, failure } =
+            let WrongBytes { mut transfer, failure } =
                 match self.attempt(&chain, resumed.take(), search.take(), wrong.is_empty()).await {
                     Ok(End::Failed(failures)) => return End::Failed(Failures([wrong, failures.0].concat())),
                     Ok(end) => return end,
@@ -119,15 +119,15 @@ impl Job {
             self.download.progress.send_replace(Progress::default());
             tracing::warn!(name = %self.order().name, error = %failure, "discarded a download");
             wrong.push(failure);
-            search = download.search.take();
+            search = transfer.search.take();
             search.iter_mut().for_each(|search| search.blame());
-            if download.route().is_none() {
+            if transfer.route().is_none() {
                 continue;
             }
-            if download.blame_wrong_bytes() && second_chances > 0 {
+            if transfer.blame_wrong_bytes() && second_chances > 0 {
                 second_chances -= 1;
             } else {
-                chain.routes.retain(|route| Some(route) != download.route());
+                chain.routes.retain(|route| Some(route) != transfer.route());
             }
             if chain.routes.is_empty() {
                 return End::Failed(Failures(wrong));
@@ -153,12 +153,12 @@ impl Job {
             self.publish(Attempt { backing, size: Some(length), source: None, headers_at: None }, length);
             return Ok(self.commit(partial.clone(), None).await);
         }
-        let mut download =
+        let mut transfer =
             Transfer::new(self.downloads.clone(), self.download.order.clone(), chain.clone(), length);
         if search_so_far.is_some() {
-            download.search = search_so_far;
+            transfer.search = search_so_far;
         }
-        if let Err(failures) = download.connect().await {
+        if let Err(failures) = transfer.connect().await {
             if let Some(partial) = partial {
                 blocking(move || partial.suspend(length)).await;
             }
@@ -166,7 +166,7 @@ impl Job {
         }
 
         let (name, key, size, earlier) =
-            (self.order().name.clone(), digest.clone(), download.size, partial.clone());
+            (self.order().name.clone(), digest.clone(), transfer.size, partial.clone());
         let room = self.downloads.store.run(move |store| match earlier {
             Some(partial) => partial.reserve(size.unwrap_or(0)).map(|()| partial),
             None => store.begin(&name, &key, size).map(Arc::new),
@@ -179,32 +179,32 @@ impl Job {
             Attempt {
                 backing,
                 size,
-                source: download.source.clone(),
-                headers_at: self.headers_at(&download),
+                source: transfer.source.clone(),
+                headers_at: self.headers_at(&transfer),
             },
             length,
         );
         let mut writer = match room {
             Ok(partial) => DownloadWriter { partial, download: self.download.clone(), hasher, length },
-            Err(error) => return Ok(self.overflow(partial, hasher, download, &error).await),
+            Err(error) => return Ok(self.overflow(partial, hasher, transfer, &error).await),
         };
 
         let mut result = Ok(());
         if may_split {
-            (writer, result) = parallel::fetch(&mut download, writer).await;
+            (writer, result) = parallel::fetch(&mut transfer, writer).await;
         }
         if result.is_ok() {
-            (writer, result) = pump(download.until(u64::MAX), writer).await;
+            (writer, result) = pump(transfer.until(u64::MAX), writer).await;
         }
         writer.publish();
         let DownloadWriter { partial, hasher, length, .. } = writer;
         match result {
-            Ok(()) if hasher.digest() == *digest => Ok(self.commit(partial, download.source.as_ref()).await),
+            Ok(()) if hasher.digest() == *digest => Ok(self.commit(partial, transfer.source.as_ref()).await),
             Ok(()) => {
                 blocking(move || partial.discard()).await;
                 Err(WrongBytes {
-                    failure: download.wrong_bytes(&hasher.digest()),
-                    download: Box::new(download),
+                    failure: transfer.wrong_bytes(&hasher.digest()),
+                    transfer: Box::new(transfer),
                 })
             }
             Err(PumpError::Source(failures)) => {
@@ -213,17 +213,17 @@ impl Job {
                 Ok(End::Failed(failures))
             }
             Err(PumpError::Sink(error)) => {
-                download.seek(length);
-                Ok(self.overflow(Some(partial), hasher, download, &error).await)
+                transfer.seek(length);
+                Ok(self.overflow(Some(partial), hasher, transfer, &error).await)
             }
         }
     }
 
-    fn headers_at(&self, download: &Transfer) -> Option<Instant> {
-        let wait = match download.size {
+    fn headers_at(&self, transfer: &Transfer) -> Option<Instant> {
+        let wait = match transfer.size {
             // With no byte to hold back, the headers are the whole reply.
             Some(0) => return None,
-            _ if download.looks_wrong => self.downloads.upstreams.timeout,
+            _ if transfer.looks_wrong => self.downloads.upstreams.timeout,
             Some(size) if size > SMALL_BLOB_BYTES => Duration::ZERO,
             _ => SMALL_BLOB_WAIT,
         };
@@ -249,14 +249,14 @@ impl Job {
         &self,
         partial: Option<Arc<Partial>>,
         hasher: Hasher,
-        download: Transfer,
+        transfer: Transfer,
         cause: &std::io::Error,
     ) -> End {
         self.warn_not_cached(cause);
         if let Some(partial) = partial {
             blocking(move || partial.discard()).await;
         }
-        End::Overflowed(Arc::new(Overflow { hasher, download: Mutex::new(Some(download)) }))
+        End::Overflowed(Arc::new(Overflow { hasher, transfer: Mutex::new(Some(transfer)) }))
     }
 
     fn warn_not_cached(&self, error: &std::io::Error) {

@@ -48,13 +48,13 @@ struct Crew {
 
 /// Gets as much as ranges will give. Afterwards `download` stands where `writer` does.
 pub async fn fetch(
-    download: &mut Transfer,
+    transfer: &mut Transfer,
     writer: DownloadWriter,
 ) -> (DownloadWriter, Result<(), PumpError<Failures>>) {
-    let size = download.size.unwrap_or(0);
+    let size = transfer.size.unwrap_or(0);
     let step = (size / 16).clamp(SEGMENT_BYTES.start, SEGMENT_BYTES.end);
     let boundary = writer.length + step;
-    if size < MIN_BLOB_BYTES || boundary >= size || !download.can_split() {
+    if size < MIN_BLOB_BYTES || boundary >= size || !transfer.can_split() {
         return (writer, Ok(()));
     }
     let (partial, length) = (writer.partial.clone(), writer.length);
@@ -67,17 +67,17 @@ pub async fn fetch(
     let crew = Crew {
         segments: (boundary..size).step_by(step as usize).map(segment).collect(),
         next_segment: AtomicUsize::new(0),
-        template: download.of_range(0..0),
+        template: transfer.of_range(0..0),
         partial: writer.partial.clone(),
         stop: CancellationToken::new(),
     };
     let lead = async {
         let _stop_helpers = crew.stop.drop_guard_ref();
-        match pump(download.until(boundary), writer).await {
+        match pump(transfer.until(boundary), writer).await {
             (writer, Ok(())) if timeout(FIRST_RANGE_WAIT, crew.ranges_work()).await == Ok(true) => {
-                download.seek(boundary);
+                transfer.seek(boundary);
                 let (writer, result) = crew.follow(writer).await;
-                download.seek(writer.length);
+                transfer.seek(writer.length);
                 (writer, result.map_err(PumpError::Sink))
             }
             ended => ended,
@@ -130,8 +130,8 @@ impl Crew {
         while !self.stop.is_cancelled()
             && let Some(segment) = self.segments.get(self.next_segment.fetch_add(1, Relaxed))
         {
-            let mut download = self.template.of_range(segment.range.clone());
-            let chunks = download.until(segment.range.end).take_until(self.stop.cancelled());
+            let mut transfer = self.template.of_range(segment.range.clone());
+            let chunks = transfer.until(segment.range.end).take_until(self.stop.cancelled());
             let _ =
                 pump(chunks, SegmentWriter { partial: self.partial.clone(), segment: segment.clone() }).await;
             if *segment.written.borrow() < segment.range.end {

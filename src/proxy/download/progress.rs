@@ -73,7 +73,7 @@ pub struct Overflow {
     /// The hash of the readable bytes.
     pub hasher: Hasher,
     /// The download's own download, for the first reader to take.
-    pub download: Mutex<Option<Transfer>>,
+    pub transfer: Mutex<Option<Transfer>>,
 }
 
 /// How a reader came by its bytes.

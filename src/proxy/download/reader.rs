@@ -58,7 +58,7 @@ impl DownloadReader {
                 Some(End::Verified) => self.size = Some(progress.readable),
                 Some(End::Overflowed(_)) if size == Some(0) && !self.download.order.digest.matches(b"") => {
                     return Err(self
-                        .own_download(0)
+                        .own_transfer(0)
                         .wrong_bytes(&crate::oci::Digest::of(self.download.order.digest.algorithm(), b""))
                         .into());
                 }
@@ -125,15 +125,15 @@ impl DownloadReader {
         })
     }
 
-    fn own_download(&self, position: u64) -> Transfer {
-        let mut download = Transfer::new(
+    fn own_transfer(&self, position: u64) -> Transfer {
+        let mut transfer = Transfer::new(
             self.downloads.clone(),
             self.download.order.clone(),
             self.download.order.chain.clone(),
             position,
         );
-        download.size = self.size;
-        download
+        transfer.size = self.size;
+        transfer
     }
 
     /// Whether reading on will take a download of its own.
@@ -232,7 +232,7 @@ impl Cursor {
 
 /// The part of a blob that did not fit on disk. All of it is hashed, whatever range is wanted.
 struct PassThrough {
-    download: Transfer,
+    transfer: Transfer,
     hasher: Hasher,
     position: u64,
     digest: crate::oci::Digest,
@@ -240,10 +240,10 @@ struct PassThrough {
 
 impl PassThrough {
     fn new(reader: &DownloadReader, overflow: &Overflow, position: u64) -> Self {
-        let mut download = overflow.download.lock().take().unwrap_or_else(|| reader.own_download(position));
-        download.is_paced_by_client = true;
+        let mut transfer = overflow.transfer.lock().take().unwrap_or_else(|| reader.own_transfer(position));
+        transfer.is_paced_by_client = true;
         Self {
-            download,
+            transfer,
             hasher: overflow.hasher.clone(),
             position,
             digest: reader.download.order.digest.clone(),
@@ -251,7 +251,7 @@ impl PassThrough {
     }
 
     async fn next_within(&mut self, range: &Range<u64>) -> io::Result<Option<Bytes>> {
-        while let Some(chunk) = self.download.next(u64::MAX).await.map_err(io::Error::other)? {
+        while let Some(chunk) = self.transfer.next(u64::MAX).await.map_err(io::Error::other)? {
             let (mut hasher, hashed) = (self.hasher.clone(), chunk.clone());
             self.hasher = blocking(move || {
                 hasher.update(&hashed);
@@ -267,8 +267,8 @@ impl PassThrough {
             }
         }
         if self.hasher.digest() != self.digest {
-            self.download.blame_wrong_bytes();
-            return Err(io::Error::other(self.download.wrong_bytes(&self.hasher.digest()).to_string()));
+            self.transfer.blame_wrong_bytes();
+            return Err(io::Error::other(self.transfer.wrong_bytes(&self.hasher.digest()).to_string()));
         }
         Ok(None)
     }
