@@ -269,7 +269,7 @@ impl Resolver {
 
     /// Where to ask, in order. Never empty.
     pub fn routes(&self, name: &RemoteName, facts: &impl Facts) -> Result<Vec<Route>, Unroutable> {
-        // Also for commands, and for background work that began before a reload.
+        // Commands have a permit for any name, but may not fetch a refused one.
         self.policy.check(Caller::Client, name)?;
         let registry = &name.registry;
         let route = |endpoint: &Endpoint, repository: &Repository| Route {

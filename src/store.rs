@@ -4,6 +4,7 @@
 //! [`Store::run`].
 
 mod advice;
+mod areas;
 mod arrivals;
 mod blobs;
 mod collect;
@@ -29,7 +30,6 @@ mod scrub;
 mod space;
 mod survey;
 mod tags;
-mod tiers;
 mod uploads;
 mod usage_index;
 

@@ -76,6 +76,7 @@ pub trait CacheTier: Send + Sync {
 }
 
 /// A tier that stores what the nodes have fetched. It can be listed, and read without any upstream.
+/// Its methods return `Err` only for [`When::Only`].
 #[async_trait]
 pub trait SharedCache: Send + Sync {
     async fn blob_size(

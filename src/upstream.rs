@@ -65,7 +65,7 @@ pub fn client_time_limit(upstream_timeout: Duration) -> Duration {
     upstream_timeout * 5 / 2
 }
 
-/// Where to ask for one repository, on behalf of which chain of proxies.
+/// The endpoints to ask for one repository, in order, and the `Via` header to send.
 #[derive(Clone, Debug)]
 pub struct UpstreamChain {
     pub routes: Vec<Route>,

@@ -69,7 +69,7 @@ impl Row {
 
 pub fn print(field: &Field, rows: &[Row]) {
     let names: Vec<_> = field.contenders.iter().map(|contender| contender.name()).collect();
-    println!("| Work | {} | Target | Held |", names.join(" | "));
+    println!("| Work | {} | Target | Met |", names.join(" | "));
     println!("|---|{}---|---|", "--:|".repeat(names.len()));
     for row in rows.iter().filter(|row| !row.figures.is_empty()) {
         let figures: Vec<_> = field.contenders.iter().map(|&contender| row.figure_cell(contender)).collect();

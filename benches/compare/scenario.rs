@@ -41,7 +41,7 @@ pub enum Scenario {
     HitsTls,
     /// The blob hits without sendfile
     HitsNoSendfile,
-    /// Manifest latency while large fills run
+    /// Manifest latency while large downloads run
     Latency,
     /// Memory at 1,000 and 10,000 connections
     Connections,

@@ -147,7 +147,7 @@ impl Bucket {
         Ok(is_sound)
     }
 
-    /// Why a fill got no blob from the bucket.
+    /// Why a download got no blob from the bucket.
     pub fn why_not(&self, digest: &Digest) -> BucketError {
         match self.outage() {
             Some(outage) => BucketError::Unavailable(outage),

@@ -52,7 +52,7 @@ impl Stock<'_> {
     }
 }
 
-/// A blob from the store or from behind its fill.
+/// A blob from the store or from behind its download.
 pub struct BlobReader<'a> {
     job: &'a Job<'a>,
     pub size: Option<u64>,

@@ -183,7 +183,7 @@ impl ManifestCache {
     }
 
     /// `asked` is when the check that confirmed it began, if one did.
-    pub async fn hold_tag(
+    pub async fn put_tag(
         &self,
         name: &RemoteName,
         mutable_ref: &MutableRef,

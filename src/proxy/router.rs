@@ -57,12 +57,12 @@ impl Router {
         Self { resolver, upstreams, hosted, named: Mutex::default(), is_offline }
     }
 
-    /// The policy check of every read.
+    /// The policy check of every read. [`Self::chain`] checks again, so that commands fetch nothing that is refused.
     pub fn permit(&self, caller: Caller, name: &RemoteName) -> Result<Permit, Unroutable> {
         Ok(self.resolver.get().policy.check(caller, name)?)
     }
 
-    /// Applies `--no-default-endpoint`. Offline, nothing is dialled anyway, and whatever is cached may be served.
+    /// Applies `--no-default-endpoint`. Offline, nothing is dialled anyway, and whatever is stored may be served.
     pub fn admit(&self, permit: &Permit) -> Result<(), Unroutable> {
         if self.is_offline { Ok(()) } else { self.resolver.get().admit(&permit.registry) }
     }

@@ -53,7 +53,7 @@ impl Proxy {
         let Some((cache, when)) = self.shared_cache_for(name) else { return Ok(None) };
         let Some(record) = cache.stored_tag(name, mutable_ref, when).await? else { return Ok(None) };
         let Some(manifest) = self.shared_manifest(name, &record.digest).await? else { return Ok(None) };
-        self.cache.hold_tag(name, mutable_ref, record, None).await;
+        self.cache.put_tag(name, mutable_ref, record, None).await;
         request.trace.outcome = Some(Outcome::Miss);
         Ok(Some(manifest))
     }

@@ -122,7 +122,7 @@ impl Proxy {
             self.upstreams.client_time_limit(),
             fetch,
         )?;
-        // A long list takes many round trips, so only silence is a reason to give the few tags cached.
+        // A long list takes many round trips, so only silence is a reason to give only the few cached tags.
         if has_fallback
             && timeout(CHECK_DEADLINE, flight.answer()).await.is_err()
             && !self.upstreams.has_answered_within(&chain, flight.began.elapsed())

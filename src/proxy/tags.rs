@@ -167,10 +167,10 @@ impl Proxy {
         let tag_saved = async {
             match cached.as_ref().filter(|cached| cached.record.digest == record.digest) {
                 Some(unchanged) => confirmed.into_iter().for_each(|asked| unchanged.confirm(asked)),
-                None => self.cache.hold_tag(name, mutable_ref, record, confirmed).await,
+                None => self.cache.put_tag(name, mutable_ref, record, confirmed).await,
             }
         };
-        // In any order: a tag whose manifest is missing is not cached.
+        // In any order: a tag whose manifest is missing does not count as cached.
         tokio::join!(biased; manifest_saved, tag_saved);
         Ok(fetched)
     }

@@ -79,6 +79,27 @@ impl Reader {
         }
     }
 
+    /// For an imported or pinned manifest that could not be read: the same digest from the upstream, or else from
+    /// slow storage. `None` if there is no such manifest, or if its tag is left to the upstream because it is lost.
+    async fn replace_kept_manifest(
+        &self,
+        request: &mut RequestContext,
+        permit: &Permit,
+        reference: &Reference,
+        is_probe: bool,
+    ) -> Option<Result<Arc<Manifest>, PullError>> {
+        let digest = self.store.kept().resolve(permit, reference)?;
+        let fetched =
+            self.proxy.manifest(request, permit, &Reference::Digest(digest.clone()), is_probe).await;
+        if fetched.is_ok() {
+            return Some(fetched);
+        }
+        match self.hosted.image_manifest(permit, &digest, Lookup::Required).await.transpose() {
+            Some(stored) => Some(stored.map_err(Into::into)),
+            None => matches!(reference, Reference::Digest(_)).then_some(fetched),
+        }
+    }
+
     async fn proxied_manifest(
         &self,
         request: &mut RequestContext,
@@ -88,24 +109,15 @@ impl Reader {
         is_head: bool,
     ) -> Result<Arc<Manifest>, PullError> {
         request.start_header_clock();
-        // An imported or pinned manifest could not be read. The upstream may have it, but has no say in the tag.
-        if let Some(digest) = self.store.kept().resolve(permit, reference) {
-            let error =
-                match self.proxy.manifest(request, permit, &Reference::Digest(digest.clone()), false).await {
-                    Err(error) => error,
-                    found => return found,
-                };
-            match self.hosted.image_manifest(permit, &digest, Lookup::Required).await? {
-                Some(manifest) => return Ok(manifest),
-                None if matches!(reference, Reference::Digest(_)) && !self.router.is_offline => {
-                    return Err(error);
-                }
-                None => {}
-            }
-        }
-        self.router.admit(permit)?;
         let is_probe = is_head && remote.chosen_by == ChosenBy::Default;
-        match self.proxy.manifest(request, permit, reference, is_probe).await {
+        let result = match self.replace_kept_manifest(request, permit, reference, is_probe).await {
+            Some(result) => result,
+            None => {
+                self.router.admit(permit)?;
+                self.proxy.manifest(request, permit, reference, is_probe).await
+            }
+        };
+        match result {
             Err(PullError::Offline(name)) => {
                 for repository in self.router.pushed_stand_ins(&name) {
                     if let Some(manifest) = self.hosted.manifest(&repository, reference).await? {

@@ -58,7 +58,7 @@ impl Reader {
         }
         // The command decides what to fetch, so nothing is prefetched.
         let intent = Intent { is_partial: true, ..Intent::WHOLE };
-        match self.is_kept(&permit, digest) && self.hosted.remote_size(digest).is_some() {
+        match self.is_kept(&permit, digest) && self.proxy.shared_cache().is_some() {
             true => self.download_stored(&mut request, &permit, digest, intent).await,
             false => self.fetch_blob(&mut request, &permit, digest, intent).await,
         }

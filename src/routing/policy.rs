@@ -1,7 +1,7 @@
 //! Which upstream repositories may be read.
 //!
-//! The reads of `proxy` take a [`Permit`], and only [`Policy::check`] makes one. So a new kind of
-//! read that forgets the check does not compile.
+//! The reads of `proxy` take a [`Permit`], and only [`Policy::check`] makes one. So a new use of
+//! them that forgets the check does not compile. Imported and pinned images are not guarded in this way.
 
 use std::ops::Deref;
 
@@ -25,7 +25,7 @@ pub enum Caller {
     Operator,
 }
 
-/// A repository that has passed the check.
+/// A repository that has passed the check. An operator gets one for any name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Permit(RemoteName);
 

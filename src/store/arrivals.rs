@@ -1,4 +1,4 @@
-//! Content on its way into the kept tier. Whatever no image has taken is deleted with this.
+//! Content on its way into the kept area. Whatever no image has taken is deleted with this.
 
 use std::collections::HashMap;
 use std::fs::File;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::Store;
-use super::layout::Tier;
+use super::layout::Area;
 use super::records::{MAX_RECORD_BYTES, Record, Stamp};
 use super::usage_index::{Item, Lease, Moment};
 use crate::oci::{Digest, Hasher, MAX_MANIFEST_BYTES, Manifest, RemoteName};
@@ -20,7 +20,7 @@ use crate::util::files::{self, Durability, present};
 pub struct StoredBlob {
     pub file: Arc<File>,
     pub size: u64,
-    pub(super) tier: Tier,
+    pub(super) area: Area,
     pub(super) record: Arc<Record>,
     _lease: Option<Arc<Lease>>,
 }
@@ -75,7 +75,7 @@ impl Store {
             None if lease.is_none() => None,
             _ => self.recheck(digest, false)?,
         };
-        if found.as_ref().is_some_and(|blob| blob.tier == Tier::Kept && !blob.record.repositories.is_empty())
+        if found.as_ref().is_some_and(|blob| blob.area == Area::Kept && !blob.record.repositories.is_empty())
         {
             self.kept_uses.insert(digest.clone(), Moment::now());
         }
@@ -89,11 +89,11 @@ impl Store {
 
     /// The blob, and whether it is unchanged since it was verified.
     pub(super) fn open_blob(&self, digest: &Digest) -> io::Result<Option<(StoredBlob, bool)>> {
-        // Blobs move between the tiers in both directions, and none may slip past.
-        for tier in [Tier::Cache, Tier::Kept, Tier::Cache] {
-            let Some(file) = present(File::open(self.layout.blob(tier, digest)))? else { continue };
+        // Blobs move between the areas in both directions, and none may slip past.
+        for area in [Area::Cache, Area::Kept, Area::Cache] {
+            let Some(file) = present(File::open(self.layout.blob(area, digest)))? else { continue };
             let stamp = Stamp::from(&file.metadata()?);
-            let record = self.record(tier, digest)?;
+            let record = self.record(area, digest)?;
             let unchanged = match self.read_only.as_ref().and_then(|it| it.checked.get(digest).map(|it| *it))
             {
                 Some(None) => return Ok(None),
@@ -103,7 +103,7 @@ impl Store {
             let blob = StoredBlob {
                 file: Arc::new(file),
                 size: stamp.size,
-                tier,
+                area,
                 record: Arc::new(record),
                 _lease: None,
             };
@@ -129,7 +129,7 @@ impl Store {
                 if intact {
                     // If this fails the blob is only hashed again next time.
                     let _ = self.write_record(
-                        blob.tier,
+                        blob.area,
                         digest,
                         Record { verified, ..Record::clone(&blob.record) },
                         MAX_RECORD_BYTES,
@@ -138,18 +138,18 @@ impl Store {
                 }
                 METRICS
                     .damaged_blobs
-                    .get_or_create(&[("tier", if blob.tier == Tier::Kept { "kept" } else { "cache" })])
+                    .get_or_create(&[("tier", if blob.area == Area::Kept { "kept" } else { "cache" })])
                     .inc();
                 if self.is_read_only() {
                     tracing::error!(%digest, "content is damaged and will not be served; the data directory is read-only");
-                } else if blob.tier == Tier::Kept {
+                } else if blob.area == Area::Kept {
                     tracing::error!(%digest, "pushed content is damaged and was set aside; push it again, or import or pin its image again");
                     files::rename(
-                        &self.layout.blob(Tier::Kept, digest),
+                        &self.layout.blob(Area::Kept, digest),
                         &self.layout.damaged(digest),
                         Durability::Promised,
                     )?;
-                    files::remove(&self.layout.record(Tier::Kept, digest))?;
+                    files::remove(&self.layout.record(Area::Kept, digest))?;
                 } else {
                     tracing::warn!(%digest, "cached content is damaged and will be fetched again");
                 }

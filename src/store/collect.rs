@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Store;
-use super::layout::{Tier, each_digest};
+use super::layout::{Area, each_digest};
 use crate::oci::{Digest, Reference, Repository};
 use crate::util::files::{self, present};
 
@@ -74,7 +74,7 @@ impl Store {
         Ok(Collected { uploads, ..swept? })
     }
 
-    /// Gives `sweep` what is needed in the kept tier. It must leave alone what is spared, too.
+    /// Gives `sweep` what is needed in the kept area. It must leave alone what is spared, too.
     pub(super) fn with_live<T>(
         &self,
         grace: Duration,
@@ -154,7 +154,7 @@ impl Store {
 
     fn sweep(&self, live: &HashSet<Digest>) -> io::Result<Collected> {
         let mut collected = Collected::default();
-        each_digest(&self.layout.blobs(Tier::Kept), |digest, _| {
+        each_digest(&self.layout.blobs(Area::Kept), |digest, _| {
             // A push may have taken it from the cache, where an image still needs it.
             let remove = || {
                 collected.bytes += self.stop_keeping(&digest)?;

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::{fs, io};
 
-use super::layout::Tier;
+use super::layout::Area;
 use super::usage_index::{Item, Moment};
 use super::{Store, partial};
 use crate::oci::{Algorithm, Digest};
@@ -85,8 +85,8 @@ impl Store {
     fn remove_item(&self, item: &Item) -> io::Result<()> {
         match item {
             Item::Blob(digest) => {
-                files::remove(&self.layout.blob(Tier::Cache, digest))?;
-                files::remove(&self.layout.record(Tier::Cache, digest))?;
+                files::remove(&self.layout.blob(Area::Cache, digest))?;
+                files::remove(&self.layout.record(Area::Cache, digest))?;
             }
             Item::Tag(path) => {
                 files::remove(path)?;
@@ -108,7 +108,7 @@ impl Store {
             // At worst the item is evicted early after a restart.
             let _ = match &item {
                 Item::Blob(digest) => {
-                    files::set_modified(&self.layout.record(Tier::Cache, digest), used.time())
+                    files::set_modified(&self.layout.record(Area::Cache, digest), used.time())
                 }
                 Item::Tag(path) | Item::Partial(path) => files::set_modified(path, used.time()),
             };

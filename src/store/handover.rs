@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use super::layout::{Layout, Tier, each_digest, each_name, mutable_ref_from_file};
+use super::layout::{Area, Layout, each_digest, each_name, mutable_ref_from_file};
 use super::pushed::read_tag;
 use super::usage_index::{Item, Moment};
 use super::{MutableRef, Store, TagRecord, cache_cost};
@@ -94,14 +94,14 @@ impl Store {
         Ok(own)
     }
 
-    /// Takes the kept tier out of use, whole, and says where it now is. Its blobs stay in the cache as
+    /// Takes the kept area out of use, whole, and says where it now is. Its blobs stay in the cache as
     /// hard links, first in line for eviction.
     pub fn set_kept_aside(&self) -> io::Result<PathBuf> {
         let aside = self.layout.root().join(format!("moved-{}", seconds_now()));
-        each_digest(&self.layout.blobs(Tier::Kept), |digest, entry| {
-            let link = |place: fn(&Layout, Tier, &Digest) -> PathBuf| {
+        each_digest(&self.layout.blobs(Area::Kept), |digest, entry| {
+            let link = |place: fn(&Layout, Area, &Digest) -> PathBuf| {
                 let (kept, cached) =
-                    (place(&self.layout, Tier::Kept, &digest), place(&self.layout, Tier::Cache, &digest));
+                    (place(&self.layout, Area::Kept, &digest), place(&self.layout, Area::Cache, &digest));
                 files::in_parent(&cached, Durability::Cache, || fs::hard_link(&kept, &cached))
             };
             if link(Layout::record).and_then(|()| link(Layout::blob)).is_ok() {

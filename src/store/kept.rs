@@ -13,7 +13,7 @@ use std::time::Duration;
 use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 
-use super::layout::{Tier, each_name, reference_from_file};
+use super::layout::{Area, each_name, reference_from_file};
 use super::{Arrivals, Provenance, PutError, Store};
 use crate::oci::{Descriptor, Digest, ImageName, Manifest, Reference, RemoteName, Tag};
 use crate::util::files::{self, Durability::Promised};
@@ -325,7 +325,7 @@ impl Store {
             for digest in image.content() {
                 let is_lost = if self.is_read_only() {
                     self.open_blob(digest)?.is_none()
-                } else if self.layout.blob(Tier::Kept, digest).try_exists()? {
+                } else if self.layout.blob(Area::Kept, digest).try_exists()? {
                     false
                 } else {
                     // A pull may have fetched a lost blob again, into the cache.

@@ -25,7 +25,7 @@ pub fn each_digest(
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tier {
+pub enum Area {
     /// Under the cap, and evictable.
     Cache,
     /// Outside the cap, for as long as something refers to it.
@@ -43,20 +43,20 @@ impl Layout {
         self.0.join("staging")
     }
 
-    pub fn blobs(&self, tier: Tier) -> PathBuf {
-        self.0.join(if tier == Tier::Cache { "cache/blobs" } else { "kept/blobs" })
+    pub fn blobs(&self, area: Area) -> PathBuf {
+        self.0.join(if area == Area::Cache { "cache/blobs" } else { "kept/blobs" })
     }
 
-    pub fn blob(&self, tier: Tier, digest: &Digest) -> PathBuf {
-        by_digest(self.blobs(tier), digest)
+    pub fn blob(&self, area: Area, digest: &Digest) -> PathBuf {
+        by_digest(self.blobs(area), digest)
     }
 
-    pub fn records(&self, tier: Tier) -> PathBuf {
-        self.0.join(if tier == Tier::Cache { "cache/records" } else { "kept/records" })
+    pub fn records(&self, area: Area) -> PathBuf {
+        self.0.join(if area == Area::Cache { "cache/records" } else { "kept/records" })
     }
 
-    pub fn record(&self, tier: Tier, digest: &Digest) -> PathBuf {
-        by_digest(self.records(tier), digest)
+    pub fn record(&self, area: Area, digest: &Digest) -> PathBuf {
+        by_digest(self.records(area), digest)
     }
 
     pub fn partials(&self) -> PathBuf {

@@ -6,7 +6,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::layout::{Layout, Tier};
+use super::layout::{Area, Layout};
 use super::read_only::ReadOnly;
 use super::scan::{Listing, joined};
 use super::usage_index::{Item, Moment, on_disk};
@@ -118,8 +118,8 @@ impl Store {
     /// Reads directories and file sizes only: no file is opened.
     fn index_blobs(&self) -> io::Result<()> {
         let records = std::thread::scope(|scope| {
-            let records = scope.spawn(|| Listing::of(&self.layout.records(Tier::Cache)));
-            Listing::of(&self.layout.blobs(Tier::Cache))?.stat_all(|digest, size, _| {
+            let records = scope.spawn(|| Listing::of(&self.layout.records(Area::Cache)));
+            Listing::of(&self.layout.blobs(Area::Cache))?.stat_all(|digest, size, _| {
                 // A crash can leave a copy here of a blob that was pushed. Evicting it costs nothing.
                 self.usage_index.set(Item::Blob(digest.clone()), on_disk(size), Moment::default());
                 Ok(())
@@ -130,7 +130,7 @@ impl Store {
             match self.usage_index.bytes(&Item::Blob(digest.clone())) {
                 Some(bytes) => self.enlist(digest, bytes + on_disk(size), modified.into()),
                 None if self.is_read_only() => {}
-                None => fs::remove_file(self.layout.record(Tier::Cache, digest))?,
+                None => fs::remove_file(self.layout.record(Area::Cache, digest))?,
             }
             Ok(())
         })

@@ -79,7 +79,7 @@ impl Store {
         let _ = files::touch(&self.layout.repository(repository).blob(digest));
     }
 
-    /// Adds a blob that the store holds, in either tier, to a repository. False if it is not held.
+    /// Adds a blob that the store holds, in either area, to a repository. False if it is not held.
     pub fn adopt_blob(&self, repository: &Repository, digest: &Digest) -> io::Result<bool> {
         let _using = self.using([digest]);
         let _in_use = self.find(digest)?;

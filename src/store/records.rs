@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use serde::{Deserialize, Serialize};
 
 use super::Store;
-use super::layout::Tier;
+use super::layout::Area;
 use super::usage_index::{BLOCK, Item, Moment, on_disk};
 use crate::oci::{Digest, RemoteName};
 use crate::util::files::{self, Durability};
@@ -80,20 +80,20 @@ impl Record {
 }
 
 impl Store {
-    pub(super) fn record(&self, tier: Tier, digest: &Digest) -> io::Result<Record> {
-        Ok(files::read_json(&self.layout.record(tier, digest))?.unwrap_or_default())
+    pub(super) fn record(&self, area: Area, digest: &Digest) -> io::Result<Record> {
+        Ok(files::read_json(&self.layout.record(area, digest))?.unwrap_or_default())
     }
 
     /// Returns the space that the record takes.
     pub(super) fn write_record(
         &self,
-        tier: Tier,
+        area: Area,
         digest: &Digest,
         mut record: Record,
         room: usize,
     ) -> io::Result<u64> {
         let bytes = record.encode(room)?;
-        self.write_file(&self.layout.record(tier, digest), &bytes, Durability::Cache)?;
+        self.write_file(&self.layout.record(area, digest), &bytes, Durability::Cache)?;
         Ok(on_disk(bytes.len() as u64))
     }
 
@@ -108,8 +108,8 @@ impl Store {
         record.add(provenance);
         if record != *blob.record {
             let room = taken + growth.as_ref().map_or(0, |space| space.bytes());
-            let taken = self.write_record(blob.tier, digest, record, MAX_RECORD_BYTES.min(room as usize))?;
-            if blob.tier == Tier::Cache {
+            let taken = self.write_record(blob.area, digest, record, MAX_RECORD_BYTES.min(room as usize))?;
+            if blob.area == Area::Cache {
                 self.usage_index.set(Item::Blob(digest.clone()), on_disk(blob.size) + taken, Moment::now());
             }
         }
@@ -125,10 +125,10 @@ impl Store {
         };
         let mut record = Record::clone(&blob.record);
         record.repositories.retain(|linked| *linked != name.to_string());
-        if blob.tier == Tier::Cache && record.repositories.is_empty() && !spared.is_claimed(digest) {
+        if blob.area == Area::Cache && record.repositories.is_empty() && !spared.is_claimed(digest) {
             return self.discard(&Item::Blob(digest.clone()));
         }
-        self.write_record(blob.tier, digest, record, MAX_RECORD_BYTES).map(drop)
+        self.write_record(blob.area, digest, record, MAX_RECORD_BYTES).map(drop)
     }
 
     /// The repositories that have this as a cached manifest.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Store;
-use super::layout::{Tier, each_digest};
+use super::layout::{Area, each_digest};
 use super::pushed::read_tag;
 use crate::oci::{Digest, Hasher};
 use crate::util::files;
@@ -33,8 +33,8 @@ impl Store {
     /// `pace` is told of each stretch of bytes read. It may sleep, and stops the check by failing.
     pub fn verify(&self, mut pace: impl FnMut(u64) -> io::Result<()>) -> io::Result<Verification> {
         let mut report = Verification { is_read_only: self.is_read_only(), ..Default::default() };
-        for tier in [Tier::Kept, Tier::Cache] {
-            each_digest(&self.layout.blobs(tier), |digest, _| {
+        for area in [Area::Kept, Area::Cache] {
+            each_digest(&self.layout.blobs(area), |digest, _| {
                 let Some((blob, _)) = self.open_blob(&digest)? else { return Ok(()) };
                 // Slowly and without a lock. Only a blob that fails is hashed again under one.
                 let mut hasher = Hasher::new(digest.algorithm());
@@ -43,7 +43,7 @@ impl Store {
                 }
                 report.blobs += 1;
                 report.bytes += blob.size;
-                if hasher.digest() != digest && self.recheck(&digest, true)?.is_none() && tier == Tier::Cache
+                if hasher.digest() != digest && self.recheck(&digest, true)?.is_none() && area == Area::Cache
                 {
                     report.removed.push(digest);
                 }

@@ -108,7 +108,7 @@ impl Store {
         Ok(())
     }
 
-    /// The same after blobs have come back from the kept tier, which may be older than any candidate.
+    /// The same after blobs have come back from the kept area, which may be older than any candidate.
     pub(super) fn enforce_limits_afresh(&self) -> io::Result<()> {
         self.eviction.lock().clear();
         self.enforce_limits()

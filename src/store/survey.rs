@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::blobs::read_document;
 use super::collect::Claim;
-use super::layout::{Tier, each_digest};
+use super::layout::{Area, each_digest};
 use super::usage_index::{BLOCK, Item, Lease, on_disk};
 use super::{Store, StoredBlob};
 use crate::oci::{Digest, ImageName, RemoteName};
@@ -31,7 +31,7 @@ impl Store {
         let claim = Claim::new(self, digest);
         let blob = self.find(digest).ok()??;
         let lease = self.usage_index.lease(Item::Blob(digest.clone()));
-        Some(Hold { size: blob.size, is_kept: blob.tier == Tier::Kept, _lease: lease, _claim: claim })
+        Some(Hold { size: blob.size, is_kept: blob.area == Area::Kept, _lease: lease, _claim: claim })
     }
 
     /// Whether the blob may be served under this name.
@@ -63,11 +63,11 @@ impl Store {
         self.recheck(digest, true).map(drop)
     }
 
-    /// Of every blob in either tier.
+    /// Of every blob in either area.
     pub fn digests(&self) -> io::Result<Vec<Digest>> {
         let mut digests = Vec::new();
-        for tier in [Tier::Cache, Tier::Kept] {
-            each_digest(&self.layout.blobs(tier), |digest, _| {
+        for area in [Area::Cache, Area::Kept] {
+            each_digest(&self.layout.blobs(area), |digest, _| {
                 digests.push(digest);
                 Ok(())
             })?;

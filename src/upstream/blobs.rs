@@ -200,7 +200,7 @@ impl EndpointClient {
                 format!("{MAX_DOWNLOADS} downloads from it are in progress"),
             ),
         };
-        // By then no client is waiting, and a queue for one slow endpoint must not use up every fill.
+        // By then no client is waiting, and a queue for one slow endpoint must not use up every download slot.
         let limit = self.upstreams.client_time_limit();
         let slot = self.health.slots.acquire(&self.route, blob.demand, limit).await.map_err(no_slot)?;
         let sent = Instant::now();

@@ -38,8 +38,8 @@ pub fn run(field: &Field) -> Vec<Row> {
         [0.5, 0.99].map(|fraction| quantile(latencies.clone(), fraction))
     });
     vec![
-        Row::new("Cached manifest during four 128 MiB fills: median latency", "ms", median),
-        Row::new("Cached manifest during four 128 MiB fills: p99 latency", "ms", p99),
+        Row::new("Cached manifest during four 128 MiB downloads: median latency", "ms", median),
+        Row::new("Cached manifest during four 128 MiB downloads: p99 latency", "ms", p99),
     ]
 }
 

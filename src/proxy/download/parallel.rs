@@ -1,8 +1,8 @@
 //! Fetches a large blob as several ranges at once.
 //!
-//! The download that is already open brings the first segment, while helpers write later ones into
+//! The transfer that is already open brings the first segment, while helpers write later ones into
 //! the same file. The writer hashes them in order, so readers see only the contiguous part. At any
-//! trouble the helpers stop, and the one download goes on from there.
+//! error the helpers stop, and the one transfer goes on from there.
 
 use std::io;
 use std::ops::Range;
@@ -40,13 +40,13 @@ struct Segment {
 struct Crew {
     segments: Vec<Arc<Segment>>,
     next_segment: AtomicUsize,
-    /// Only a pattern for the helpers' own downloads.
+    /// Only a pattern for the helpers' own transfers.
     template: Transfer,
     partial: Arc<Partial>,
     stop: CancellationToken,
 }
 
-/// Gets as much as ranges will give. Afterwards `download` stands where `writer` does.
+/// Gets as much as ranges will give. Afterwards `transfer` stands where `writer` does.
 pub async fn fetch(
     transfer: &mut Transfer,
     writer: DownloadWriter,

@@ -67,12 +67,12 @@ pub enum End {
     Failed(Failures),
 }
 
-/// The disk takes no more. Each reader gets the rest by a download of its own, at its own pace,
+/// The disk takes no more. Each reader gets the rest by a transfer of its own, at its own pace,
 /// so none can hold up another and memory stays flat.
 pub struct Overflow {
     /// The hash of the readable bytes.
     pub hasher: Hasher,
-    /// The download's own download, for the first reader to take.
+    /// The download's own transfer, for the first reader to take.
     pub transfer: Mutex<Option<Transfer>>,
 }
 

@@ -136,7 +136,7 @@ impl DownloadReader {
         transfer
     }
 
-    /// Whether reading on will take a download of its own.
+    /// Whether reading on will take a transfer of its own.
     pub fn has_overflowed(&self) -> bool {
         matches!(self.news.borrow().end, Some(End::Overflowed(_)))
     }

@@ -43,7 +43,7 @@ pub struct Transfer {
     pub looks_wrong: bool,
     /// The bytes come from more than one reply, so wrong ones cannot be pinned on the last.
     pub is_spliced: bool,
-    /// A client sets the pace, so this download must not keep others from the endpoint.
+    /// A client sets the pace, so this transfer must not keep others from the endpoint.
     pub is_paced_by_client: bool,
     /// It comes from a pullgate that is still downloading it.
     is_relayed: bool,
@@ -86,7 +86,7 @@ impl Transfer {
         }
     }
 
-    /// Another download, of one range from the same endpoint.
+    /// Another transfer, of one range from the same endpoint.
     pub fn of_range(&self, range: std::ops::Range<u64>) -> Self {
         let chain = UpstreamChain {
             routes: self.route().into_iter().cloned().collect(),
@@ -251,7 +251,7 @@ impl Transfer {
             let earlier = if offset - body.start < REAL_PROGRESS_BYTES { self.slow_connections } else { 0 };
             self.slow_connections = earlier + usize::from(body.timer.is_too_slow());
         }
-        // A range has the main download to fall back on.
+        // A range has the main transfer to fall back on.
         let is_hopeless =
             !trouble.is_outage() || trouble.any(Cause::Loop) || (self.range_end.is_some() && !was_connected);
         let pause = PAUSES_IN_MILLIS.get(self.fruitless_tries).map(|&millis| Duration::from_millis(millis));

@@ -49,22 +49,17 @@ impl Writer {
         upstream: Option<Permit>,
     ) -> Result<bool, PushError> {
         self.hosted.refresh().await.map_err(WriteError::from)?;
-        let key = digest.clone();
-        let is_cached = move |store: &Arc<Store>| {
-            upstream
-                .is_some_and(|name| store.holds(&name, &key) || store.kept().holder(&name, &key).is_some())
+        let (key, is_remote) = (digest.clone(), self.hosted.remote_size(digest).is_some());
+        let is_stored = move |store: &Arc<Store>| {
+            upstream.is_some_and(|name| {
+                store.holds(&name, &key) || (is_remote && store.kept().holder(&name, &key).is_some())
+            })
         };
-        let is_readable = match local {
-            Some(source)
-                if matches!(
-                    self.hosted.blob(&source, digest, false, Lookup::Required).await,
-                    Ok(Some(_))
-                ) =>
-            {
-                true
-            }
-            _ => self.store.run(is_cached).await,
-        };
+        let mut is_readable = self.store.run(is_stored).await;
+        if let Some(source) = local.filter(|_| !is_readable) {
+            is_readable =
+                matches!(self.hosted.blob(&source, digest, false, Lookup::Required).await, Ok(Some(_)));
+        }
         Ok(is_readable && self.hosted.link_blob(repository, digest).await?)
     }
 
