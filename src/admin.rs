@@ -20,7 +20,7 @@ use self::wire::{Message, Receiver, Sender};
 use crate::images::{Export, Import, Job, Notice, Request};
 use crate::oci::ImageName;
 use crate::registry::Reader;
-use crate::store::Store;
+use crate::storage::disk::Store;
 use crate::util::task::spawn;
 
 const SOCKET: &str = "admin.sock";
@@ -72,7 +72,7 @@ impl Service {
             Command::Pin(_) | Command::Unpin { .. } | Command::Remove { .. } | Command::Import(_)
         );
         if is_write || matches!(command, Command::Warm(_)) {
-            self.store.require_writable()?;
+            self.store.dir.require_writable()?;
         }
         let hosted = &self.reader.hosted;
         let warn = |text: String| drop(output.send(&Message::Notice(Notice::Warning(text))));
@@ -144,15 +144,15 @@ impl Drop for Socket {
 
 /// A read-only data directory has no socket. Commands open it themselves, beside the server.
 pub fn listen(store: Arc<Store>, reader: Arc<Reader>) -> io::Result<Option<Socket>> {
-    if store.is_read_only() {
+    if store.dir.is_read_only() {
         return Ok(None);
     }
-    let path = store.directory().join(SOCKET);
+    let path = store.dir.path().join(SOCKET);
     // We hold the directory's lock, so one that is there was left by a crash.
     let _ = fs::remove_file(&path);
-    let listener = at_socket(store.directory(), |path| UnixListener::bind(path))?;
+    let listener = at_socket(store.dir.path(), |path| UnixListener::bind(path))?;
     fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
-    let service = Service { cache_size: store.cache_size(), store, reader, runtime: Handle::current() };
+    let service = Service { cache_size: store.space.cache_size(), store, reader, runtime: Handle::current() };
     spawn("admin socket", async move {
         loop {
             let stream = listener.accept().await.and_then(|(stream, _)| stream.into_std());

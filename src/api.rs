@@ -55,7 +55,7 @@ use crate::registry::Reader;
 use crate::registry::writer::Writer;
 use crate::routing::Asked;
 use crate::routing::Caller;
-use crate::store::Store;
+use crate::storage::disk::Store;
 use crate::upstream::{Passage, Upstreams};
 
 type Response = http::Response<Body>;

@@ -20,11 +20,11 @@ use tokio_util::sync::CancellationToken;
 use crate::api::peer_server::Answers;
 use crate::app::backends::Backends;
 use crate::app::replica::Replica;
-use crate::bucket::Bucket;
 use crate::config::{Reload, Settings, Watched};
 use crate::net::{self, Protocol, Server, Tls};
 use crate::routing::Resolver;
-use crate::store::{Limits, Store};
+use crate::storage::disk::{Limits, Store};
+use crate::storage::s3::Bucket;
 use crate::util::task::{blocking, spawn};
 
 /// Enough to keep a disk busy. More only queue inside the kernel, with a stack each.
@@ -47,8 +47,8 @@ pub fn run(settings: &Settings) -> Result<()> {
     let served = runtime.block_on(serve(settings, &store, &routing));
     // Downloads are dropped where they stand, and resumed by the next request for them.
     runtime.shutdown_timeout(DISK_GRACE);
-    store.save_recency();
-    store.save_history(true);
+    store.space.save_recency();
+    store.history.save(&store.dir, true);
     served
 }
 

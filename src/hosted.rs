@@ -20,13 +20,14 @@ use uuid::Uuid;
 
 pub use self::disk::DiskStore;
 pub use self::s3::S3Store;
-/// The name under which a [`HostedBlob::Remote`] of a pushed repository is downloaded. No client can ask for it.
-pub use crate::bucket::own_name as download_name;
 use crate::oci::{
     Algorithm, Descriptor, Digest, ImageName, Manifest, NamesQuery, Part, Reference, ReferrersQuery,
     RemoteName, Repository, Tag,
 };
-use crate::store::{Arrivals, KeptImage, StorageError, StoredBlob, UploadError, Verification};
+use crate::storage::StorageError;
+use crate::storage::disk::{PinnedImage, StagedContent, StoredBlob, UploadError, Verification};
+/// The name under which a [`HostedBlob::Remote`] of a pushed repository is downloaded. No client can ask for it.
+pub use crate::storage::s3::own_name as download_name;
 
 pub trait HostedStore: Repositories + Images + Replication {}
 
@@ -119,7 +120,7 @@ pub trait Repositories: Send + Sync {
     async fn upload(&self, repository: &Repository, id: Uuid) -> Result<Option<Box<dyn Upload>>, WriteError>;
 }
 
-/// Imported and pinned images. [`crate::store::Store::kept`] lists them, wherever their bytes are.
+/// Imported and pinned images. [`crate::storage::disk::Store::kept`] lists them, wherever their bytes are.
 ///
 /// The methods that are not `async` block, and are for a command's own thread.
 #[async_trait]
@@ -131,7 +132,12 @@ pub trait Images: Send + Sync {
         lookup: Lookup,
     ) -> Result<Option<Arc<Manifest>>, StorageError>;
 
-    fn add_image(&self, name: &ImageName, image: &KeptImage, arrivals: &Arrivals) -> anyhow::Result<()>;
+    fn add_image(
+        &self,
+        name: &ImageName,
+        image: &PinnedImage,
+        arrivals: &StagedContent,
+    ) -> anyhow::Result<()>;
 
     /// Their content is left to collection.
     fn drop_images(&self, names: &[ImageName]) -> anyhow::Result<()>;

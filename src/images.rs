@@ -39,7 +39,7 @@ pub use self::{
     names::{in_layout as layout_entries, name_for},
 };
 use crate::registry::Reader;
-use crate::store::Store;
+use crate::storage::disk::Store;
 
 /// One command's view of the process that runs it.
 pub struct Job<'a> {

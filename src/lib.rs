@@ -5,7 +5,6 @@
 mod admin;
 mod api;
 mod app;
-mod bucket;
 mod cli;
 mod config;
 mod hosted;
@@ -18,7 +17,7 @@ mod oci;
 mod proxy;
 mod registry;
 mod routing;
-mod store;
+mod storage;
 mod telemetry;
 mod tiers;
 mod upstream;

@@ -19,7 +19,7 @@ pub use manifest::{
     Descriptor, IMAGE, IMAGE_CONFIG, INDEX, Index, MANIFEST_TYPES, MAX_BLOB_BYTES, MAX_MANIFEST_BYTES,
     Manifest, ManifestError, Part,
 };
-pub use name::{Name, Reference, RemoteName, Repository, Tag};
+pub use name::{MutableRef, Name, Reference, RemoteName, Repository, Tag};
 pub use pages::{NamesQuery, ReferrersQuery};
 pub use platform::{Platform, PlatformFields};
 

@@ -30,7 +30,7 @@ use crate::hosted::Forget;
 use crate::oci::Digest;
 use crate::proxy::download::{DownloadReport, Downloads};
 use crate::routing::Route;
-use crate::store::Store;
+use crate::storage::disk::Store;
 use crate::upstream::Upstreams;
 
 #[derive(Clone, Copy, Debug)]

@@ -22,7 +22,7 @@ use crate::oci::{Name, RemoteName};
 use crate::proxy::download::Downloads;
 use crate::proxy::{Options, Proxy, PullError, RequestContext, Router};
 use crate::routing::{Asked, Caller, Resolver};
-use crate::store::Store;
+use crate::storage::disk::Store;
 use crate::upstream::Upstreams;
 
 pub struct Reader {

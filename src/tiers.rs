@@ -20,9 +20,11 @@ use futures_util::Stream;
 
 pub use self::fallback::{unless_out, upstream_or};
 pub use self::list::Tiers;
+use crate::oci::MutableRef;
 use crate::oci::{Digest, Manifest, RemoteName, Repository, Tag};
 use crate::routing::Route;
-use crate::store::{MutableRef, StorageError, TagRecord};
+use crate::storage::StorageError;
+use crate::storage::disk::TagRecord;
 
 /// When a tier is asked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

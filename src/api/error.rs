@@ -14,8 +14,9 @@ use crate::oci::Code;
 use crate::proxy::PullError;
 use crate::registry::writer::PushError;
 use crate::routing::Unroutable;
-use crate::store::StorageError;
-use crate::store::UploadError;
+use crate::storage::StorageError;
+
+use crate::storage::disk::UploadError;
 use crate::upstream::{Cause, Failures};
 
 #[derive(Debug, thiserror::Error)]

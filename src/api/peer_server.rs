@@ -19,7 +19,7 @@ use crate::net::{Duplex, Protocol};
 use crate::oci::{Digest, Hasher, Manifest, RemoteName};
 use crate::proxy::{BlobSource, PullError};
 use crate::registry::{ForPeer, Reader};
-use crate::store::{Store, StoredBlob};
+use crate::storage::disk::{Store, StoredBlob};
 use crate::telemetry::metrics::METRICS;
 use crate::tiers::Tagged;
 use crate::tiers::peer::members::Subject;
@@ -205,7 +205,7 @@ impl Answers {
             }
         }
         let digest = digest.clone();
-        out.while_waiting(self.store.run(move |store| store.recheck(&digest, true))).await??;
+        out.while_waiting(self.store.run(move |store| store.blobs.recheck(&digest, true))).await??;
         Err(Stop::because("its copy was damaged"))
     }
 }

@@ -69,8 +69,8 @@ impl Api {
             self.reports.board.images.search(&self.store, &self.reader.hosted, &search).await;
         Details {
             traffic: self.reports.board.traffic(),
-            cached: self.store.cached_bytes(),
-            cap: self.store.cache_size(),
+            cached: self.store.space.cached_bytes(),
+            cap: self.store.space.cache_size(),
             problems: self.configuration.iter().filter_map(|files| files.problem()).collect(),
             bucket_outage: self.reader.hosted.outage(),
             downloads: self.reader.proxy.downloads(),
@@ -88,12 +88,12 @@ impl Api {
 
     pub(super) async fn metrics(&self) -> Response {
         self.reports.flush();
-        if let Ok((free, size)) = self.store.run(|store| store.disk_space()).await {
+        if let Ok((free, size)) = self.store.run(|store| store.space.disk_space()).await {
             METRICS.disk_free_bytes.set(level(free));
             METRICS.disk_size_bytes.set(level(size));
         }
-        METRICS.cache_bytes.set(level(self.store.cached_bytes()));
-        METRICS.cache_limit_bytes.set(level(self.store.cache_size()));
+        METRICS.cache_bytes.set(level(self.store.space.cached_bytes()));
+        METRICS.cache_limit_bytes.set(level(self.store.space.cache_size()));
         let reports = self.upstreams.report();
         // One scrape at a time, since this family is rebuilt to forget endpoints that are no longer listed.
         static SCRAPING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());

@@ -14,7 +14,7 @@ use crate::admin::{Command, at_socket};
 use crate::app::standalone::Standalone;
 use crate::config::{FetchFlags, StoreFlags};
 use crate::images::Notice;
-use crate::store::{OpenError, Store};
+use crate::storage::disk::{OpenError, Store};
 
 const START_UP_TIME: Duration = Duration::from_secs(3);
 
@@ -34,7 +34,7 @@ impl Client {
     pub fn expect_store(flags: &StoreFlags) -> Result<()> {
         let directory = flags.data_dir()?;
         ensure!(
-            Store::exists(&directory) || flags.bucket.bucket.is_some(),
+            crate::storage::disk::is_data_dir(&directory) || flags.bucket.bucket.is_some(),
             "{} is not a pullgate data directory; name one with --data-dir",
             directory.display()
         );

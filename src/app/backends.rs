@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::bucket::{Bucket, BucketTier};
 use crate::hosted::{DiskStore, HostedStore, S3Store};
-use crate::store::Store;
+use crate::storage::disk::Store;
+use crate::storage::s3::{Bucket, BucketTier};
 use crate::tiers::peer::Peers;
 use crate::tiers::{CacheTier, Tiers};
 

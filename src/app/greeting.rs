@@ -4,15 +4,15 @@ use std::net::SocketAddr;
 
 use crate::config::{Settings, Size};
 use crate::routing::Resolver;
-use crate::store::Store;
+use crate::storage::disk::Store;
 
 pub fn announce(settings: &Settings, store: &Store, routing: &Resolver, addresses: &[SocketAddr]) {
     let warnings = [settings.flags.exposure(&routing.registries), settings.flags.dropped_login()];
     for warning in warnings.into_iter().flatten() {
         tracing::warn!("{warning}");
     }
-    let (cached, cap) = (Size(store.cached_bytes()), Size(store.cache_size()));
-    tracing::info!(version = env!("CARGO_PKG_VERSION"), %cached, %cap, "storing in {}", store.directory().display());
+    let (cached, cap) = (Size(store.space.cached_bytes()), Size(store.space.cache_size()));
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), %cached, %cap, "storing in {}", store.dir.path().display());
     if settings.data_dir.join("docker/registry/v2").exists() {
         tracing::warn!(
             "the registry:2 data in this directory is left untouched and is not served; push those images again, or run `pullgate import` on the directory"

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::Size;
-use crate::store::{Store, collection_interval};
+use crate::storage::disk::{Store, collection_interval};
 use crate::util::task::spawn;
 
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
@@ -29,19 +29,19 @@ pub fn start(store: &Arc<Store>, gc_grace: Duration, scrub_interval: Duration, s
 async fn keep_up(store: &Arc<Store>) {
     loop {
         sleep(UPKEEP_INTERVAL).await;
-        store.run(|store| store.save_recency()).await;
-        store.run(|store| store.save_history(false)).await;
-        store.run(|store| store.count_idle_uploads()).await;
-        if let Err(error) = store.run(|store| store.enforce_limits()).await {
+        store.run(|store| store.space.save_recency()).await;
+        store.run(|store| store.history.save(&store.dir, false)).await;
+        store.run(|store| store.uploads.count_idle()).await;
+        if let Err(error) = store.run(|store| store.space.enforce_limits()).await {
             tracing::warn!(%error, "cannot measure the disk");
         }
     }
 }
 
 async fn collect(store: &Arc<Store>, grace: Duration) {
-    while !store.is_read_only() {
+    while !store.dir.is_read_only() {
         sleep(collection_interval(grace)).await;
-        match store.run(move |store| store.collect(grace)).await {
+        match store.run(move |store| store.collector.collect(grace)).await {
             Ok(collected) if collected == Default::default() => {}
             Ok(collected) => {
                 let freed = Size(collected.bytes);

@@ -19,7 +19,7 @@ use crate::proxy::download::Downloads;
 use crate::registry::Reader;
 use crate::registry::writer::{Writer, Writes};
 use crate::routing::Resolver;
-use crate::store::Store;
+use crate::storage::disk::Store;
 use crate::tiers::peer::{Identity, Peers};
 use crate::upstream::Upstreams;
 
@@ -31,7 +31,7 @@ pub fn api(
 ) -> Result<Api> {
     let (flags, security) = (&settings.flags, &settings.flags.security);
     if !(flags.dial.offline && flags.read_only) {
-        store.require_writable()?;
+        store.dir.require_writable()?;
     }
     let users = security
         .htpasswd

@@ -7,9 +7,9 @@ use std::time::Duration;
 use anyhow::Result;
 
 use crate::api::Api;
-use crate::bucket::{Bucket, Secret};
 use crate::config::Reload;
 use crate::net::Authority;
+use crate::storage::s3::{Bucket, Secret};
 use crate::util::task::{blocking, spawn};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);

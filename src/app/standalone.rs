@@ -9,13 +9,13 @@ use tokio::runtime::Runtime;
 
 use crate::admin::Service;
 use crate::app::backends::Backends;
-use crate::bucket::{Bucket, unused_bucket};
 use crate::config::{BucketFlags, DEFAULT_CACHE_SIZE, FetchFlags, Size, Watched};
 use crate::proxy::Options;
 use crate::proxy::download::Downloads;
 use crate::registry::Reader;
 use crate::routing::Resolver;
-use crate::store::{Limits, Store};
+use crate::storage::disk::{Limits, Store};
+use crate::storage::s3::{Bucket, unused_bucket};
 use crate::upstream::Upstreams;
 
 pub struct Standalone {
@@ -46,12 +46,12 @@ impl Standalone {
         let downloads = Arc::new(Downloads::new(store.clone(), upstreams.clone(), tiers, None, true));
         let offline = fetch.is_none_or(|flags| flags.dial.offline);
         let options = Options { tag_ttl: Duration::ZERO, strict_tags: false, prefetch: false };
-        warnings.extend(unused_bucket(store.directory()).filter(|_| bucket.is_none()));
+        warnings.extend(unused_bucket(store.dir.path()).filter(|_| bucket.is_none()));
         let reader =
             Arc::new(Reader::new(store.clone(), hosted, upstreams, downloads, resolver, options, offline));
 
-        let owner = store.directory().metadata()?.uid();
-        if !store.is_read_only() && owner != rustix::process::geteuid().as_raw() {
+        let owner = store.dir.path().metadata()?.uid();
+        if !store.dir.is_read_only() && owner != rustix::process::geteuid().as_raw() {
             warnings.push(format!(
                 "the data directory belongs to user {owner}, who may be unable to use the files that this writes"
             ));
@@ -66,6 +66,6 @@ impl Standalone {
 
 impl Drop for Standalone {
     fn drop(&mut self) {
-        self.service.store.save_recency();
+        self.service.store.space.save_recency();
     }
 }

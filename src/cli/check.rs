@@ -58,7 +58,13 @@ fn load(flags: ServeFlags) -> [Result<Vec<String>>; 7] {
         security.client_authorities().map(|_| Vec::new()),
         security.htpasswd.as_deref().map_or(Ok(Vec::new()), |path| Ok(Users::load(path)?.1)),
         flags.peers.peer_secret_file.as_deref().map(read_peer_secrets).transpose().map(|_| Vec::new()),
-        flags.bucket().bucket.as_ref().map(crate::bucket::check_settings).transpose().map(|_| Vec::new()),
+        flags
+            .bucket()
+            .bucket
+            .as_ref()
+            .map(crate::storage::s3::check_settings)
+            .transpose()
+            .map(|_| Vec::new()),
         Settings::load(flags).map(|_| Vec::new()),
     ]
 }

@@ -87,7 +87,7 @@ async fn examine(args: &Args) -> Result<Vec<Section>> {
     sections.push(Section { subject: format!("data directory {}", directory.display()), checks });
 
     if let Some(address) = &args.listen.store.bucket.bucket {
-        let checks = crate::bucket::examine(address, args.dial.upstream_timeout).await;
+        let checks = crate::storage::s3::examine(address, args.dial.upstream_timeout).await;
         sections.push(Section { subject: format!("bucket {address}"), checks });
     }
 

@@ -9,12 +9,12 @@ use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
 
 use self::explanation::{AppliedRule, Attempt, Explanation, Held, Live};
-use crate::bucket::LastKnown;
 use crate::config::{DialFlags, Endpoint, RoutingFlags, StoreFlags};
 use crate::oci::{Digest, Host, ImageName, Name, Reference, Repository};
 use crate::routing::Caller;
 use crate::routing::{Asked, ChosenBy, Facts, Remote, Resolver, Route, Target};
-use crate::store::{Holding, Inspection};
+use crate::storage::disk::{Inspection, StoredImage};
+use crate::storage::s3::LastKnown;
 use crate::upstream::{EndpointClient, Failure, Upstreams};
 
 #[derive(clap::Args)]
@@ -118,7 +118,7 @@ impl Explainer<'_> {
         Ok((asked, reference))
     }
 
-    fn pushed(&self, repository: &Repository, reference: &Reference) -> Result<Option<Holding>> {
+    fn pushed(&self, repository: &Repository, reference: &Reference) -> Result<Option<StoredImage>> {
         match self.bucket.as_ref().and_then(|bucket| bucket.pushed(repository, reference)) {
             Some(digest) => self.look(|store| store.cached(digest)),
             None => self.look(|store| store.pushed(repository, reference)),
@@ -186,7 +186,10 @@ impl Explainer<'_> {
         Attempt { url, credentials: self.upstreams.credential_source(route), guarded: route.guarded, live }
     }
 
-    fn look(&self, find: impl FnOnce(&Inspection) -> io::Result<Option<Holding>>) -> Result<Option<Holding>> {
+    fn look(
+        &self,
+        find: impl FnOnce(&Inspection) -> io::Result<Option<StoredImage>>,
+    ) -> Result<Option<StoredImage>> {
         self.store.as_ref().map_or(Ok(None), find).context("cannot read the data directory")
     }
 }
@@ -202,8 +205,8 @@ async fn ask(client: &EndpointClient, reference: &Reference) -> Result<Digest, F
 }
 
 /// `current` is what the rewrite rules make of the name now.
-fn held(holding: Holding, current: Option<&Repository>) -> Held {
-    let Holding { digest, source, since, rewritten, manifests, blobs } = holding;
+fn held(holding: StoredImage, current: Option<&Repository>) -> Held {
+    let StoredImage { digest, source, since, rewritten, manifests, blobs } = holding;
     let outdated_rewrite = rewritten.filter(|old| current.is_some_and(|current| current != old));
     let since = humantime::format_rfc3339_seconds(since).to_string();
     Held { digest, source, since, outdated_rewrite, manifests, blobs }

@@ -12,7 +12,7 @@ use crate::admin::Command;
 use crate::app::admin_client::Client;
 use crate::config::{Size, StoreFlags};
 use crate::images::{Inventory, Listed, Miss};
-use crate::store::Keeping;
+use crate::storage::disk::PinReason;
 
 fn print<T: Serialize + DeserializeOwned>(
     args: &StoreArgs,
@@ -37,7 +37,7 @@ fn table(images: &[Listed]) -> String {
             Size(image.size).to_string(),
             platforms.join(","),
             if image.complete { "yes" } else { "no" }.into(),
-            image.kept.map_or("cached", Keeping::as_str).into(),
+            image.kept.map_or("cached", PinReason::as_str).into(),
             image.last_pull.clone().unwrap_or_default(),
             image.source.clone().unwrap_or_default(),
         ]

@@ -9,7 +9,7 @@ use super::console::Console;
 use crate::admin::Command;
 use crate::app::admin_client::Client;
 use crate::config::Size;
-use crate::store::Verification;
+use crate::storage::disk::Verification;
 
 pub(super) fn run(args: &StoreArgs) -> Result<()> {
     let report: Verification =

@@ -16,7 +16,8 @@ use crate::oci::{
     Algorithm, Descriptor, Digest, ImageName, Manifest, NamesQuery, Part, Reference, ReferrersQuery,
     RemoteName, Repository, Tag,
 };
-use crate::store::{Arrivals, KeptImage, PutError, StorageError, Store, cache_cost};
+use crate::storage::StorageError;
+use crate::storage::disk::{PinnedImage, PutError, StagedContent, Store, cache_cost};
 
 pub struct DiskStore {
     store: Arc<Store>,
@@ -53,20 +54,20 @@ impl DiskStore {
 #[async_trait]
 impl Repositories for DiskStore {
     fn has_repository(&self, repository: &Repository) -> bool {
-        self.store.is_pushed(repository)
+        self.store.repositories.is_pushed(repository)
     }
 
     async fn catalog(&self, query: NamesQuery) -> Result<Vec<Repository>, StorageError> {
-        Ok(self.store.run(move |store| store.catalog_page(&query)).await?)
+        Ok(self.store.run(move |store| store.repositories.catalog_page(&query)).await?)
     }
 
     async fn tags(&self, repository: &Repository, query: NamesQuery) -> Result<Vec<Tag>, StorageError> {
-        Ok(self.run(repository, &(), move |store, it, ()| store.pushed_tags_page(it, &query)).await?)
+        Ok(self.run(repository, &(), move |store, it, ()| store.repositories.tags_page(it, &query)).await?)
     }
 
     fn known_tags(&self) -> io::Result<Vec<(Repository, Vec<Tag>)>> {
-        let with_tags = |repository| self.store.pushed_tags(&repository).map(|tags| (repository, tags));
-        self.store.catalog()?.into_iter().map(with_tags).collect()
+        let with_tags = |repository| self.store.repositories.tags(&repository).map(|tags| (repository, tags));
+        self.store.repositories.catalog()?.into_iter().map(with_tags).collect()
     }
 
     async fn referrers(
@@ -77,7 +78,9 @@ impl Repositories for DiskStore {
     ) -> Result<Vec<Descriptor>, StorageError> {
         let (_turn, query) = (self.referrer_reads.acquire().await, query.clone());
         Ok(self
-            .run(repository, subject, move |store, it, subject| store.pushed_referrers(it, subject, &query))
+            .run(repository, subject, move |store, it, subject| {
+                store.repositories.referrers(it, subject, &query)
+            })
             .await?)
     }
 
@@ -86,8 +89,8 @@ impl Repositories for DiskStore {
         repository: &Repository,
         reference: &Reference,
     ) -> Result<Option<Arc<Manifest>>, StorageError> {
-        let found =
-            self.run(repository, reference, |store, it, reference| store.pushed_manifest(it, reference));
+        let found = self
+            .run(repository, reference, |store, it, reference| store.repositories.manifest(it, reference));
         Ok(found.await?.map(Arc::new))
     }
 
@@ -100,9 +103,9 @@ impl Repositories for DiskStore {
     ) -> Result<Option<HostedBlob>, StorageError> {
         let found = self.run(repository, digest, move |store, repository, digest| {
             if is_head {
-                store.renew_blob(repository, digest);
+                store.repositories.renew_blob(repository, digest);
             }
-            store.pushed_blob(repository, digest)
+            store.repositories.blob(repository, digest)
         });
         match found.await {
             Err(_) if lookup == Lookup::Optional => Ok(None),
@@ -115,7 +118,9 @@ impl Repositories for DiskStore {
         repository: &Repository,
         manifest: &Arc<Manifest>,
     ) -> Result<Vec<Part>, WriteError> {
-        Ok(self.run(repository, manifest, |store, it, manifest| store.lacking(it, manifest)).await?)
+        Ok(self
+            .run(repository, manifest, |store, it, manifest| store.repositories.missing_parts(it, manifest))
+            .await?)
     }
 
     async fn part_sizes(
@@ -125,7 +130,7 @@ impl Repositories for DiskStore {
     ) -> Result<HashMap<Digest, u64>, WriteError> {
         let sizes = self.run(repository, manifest, |store, repository, manifest| {
             let size = |(Part { digest, .. }, _)| {
-                store.pushed_size(repository, &digest).map(|size| Some((digest, size?))).transpose()
+                store.repositories.size(repository, &digest).map(|size| Some((digest, size?))).transpose()
             };
             manifest.distinct_parts().filter_map(size).collect::<io::Result<_>>()
         });
@@ -133,7 +138,9 @@ impl Repositories for DiskStore {
     }
 
     async fn link_blob(&self, repository: &Repository, digest: &Digest) -> Result<bool, WriteError> {
-        Ok(self.run(repository, digest, |store, it, digest| store.adopt_blob(it, digest)).await?)
+        Ok(self
+            .run(repository, digest, |store, it, digest| store.repositories.adopt_blob(it, digest))
+            .await?)
     }
 
     async fn put_manifest(
@@ -148,10 +155,10 @@ impl Repositories for DiskStore {
             // The first manifest hides the upstream's repository, so all must fit before any is stored.
             if !children.is_empty() {
                 let costs = children.iter().chain([manifest]).map(|it| cache_cost(it.bytes.len() as u64));
-                store.check_room_outside_cap(costs.sum())?;
+                store.space.check_room_outside_cap(costs.sum())?;
             }
-            children.iter().try_for_each(|child| store.put_manifest(repository, child, None))?;
-            store.put_manifest(repository, manifest, tag.as_ref())
+            children.iter().try_for_each(|child| store.repositories.put_manifest(repository, child, None))?;
+            store.repositories.put_manifest(repository, manifest, tag.as_ref())
         });
         put.await.map_err(|error| match error {
             PutError::Missing(digest) => WriteError::Missing(digest),
@@ -165,12 +172,16 @@ impl Repositories for DiskStore {
         reference: &Reference,
     ) -> Result<bool, WriteError> {
         Ok(self
-            .run(repository, reference, |store, it, reference| store.delete_manifest(it, reference))
+            .run(repository, reference, |store, it, reference| {
+                store.repositories.delete_manifest(it, reference)
+            })
             .await?)
     }
 
     async fn delete_blob(&self, repository: &Repository, digest: &Digest) -> Result<bool, WriteError> {
-        Ok(self.run(repository, digest, |store, it, digest| store.delete_blob(it, digest)).await?)
+        Ok(self
+            .run(repository, digest, |store, it, digest| store.repositories.delete_blob(it, digest))
+            .await?)
     }
 
     async fn put_blob(
@@ -190,7 +201,7 @@ impl Repositories for DiskStore {
     }
 
     async fn upload(&self, repository: &Repository, id: Uuid) -> Result<Option<Box<dyn Upload>>, WriteError> {
-        Ok(self.store.upload(repository, id).await.map(|upload| Box::new(DiskUpload(upload)) as _))
+        Ok(self.store.uploads.resume(repository, id).await.map(|upload| Box::new(DiskUpload(upload)) as _))
     }
 }
 
@@ -206,12 +217,17 @@ impl Images for DiskStore {
         Ok(self.image_manifests.get_or_read(&self.store, name, digest).await)
     }
 
-    fn add_image(&self, name: &ImageName, image: &KeptImage, arrivals: &Arrivals) -> anyhow::Result<()> {
-        Ok(self.store.keep_image(name, image, arrivals)?)
+    fn add_image(
+        &self,
+        name: &ImageName,
+        image: &PinnedImage,
+        arrivals: &StagedContent,
+    ) -> anyhow::Result<()> {
+        Ok(self.store.pin_files.add(name, image, arrivals)?)
     }
 
     fn drop_images(&self, names: &[ImageName]) -> anyhow::Result<()> {
-        Ok(names.iter().try_for_each(|name| self.store.drop_image(name))?)
+        Ok(names.iter().try_for_each(|name| self.store.pin_files.remove(name))?)
     }
 }
 

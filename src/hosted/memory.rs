@@ -6,7 +6,7 @@ use quick_cache::Weighter;
 use quick_cache::sync::Cache;
 
 use crate::oci::{Digest, Manifest, RemoteName};
-use crate::store::Store;
+use crate::storage::disk::Store;
 
 const MEMORY_BYTES: u64 = 8 << 20;
 
@@ -49,6 +49,6 @@ impl ManifestMemory {
             return Some(manifest);
         }
         let (name, digest) = (name.clone(), digest.clone());
-        Some(self.insert(store.run(move |store| store.kept_manifest(&name, &digest)).await.ok()??))
+        Some(self.insert(store.run(move |store| store.blobs.pinned_manifest(&name, &digest)).await.ok()??))
     }
 }

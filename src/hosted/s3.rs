@@ -14,12 +14,13 @@ use uuid::Uuid;
 use self::uploads::S3Upload;
 use super::memory::ManifestMemory;
 use super::{ByteStream, HostedBlob, Images, Lookup, Replication, Repositories, Upload, WriteError};
-use crate::bucket::{Bucket, BucketError};
 use crate::oci::{
     Algorithm, Descriptor, Digest, ImageName, Manifest, NamesQuery, Part, Reference, ReferrersQuery,
     RemoteName, Repository, Tag,
 };
-use crate::store::{Arrivals, KeptImage, StorageError, Store};
+use crate::storage::StorageError;
+use crate::storage::disk::{PinnedImage, StagedContent, Store};
+use crate::storage::s3::{Bucket, BucketError};
 
 pub struct S3Store {
     bucket: Arc<Bucket>,
@@ -58,7 +59,7 @@ impl S3Store {
 
     async fn read_manifest(&self, digest: &Digest, media_type: &str) -> Result<Arc<Manifest>, StorageError> {
         if let Some(manifest) = self.manifests.get(digest).filter(|it| it.media_type == media_type) {
-            self.store.touch(digest);
+            self.store.blobs.touch(digest);
             return Ok(manifest);
         }
         Ok(self.manifests.insert(self.bucket.kept_manifest(digest, media_type).await?))
@@ -131,7 +132,7 @@ impl Repositories for S3Store {
         let (size, key) = (bucket.kept_size(digest), digest.clone());
         Ok(if is_head {
             size.map(|_| HostedBlob::Remote(size))
-        } else if let Ok(Some(stored)) = self.store.run(move |store| store.find(&key)).await {
+        } else if let Ok(Some(stored)) = self.store.run(move |store| store.blobs.find(&key)).await {
             Some(HostedBlob::OnDisk(stored))
         } else {
             Some(HostedBlob::Remote(size))
@@ -226,7 +227,7 @@ impl Images for S3Store {
         if lookup == Lookup::Optional && self.outage().is_some() {
             return Ok(self.manifests.get_or_read(&self.store, name, digest).await);
         }
-        let image = self.store.kept().holder(name, digest);
+        let image = self.store.pins.image_with(name, digest);
         let Some(media_type) = image.as_ref().and_then(|image| image.manifests.get(digest)) else {
             return Ok(None);
         };
@@ -236,7 +237,12 @@ impl Images for S3Store {
         }
     }
 
-    fn add_image(&self, name: &ImageName, image: &KeptImage, arrivals: &Arrivals) -> anyhow::Result<()> {
+    fn add_image(
+        &self,
+        name: &ImageName,
+        image: &PinnedImage,
+        arrivals: &StagedContent,
+    ) -> anyhow::Result<()> {
         Ok(self.runtime.block_on(self.bucket.keep_image(name, image, arrivals))?)
     }
 

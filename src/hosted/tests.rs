@@ -8,9 +8,9 @@ use serde_json::json;
 use tempfile::TempDir;
 
 use super::*;
-use crate::bucket::Bucket;
 use crate::oci::{IMAGE_CONFIG, INDEX};
-use crate::store::{Limits, Provenance, Store};
+use crate::storage::disk::{Limits, Provenance, Store};
+use crate::storage::s3::Bucket;
 
 macro_rules! on_disk_and_s3 {
     ($($test:ident),* $(,)?) => {$(
@@ -169,7 +169,7 @@ async fn wrong_bytes_are_never_stored(hosted: &dyn HostedStore, _: &Arc<Store>) 
 async fn a_cached_blob_can_be_linked(hosted: &dyn HostedStore, store: &Arc<Store>) {
     assert!(!hosted.link_blob(&app(), &digest("one")).await.unwrap());
     let provenance = Provenance { name: "r.test/app".parse().unwrap(), supplier: None, media_type: None };
-    store.cache_bytes(b"one", &digest("one"), &provenance).unwrap();
+    store.blobs.cache_bytes(b"one", &digest("one"), &provenance).unwrap();
     assert!(hosted.link_blob(&app(), &digest("one")).await.unwrap());
     assert_eq!(blob_size(hosted, "app", "one").await, Some(3));
 }

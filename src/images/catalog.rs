@@ -9,13 +9,14 @@ use serde::{Deserialize, Serialize};
 
 use super::tree::{Image, Tree};
 use super::{Inventory, Job};
+use crate::oci::MutableRef;
 use crate::oci::{Digest, ImageName, Index, Manifest, Platform, Reference, RemoteName};
-use crate::store::{Keeping, MutableRef};
+use crate::storage::disk::PinReason;
 
 /// An image whose top manifest is here, with those of its platforms whose manifests are.
 pub struct Held {
     pub image: Image,
-    pub kept: Option<Keeping>,
+    pub kept: Option<PinReason>,
     pub source: String,
 }
 
@@ -28,7 +29,7 @@ pub struct Listed {
     pub size: u64,
     pub platforms: BTreeSet<Platform>,
     pub complete: bool,
-    pub kept: Option<Keeping>,
+    pub kept: Option<PinReason>,
     pub last_pull: Option<String>,
     pub source: Option<String>,
 }
@@ -67,12 +68,12 @@ impl Job<'_> {
     }
 
     pub(super) fn held(&self, image: &ImageName) -> Option<Held> {
-        let (name, kept) = (&image.name, self.store.kept().image(image));
+        let (name, kept) = (&image.name, self.store.pins.image(image));
         let (digest, source) = match (&kept, &image.reference) {
             (Some(kept), _) => (kept.digest.clone(), kept.source.clone()),
             (None, Reference::Digest(digest)) => (digest.clone(), String::new()),
             (None, Reference::Tag(tag)) => {
-                let record = self.store.held_tag(name, &MutableRef::Tag(tag.clone())).ok()??;
+                let record = self.store.tags.get(name, &MutableRef::Tag(tag.clone())).ok()??;
                 (record.digest, record.source)
             }
         };
@@ -83,7 +84,7 @@ impl Job<'_> {
 
     /// Attachments included, sorted by name.
     pub(super) fn catalog(&self) -> Result<Vec<Held>> {
-        let kept = self.store.kept().images().into_iter().map(|(name, _)| name);
+        let kept = self.store.pins.images().into_iter().map(|(name, _)| name);
         let names: HashSet<ImageName> = kept.chain(self.store.cached_names()?).collect();
         let mut catalog: Vec<Held> = names.iter().filter_map(|name| self.held(name)).collect();
         catalog.retain(|Held { image, kept, .. }| {
@@ -119,7 +120,7 @@ impl Job<'_> {
     fn last_pull(&self, Image { name, tree }: &Image) -> Option<u64> {
         let digest = &tree.root().digest;
         let names = [name, &ImageName::by_digest(&name.name, digest)];
-        let pulls = names.into_iter().filter_map(|name| self.store.history().last_pull(name));
+        let pulls = names.into_iter().filter_map(|name| self.store.history.last_pull(name));
         pulls.filter(|pull| pull.digest == *digest).map(|pull| pull.time).max()
     }
 
@@ -142,7 +143,7 @@ impl Job<'_> {
 
     /// What has arrived since it was asked for is left out.
     pub fn missing(&self) -> Vec<Miss> {
-        let mut misses = self.store.history().misses();
+        let mut misses = self.store.history.misses();
         misses.retain(|(name, _)| self.held(name).is_none_or(|held| !self.is_complete(&held.image)));
         misses.sort_by_cached_key(|(name, _)| name.to_string());
         misses
@@ -160,13 +161,13 @@ impl Job<'_> {
                 let is_asked = match digest == image.tree.root().digest {
                     true => self.last_pull(image).is_some(),
                     false => {
-                        self.store.history().was_asked_for(&ImageName::by_digest(&image.name.name, &digest))
+                        self.store.history.was_asked_for(&ImageName::by_digest(&image.name.name, &digest))
                     }
                 };
                 asked.extend(is_asked.then_some(platform));
             }
         }
-        let mut digests = self.store.digests()?;
+        let mut digests = self.store.blobs.digests()?;
         digests.extend(self.reader.hosted.remote_digests());
         Ok(Inventory::new(if asked.is_empty() { held } else { asked }, &digests))
     }

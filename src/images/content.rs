@@ -8,26 +8,27 @@ use bytes::Bytes;
 
 use super::Job;
 use super::tree::{Image, Tree};
+use crate::oci::MutableRef;
 use crate::oci::{Digest, ImageName, Manifest, Reference, RemoteName};
-use crate::store::{Arrivals, MutableRef};
+use crate::storage::disk::StagedContent;
 use crate::tiers::When;
 
 impl Job<'_> {
-    pub(super) fn arrivals(&self) -> Arrivals {
+    pub(super) fn arrivals(&self) -> StagedContent {
         let hosted = self.reader.hosted.clone();
-        Arrivals::new(self.store, Box::new(move |digest| hosted.remote_size(digest)))
+        StagedContent::new(&self.store.blobs, Box::new(move |digest| hosted.remote_size(digest)))
     }
 
     /// The size of what is held for this name.
     pub(super) fn held_size(&self, name: &RemoteName, digest: &Digest) -> Option<u64> {
-        let remote = || self.store.kept().holder(name, digest).and(self.reader.hosted.remote_size(digest));
-        self.store.held_size(name, digest).or_else(remote)
+        let remote = || self.store.pins.image_with(name, digest).and(self.reader.hosted.remote_size(digest));
+        self.store.blobs.size(name, digest).or_else(remote)
     }
 
     /// The verified bytes of a manifest or config that is held for this name.
     pub(super) fn peek(&self, name: &RemoteName, digest: &Digest) -> Option<Bytes> {
-        self.store.peek(name, digest).or_else(|| {
-            self.store.kept().holder(name, digest)?;
+        self.store.blobs.peek(name, digest).or_else(|| {
+            self.store.pins.image_with(name, digest)?;
             self.runtime.block_on(self.reader.hosted.remote_document(digest))
         })
     }

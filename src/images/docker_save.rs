@@ -11,7 +11,7 @@ use super::archive::Contents;
 use super::names::Entry;
 use super::source::{Compression, decompress};
 use crate::oci::{Digest, Hasher, IMAGE, IMAGE_CONFIG, excerpt};
-use crate::store::Arrivals;
+use crate::storage::disk::StagedContent;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -31,7 +31,7 @@ struct RootFs {
     diff_ids: Vec<Digest>,
 }
 
-pub fn entries(contents: &Contents, arrivals: &Arrivals) -> Result<Vec<Entry>> {
+pub fn entries(contents: &Contents, arrivals: &StagedContent) -> Result<Vec<Entry>> {
     let Some(list) = &contents.docker_list else { return Ok(Vec::new()) };
     let list: Vec<Saved> = serde_json::from_slice(list)
         .map_err(|error| anyhow!("manifest.json is damaged: {}", excerpt(&error.to_string())))?;
@@ -44,7 +44,7 @@ pub fn entries(contents: &Contents, arrivals: &Arrivals) -> Result<Vec<Entry>> {
     Ok(entries)
 }
 
-fn make_manifest(saved: &Saved, contents: &Contents, arrivals: &Arrivals) -> Result<Digest> {
+fn make_manifest(saved: &Saved, contents: &Contents, arrivals: &StagedContent) -> Result<Digest> {
     let find = |path: &str| {
         let digest = contents.file(path).with_context(|| format!("the archive lacks {}", excerpt(path)))?;
         let size = arrivals.size_of(digest).filter(|_| !contents.damaged.contains(digest));
@@ -72,7 +72,7 @@ fn make_manifest(saved: &Saved, contents: &Contents, arrivals: &Arrivals) -> Res
 
 /// Only the config says what a layer should be, and it says so of the uncompressed bytes. Returns the
 /// suffix of the layer's media type.
-fn check_layer(arrivals: &Arrivals, digest: &Digest, diff_id: &Digest) -> Result<&'static str> {
+fn check_layer(arrivals: &StagedContent, digest: &Digest, diff_id: &Digest) -> Result<&'static str> {
     if digest == diff_id {
         return Ok("");
     }

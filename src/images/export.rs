@@ -94,7 +94,7 @@ impl Job<'_> {
     }
 
     fn pulled_since(&self, time: u64) -> Vec<Wanted> {
-        let history = self.store.history();
+        let history = &self.store.history;
         if !history.is_whole_since(time) {
             self.warn("the record of pulls has overflowed, and no longer reaches that far back");
         }
@@ -184,7 +184,7 @@ impl Job<'_> {
         };
         archive.append_data(&mut file_header(size), blob_path(digest), Tap(blob.take(size), watch))?;
         if hasher.digest() != *digest {
-            self.store.suspect(digest)?;
+            self.store.blobs.rehash(digest)?;
             anyhow::bail!("the stored copy was damaged and has been set aside; export again to fetch it");
         }
         ensure!(count == size, "it has {count} bytes, and its manifest says {size}");

@@ -14,7 +14,7 @@ use super::tap::Tap;
 use super::{Job, tree::Image};
 use crate::config::Size;
 use crate::oci::{Digest, ImageName, RemoteName};
-use crate::store::{Arrivals, Hold, Keeping, cache_cost};
+use crate::storage::disk::{Lease, PinReason, StagedContent, cache_cost};
 
 /// The room for a manifest's tag and list of referrers.
 const MUTABLE_REF_BYTES: u64 = 16 << 10;
@@ -28,7 +28,7 @@ struct Lack<'a> {
 
 /// The content of a set of images, of which nothing that is here is evicted while this lives.
 pub struct Stock<'a> {
-    holds: Vec<Hold>,
+    holds: Vec<Lease>,
     lacks: Vec<Lack<'a>>,
     /// What the whole set takes under the cap.
     cost: u64,
@@ -78,7 +78,7 @@ impl Job<'_> {
         self.fetch_images(request, Some(&self.arrivals()))
     }
 
-    fn fetch_images(&self, request: &Request, to_keep: Option<&Arrivals>) -> Report {
+    fn fetch_images(&self, request: &Request, to_keep: Option<&StagedContent>) -> Report {
         let _naming = self.reader.router.name_registries(&request.images);
         let wanted: Vec<Wanted> = request.images.iter().map(Wanted::from).collect();
         let families = self.gather(&wanted, request.platforms.as_ref());
@@ -108,13 +108,13 @@ impl Job<'_> {
     }
 
     /// The image goes last, so that it is never there without its signatures.
-    fn keep_family(&self, family: &Family, arrivals: &Arrivals) -> Result<()> {
+    fn keep_family(&self, family: &Family, arrivals: &StagedContent) -> Result<()> {
         for Image { name, tree } in family.iter().rev() {
             for manifest in &tree.manifests {
                 arrivals.receive(&manifest.bytes[..], Some(&manifest.digest))?;
             }
             let source = self.held(name).map(|held| held.source).unwrap_or_default();
-            self.reader.hosted.add_image(name, &tree.to_kept(Keeping::Pinned, &source), arrivals)?;
+            self.reader.hosted.add_image(name, &tree.to_kept(PinReason::Pinned, &source), arrivals)?;
         }
         Ok(())
     }
@@ -127,14 +127,15 @@ impl Job<'_> {
             let manifests =
                 tree.manifests.iter().map(|it| (&it.digest, it.bytes.len() as u64 + MUTABLE_REF_BYTES));
             for (digest, size) in manifests.chain(blobs.clone()).filter(|(it, _)| counted.insert(*it)) {
-                let hold = self.store.hold(digest);
+                let hold = self.store.blobs.lease(digest);
                 if !hold.as_ref().is_some_and(|hold| hold.is_kept) {
                     stock.cost = stock.cost.saturating_add(cache_cost(size));
                 }
                 stock.holds.extend(hold);
             }
             for (digest, size) in blobs {
-                if linked.insert((&name.name, digest)) && self.store.held_size(&name.name, digest).is_none() {
+                if linked.insert((&name.name, digest)) && self.store.blobs.size(&name.name, digest).is_none()
+                {
                     stock.lacks.push(Lack { image: name, digest, size });
                 }
             }
@@ -147,7 +148,7 @@ impl Job<'_> {
     }
 
     /// Gets what is lacking into the cache, or else `past_the_cache`.
-    pub(super) fn fetch(&self, stock: &mut Stock<'_>, past_the_cache: Option<&Arrivals>) {
+    pub(super) fn fetch(&self, stock: &mut Stock<'_>, past_the_cache: Option<&StagedContent>) {
         let total = stock.lacks.iter().fold(0_u64, |sum, lack| sum.saturating_add(lack.size));
         let meter = Meter::new(self, "fetching", total);
         let results = in_parallel(&stock.lacks, |lack| self.fetch_blob(lack, &meter, past_the_cache));
@@ -165,8 +166,8 @@ impl Job<'_> {
         &self,
         lack: &Lack<'_>,
         all: &Meter<'_>,
-        arrivals: Option<&Arrivals>,
-    ) -> Result<Option<Hold>> {
+        arrivals: Option<&StagedContent>,
+    ) -> Result<Option<Lease>> {
         all.add(0)?;
         let (name, digest) = (&lack.image.name, lack.digest);
         let own = Meter::new(self, format_args!("{:.12} {}", digest.hex(), name.repository), lack.size);
@@ -175,13 +176,13 @@ impl Job<'_> {
         if let Some(arrivals) = arrivals {
             return Ok(arrivals.receive(blob, Some(digest)).map(|_| None)?);
         }
-        if self.store.is_read_only() {
+        if self.store.dir.is_read_only() {
             // It can be had, and passes through when it is needed.
             return Ok(None);
         }
         io::copy(&mut blob, &mut io::sink())?;
         self.runtime.block_on(self.reader.proxy.blob_filed(name, digest));
-        let hold = self.store.hold(digest).filter(|_| self.store.held_size(name, digest).is_some());
+        let hold = self.store.blobs.lease(digest).filter(|_| self.store.blobs.size(name, digest).is_some());
         hold.map(Some).context("it could not be stored; check --cache-size, --min-free and the disk")
     }
 

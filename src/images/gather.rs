@@ -184,7 +184,7 @@ impl Gatherer<'_> {
         let Job { runtime, reader, store, .. } = self.job;
         let may_dial = || !self.silent.contains(&name.registry);
         let listed = self.if_any(name, runtime.block_on(reader.image_referrers(name, subject, may_dial())));
-        let referrers = store.kept().referrers(name, subject).into_iter().chain(listed.unwrap_or_default());
+        let referrers = store.pins.referrers(name, subject).into_iter().chain(listed.unwrap_or_default());
         let mut found = Vec::new();
         for referrer in referrers.map(|it| ImageName::by_digest(name, &it.digest)) {
             match self.manifest(&referrer) {

@@ -15,7 +15,7 @@ use super::report::some_of;
 use super::tree::{Child, Image, Tree};
 use super::{Job, Report, docker_save};
 use crate::oci::{Digest, ImageName, Manifest, ManifestError, Part, excerpt};
-use crate::store::{Arrivals, Keeping};
+use crate::storage::disk::{PinReason, StagedContent};
 
 /// Room for tens of thousands of ordinary images. An import runs inside the server.
 const MAX_MANIFEST_MEMORY: usize = 256 << 20;
@@ -106,7 +106,7 @@ fn fail_together(candidates: &mut [Candidate]) {
 struct Importer<'a> {
     job: &'a Job<'a>,
     contents: &'a Contents,
-    arrivals: &'a Arrivals,
+    arrivals: &'a StagedContent,
     import: &'a Import,
     manifests: RefCell<HashMap<Digest, Arc<Manifest>>>,
     /// Roughly what the manifests, and each name's account of them, take.
@@ -255,7 +255,7 @@ impl Importer<'_> {
     }
 
     fn publish(&self, Image { name, tree }: &Image) -> Result<Option<Digest>> {
-        let mut kept = tree.to_kept(Keeping::Imported, &self.import.source);
+        let mut kept = tree.to_kept(PinReason::Imported, &self.import.source);
         for part in tree.parts().filter(|part| part.foreign) {
             match self.arrivals.size_of(&part.digest) {
                 Some(_) => drop(kept.blobs.insert(part.digest.clone())),
@@ -268,7 +268,7 @@ impl Importer<'_> {
                 self.job.warn(format_args!("clients may refuse {name}: {error}"));
             }
         }
-        if let Some(former) = self.job.store.kept().image(name).filter(|it| it.digest != kept.digest) {
+        if let Some(former) = self.job.store.pins.image(name).filter(|it| it.digest != kept.digest) {
             self.job.warn(format_args!("{name} has moved from {}", former.digest));
         }
         self.job.reader.hosted.add_image(name, &kept, self.arrivals)?;

@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use super::tree::Image;
 use super::{Job, Report};
 use crate::oci::{Digest, ImageName, Reference};
-use crate::store::Keeping;
+use crate::storage::disk::PinReason;
 
 /// An image of one repository, as far as its removal goes.
 struct Member {
@@ -15,7 +15,7 @@ struct Member {
     digest: Digest,
     subject: Option<Digest>,
     content: HashSet<Digest>,
-    kept: Option<Keeping>,
+    kept: Option<PinReason>,
 }
 
 /// Takes out of `members` the images that `name` means, and what is attached to them alone. A
@@ -41,14 +41,14 @@ fn take_family(members: &mut Vec<Member>, name: &ImageName) -> Vec<Member> {
 impl Job<'_> {
     /// Taken from their files alone, so that a damaged image can be removed too.
     fn kept_members(&self) -> Vec<Member> {
-        let member = |(name, image): (ImageName, std::sync::Arc<crate::store::KeptImage>)| Member {
+        let member = |(name, image): (ImageName, std::sync::Arc<crate::storage::disk::PinnedImage>)| Member {
             subject: image.subject(&name),
             name,
             digest: image.digest.clone(),
             content: image.content().cloned().collect(),
             kept: Some(image.reason),
         };
-        self.store.kept().images().into_iter().map(member).collect()
+        self.store.pins.images().into_iter().map(member).collect()
     }
 
     pub fn unpin(&self, names: &[ImageName]) -> Result<Report> {
@@ -61,17 +61,17 @@ impl Job<'_> {
         }
         for name in names {
             let mut family = take_family(&mut self.kept_members(), name);
-            let is_imported = family.first().is_some_and(|it| it.kept == Some(Keeping::Imported));
-            family.retain(|it| it.kept == Some(Keeping::Pinned));
+            let is_imported = family.first().is_some_and(|it| it.kept == Some(PinReason::Imported));
+            family.retain(|it| it.kept == Some(PinReason::Pinned));
             let mut unpin = || {
                 ensure!(!is_imported, "it was imported, and stays until `pullgate rm` removes it");
                 let digest = family.first().map(|it| it.digest.clone()).ok_or(anyhow!("it is not pinned"))?;
                 // What was too large to pass through the cache has no links there.
                 let was_pulled = [name, &ImageName::by_digest(&name.name, &digest)]
                     .into_iter()
-                    .any(|name| self.store.history().last_pull(name).is_some());
+                    .any(|name| self.store.history.last_pull(name).is_some());
                 let is_needed = |it: &Digest| was_pulled || cached.contains(&(name.name.clone(), it.clone()));
-                family.iter().try_for_each(|it| self.store.link_kept(&it.name, is_needed))?;
+                family.iter().try_for_each(|it| self.store.pin_files.link_content(&it.name, is_needed))?;
                 self.reader
                     .hosted
                     .drop_images(&family.iter().map(|it| it.name.clone()).collect::<Vec<_>>())?;
@@ -80,7 +80,7 @@ impl Job<'_> {
             };
             report.add(name, unpin());
         }
-        self.store.release(&released)?;
+        self.store.collector.release(&released)?;
         Ok(report)
     }
 
@@ -98,13 +98,13 @@ impl Job<'_> {
             report.add(name, self.remove_family(name, &family, &members));
             released.extend(family.into_iter().flat_map(|it| it.content));
         }
-        self.store.save_history(true);
-        self.store.release(&released)?;
+        self.store.history.save(&self.store.dir, true);
+        self.store.collector.release(&released)?;
         Ok(report)
     }
 
     fn remove_family(&self, name: &ImageName, family: &[Member], rest: &[Member]) -> Result<Option<Digest>> {
-        let history = self.store.history();
+        let history = &self.store.history;
         let forget = |name: &ImageName| {
             self.runtime.block_on(self.reader.proxy.cache().forget(name));
             history.forget_pull(name) | history.forget_miss(name)
@@ -128,12 +128,12 @@ impl Job<'_> {
             .collect();
         let is_cached =
             |digest: &Digest| siblings().any(|it| it.kept.is_none() && it.content.contains(digest));
-        images.iter().try_for_each(|image| self.store.link_kept(image, is_cached))?;
+        images.iter().try_for_each(|image| self.store.pin_files.link_content(image, is_cached))?;
         self.reader.hosted.purge_images(&name.name, &images, &content)?;
         images.iter().for_each(|image| _ = forget(image));
         for digest in &content {
             forget(&ImageName::by_digest(&name.name, digest));
-            self.store.unlink(&name.name, digest)?;
+            self.store.blobs.unlink(&name.name, digest)?;
         }
         Ok(family.first().map(|it| it.digest.clone()))
     }

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use serde::Deserialize;
 
 use crate::oci::{Descriptor, Digest, ImageName, Index, Manifest, Part, Platform, PlatformFields};
-use crate::store::{Keeping, KeptImage, Referrer};
+use crate::storage::disk::{PinReason, PinnedImage, Referrer};
 
 /// Real indexes nest once or twice.
 const MAX_DEPTH: usize = 8;
@@ -126,9 +126,9 @@ impl Tree {
         own.map(|platform| (platform, root.digest.clone())).into_iter().chain(listed).collect()
     }
 
-    pub fn to_kept(&self, reason: Keeping, source: &str) -> KeptImage {
+    pub fn to_kept(&self, reason: PinReason, source: &str) -> PinnedImage {
         let root = self.root();
-        KeptImage {
+        PinnedImage {
             digest: root.digest.clone(),
             reason,
             source: source.into(),

@@ -217,6 +217,14 @@ super::serde_as_text!(Repository);
 super::serde_as_text!(RemoteName);
 super::serde_as_text!(Tag);
 
+/// A name for a manifest that the upstream may change.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub enum MutableRef {
+    Tag(Tag),
+    /// The list of a manifest's referrers.
+    Referrers(Digest),
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

@@ -15,7 +15,7 @@ use crate::net::zero_copy::Mappings;
 use crate::oci::{Digest, MAX_BLOB_BYTES, RemoteName};
 use crate::proxy::download::{DownloadReader, Order, Origin};
 use crate::routing::Permit;
-use crate::store::{StoredBlob, read_chunk};
+use crate::storage::disk::{StoredBlob, read_chunk};
 use crate::upstream::UpstreamChain;
 
 /// What a client wants of a blob.
@@ -98,7 +98,9 @@ impl Proxy {
         let name = permit.name();
         let (name, digest) = (name.clone(), digest.clone());
         self.store
-            .run(move |store| store.find(&digest).ok()?.filter(|blob| store.serves(&name, &digest, blob)))
+            .run(move |store| {
+                store.blobs.find(&digest).ok()?.filter(|blob| store.blobs.serves(&name, &digest, blob))
+            })
             .await
     }
 

@@ -23,7 +23,7 @@ pub use self::progress::Origin;
 use self::progress::{End, Progress};
 pub use self::reader::DownloadReader;
 use crate::oci::{Digest, RemoteName};
-use crate::store::Store;
+use crate::storage::disk::Store;
 use crate::tiers::Tiers;
 use crate::upstream::{Demand, DemandGuard, Failures, UpstreamChain, Upstreams};
 use crate::util::task::spawn;

@@ -4,7 +4,8 @@ use std::io;
 
 use crate::oci::{Invalid, RemoteName, Repository};
 use crate::routing::Unroutable;
-use crate::store::StorageError;
+use crate::storage::StorageError;
+
 use crate::upstream::Failures;
 
 #[derive(Debug, thiserror::Error)]

@@ -9,8 +9,9 @@ use quick_cache::sync::Cache;
 
 use super::recent::Recent;
 use crate::hosted::Forget;
+use crate::oci::MutableRef;
 use crate::oci::{Digest, ImageName, Manifest, Part, Reference, RemoteName};
-use crate::store::{MutableRef, Provenance, Store, TagRecord};
+use crate::storage::disk::{Provenance, Store, TagRecord};
 use crate::util::memo::Memo;
 
 /// Room for the largest manifest, or for a few thousand ordinary ones.
@@ -97,7 +98,7 @@ impl ManifestCache {
     /// Counts as a use. Never waits.
     pub fn manifest_in_memory(&self, name: &RemoteName, digest: &Digest) -> Option<Arc<Manifest>> {
         let cached = self.manifests.get(&(name.clone(), digest.clone()))?;
-        self.store.touch(digest);
+        self.store.blobs.touch(digest);
         if cached.disk_check.is_due() {
             self.recent.note(name, &cached.manifest);
             drop(self.save_manifest(name, &cached.manifest, None));
@@ -112,7 +113,7 @@ impl ManifestCache {
         }
         let key = (name.clone(), digest.clone());
         let manifest =
-            Arc::new(self.store.run(move |store| store.cached_manifest(&key.0, &key.1)).await.ok()??);
+            Arc::new(self.store.run(move |store| store.blobs.cached_manifest(&key.0, &key.1)).await.ok()??);
         self.remember(name, &manifest);
         Some(manifest)
     }
@@ -152,7 +153,7 @@ impl ManifestCache {
         let provenance =
             Provenance { name: name.clone(), supplier, media_type: Some(manifest.media_type.clone()) };
         let manifest = manifest.clone();
-        self.store.run(move |store| store.cache_manifest(&manifest, &provenance))
+        self.store.run(move |store| store.blobs.cache_manifest(&manifest, &provenance))
     }
 
     /// A tag is cached only together with its manifest.
@@ -167,7 +168,7 @@ impl ManifestCache {
             None => {
                 let (name, mutable_ref) = key.clone();
                 let record =
-                    self.store.run(move |store| store.held_tag(&name, &mutable_ref)).await.ok()??;
+                    self.store.run(move |store| store.tags.get(&name, &mutable_ref)).await.ok()??;
                 let loaded = || {
                     Arc::new(TagEntry { record, confirmed: Mutex::new(None), disk_check: Reminder::new() })
                 };
@@ -206,13 +207,13 @@ impl ManifestCache {
         tag: &TagEntry,
     ) -> impl Future<Output = std::io::Result<()>> + use<> {
         let record = tag.record.clone();
-        self.store.run(move |store| store.hold_tag(&key.0, &key.1, &record))
+        self.store.run(move |store| store.tags.put(&key.0, &key.1, &record))
     }
 
     pub async fn drop_tag(&self, name: &RemoteName, mutable_ref: &MutableRef) {
         let key = (name.clone(), mutable_ref.clone());
         self.tags.remove(&key);
-        await_save(self.store.run(move |store| store.drop_tag(&key.0, &key.1)), name).await;
+        await_save(self.store.run(move |store| store.tags.remove(&key.0, &key.1)), name).await;
     }
 }
 

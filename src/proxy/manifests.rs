@@ -7,9 +7,10 @@ use tokio::time::timeout;
 
 use super::single_flight::{Flight, FlightKey};
 use super::{Outcome, Proxy, PullError, RequestContext};
+use crate::oci::MutableRef;
 use crate::oci::{Digest, Manifest, Reference, RemoteName};
 use crate::routing::Permit;
-use crate::store::MutableRef;
+
 use crate::tiers::{Content, Source, When, upstream_or};
 use crate::upstream::{CHECK_DEADLINE, EndpointClient, Failures, Need, Subject, UpstreamChain};
 

@@ -91,7 +91,7 @@ impl Proxy {
             return;
         }
         // More than this could evict the image's own beginning before the client has read it.
-        let mut room = self.store.cache_size() / 2;
+        let mut room = self.store.space.cache_size() / 2;
         parts.retain(|part| {
             room = room.saturating_sub(part.size);
             let key = (name.clone(), part.digest.clone());
@@ -118,7 +118,7 @@ impl Proxy {
     async fn start_in_order(self: &Arc<Self>, chain: UpstreamChain, name: RemoteName, mut parts: Vec<Part>) {
         let key = name.clone();
         let lacking = self.store.run(move |store| {
-            parts.retain(|part| !store.holds(&key, &part.digest));
+            parts.retain(|part| !store.blobs.contains(&key, &part.digest));
             parts
         });
         for part in lacking.await {

@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use super::{Outcome, Proxy, RequestContext};
+use crate::oci::MutableRef;
 use crate::oci::{Digest, Manifest, RemoteName};
 use crate::routing::Permit;
-use crate::store::{MutableRef, StorageError};
+use crate::storage::StorageError;
+
 use crate::tiers::{SharedCache, Source, When};
 
 impl Proxy {

@@ -168,7 +168,7 @@ impl Proxy {
         // Finding it counts as a use, so the parts of an image are evicted together.
         let own = key.clone();
         let look = self.store.run(move |store| {
-            store.find(&own.1).map(|found| found.map(|blob| store.serves(&own.0, &own.1, &blob)))
+            store.blobs.find(&own.1).map(|found| found.map(|blob| store.blobs.serves(&own.0, &own.1, &blob)))
         });
         match look.await {
             Ok(Some(true)) => {

@@ -83,7 +83,7 @@ impl Proxy {
         }
         let (rewritten, key, proxy) = (self.router.rewritten(&name)?, name.clone(), self.clone());
         let cached =
-            self.store.run(move |store| store.held_tags(&key, |record| proxy.is_current(record, &rewritten)));
+            self.store.run(move |store| store.tags.list(&key, |record| proxy.is_current(record, &rewritten)));
         let mut cached = merged(&cached.await.unwrap_or_default(), hosted);
 
         let (outcome, error) = match self.upstream_tags(request, &name, !cached.is_empty()).await {
@@ -145,11 +145,11 @@ impl Proxy {
         // The cached tags may be from the endpoint that is down.
         if found.entries.is_empty() && found.failures.is_outage() {
             let key = name.clone();
-            if self.store.run(move |store| store.has_held_tags(&key)).await {
+            if self.store.run(move |store| store.tags.has_any(&key)).await {
                 return Err(found.failures);
             }
         }
-        let tags = TagList::from(merged(&found.entries, &self.store.kept().tags(&name)));
+        let tags = TagList::from(merged(&found.entries, &self.store.pins.tags(&name)));
         self.tag_lists.being_paged.insert(
             FlightKey::new(&name, &chain, ()),
             Paged { made: Instant::now(), tags: tags.clone(), outcome: Outcome::Hit },

@@ -10,9 +10,10 @@ use super::manifest_cache::TagEntry;
 use super::manifests::{Fetched, Wanted};
 use super::single_flight::FlightKey;
 use super::{Outcome, Proxy, PullError, RequestContext};
+use crate::oci::MutableRef;
 use crate::oci::{Manifest, Reference, RemoteName, Repository, Tag};
 use crate::routing::{Permit, Route};
-use crate::store::{MutableRef, TagRecord};
+use crate::storage::disk::TagRecord;
 use crate::tiers::{Place, Source, Tagged, When, upstream_or};
 use crate::upstream::{
     CHECK_DEADLINE, Cause, EndpointClient, Failure, Failures, Need, Subject, UpstreamChain,
@@ -215,7 +216,7 @@ impl Proxy {
         };
         // In a repository that we know nothing of, a HEAD could only be followed by a GET.
         let key = name.clone();
-        let may_be_cached = cached.is_some() || self.store.run(move |store| store.has_held_tags(&key)).await;
+        let may_be_cached = cached.is_some() || self.store.run(move |store| store.tags.has_any(&key)).await;
         let ask = |client: EndpointClient| self.ask_for_tag(client, name, tag, may_be_cached);
         let need = if cached.is_some() { Need::Check } else { Need::Miss };
         self.upstreams.first_success(chain, need, &subject_of(mutable_ref), ask).await

@@ -5,7 +5,7 @@ use crate::hosted::{HostedBlob, Lookup};
 use crate::oci::{Digest, MAX_MANIFEST_BYTES, Repository};
 use crate::proxy::{Blob, BlobSource, Intent, Outcome, PullError, RequestContext};
 use crate::routing::{Permit, Remote, Target};
-use crate::store::StoredBlob;
+use crate::storage::disk::StoredBlob;
 use crate::upstream::UpstreamChain;
 
 impl Reader {
@@ -103,7 +103,7 @@ impl Reader {
 
     /// Whether an imported or pinned image of this repository has the manifest or blob.
     pub(super) fn is_kept(&self, permit: &Permit, digest: &Digest) -> bool {
-        self.store.kept().holder(permit, digest).is_some()
+        self.store.pins.image_with(permit, digest).is_some()
     }
 
     /// A blob of an imported or pinned image that is in the shared storage.
@@ -115,7 +115,7 @@ impl Reader {
         intent: Intent,
     ) -> Result<Option<Blob>, PullError> {
         let is_blob =
-            self.store.kept().holder(permit, digest).is_some_and(|image| image.blobs.contains(digest));
+            self.store.pins.image_with(permit, digest).is_some_and(|image| image.blobs.contains(digest));
         match self.hosted.remote_size(digest).filter(|_| is_blob) {
             None => Ok(None),
             size if intent.is_head => Ok(Some(Blob { size, source: BlobSource::Elsewhere })),
@@ -150,8 +150,8 @@ impl Reader {
         stored.size <= MAX_MANIFEST_BYTES as u64
             && self
                 .store
-                .kept()
-                .holder(permit, digest)
+                .pins
+                .image_with(permit, digest)
                 .map_or(stored.is_manifest(), |it| !it.blobs.contains(digest))
             && self.proxy.described_size(permit, digest).is_none()
     }

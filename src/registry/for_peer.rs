@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Reader;
+use crate::oci::MutableRef;
 use crate::oci::{Digest, Manifest, Reference, RemoteName, Repository};
 use crate::proxy::download::Origin;
 use crate::proxy::{Blob, BlobSource, Outcome, PullError, RequestContext};
 use crate::routing::{Caller, Permit, Target};
-use crate::store::{MutableRef, TagRecord};
+use crate::storage::disk::TagRecord;
 use crate::tiers::{Source, Tagged};
 use crate::upstream::{Cause, Failure, Failures, UpstreamChain};
 
@@ -62,9 +63,10 @@ impl ForPeer<'_> {
     /// The file is opened for this request alone.
     pub async fn blob_at_rest(&mut self, digest: &Digest) -> Result<Blob, PullError> {
         let (store, key) = (&self.reader.store, digest.clone());
-        let found = store.run(move |store| store.find(&key)).await?;
-        let blob =
-            found.filter(|blob| store.serves(&self.name, digest, blob)).ok_or_else(|| self.not_held())?;
+        let found = store.run(move |store| store.blobs.find(&key)).await?;
+        let blob = found
+            .filter(|blob| store.blobs.serves(&self.name, digest, blob))
+            .ok_or_else(|| self.not_held())?;
         self.supplier = blob.first_supplier();
         Ok(blob.into())
     }

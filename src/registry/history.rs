@@ -18,7 +18,7 @@ impl Reader {
     ) {
         let Some(Target::Remote(remote)) = &request.trace.target else { return };
         let Ok(permit) = self.router.permit(request.caller, &remote.name) else { return };
-        let history = self.store.history();
+        let history = &self.store.history;
         let image = ImageName { name: remote.name.clone(), reference: reference.clone() };
         let is_referrers_tag = |subject| *reference == Reference::Tag(Tag::for_referrers_of(&subject));
         match given {
@@ -40,9 +40,9 @@ impl Reader {
         let Ok(permit) = self.router.permit(request.caller, &remote.name) else { return };
         let served = self.proxy.recently_served(&permit);
         let cached = served.iter().find(|it| it.blobs().any(|part| part.digest == *digest && !part.foreign));
-        let kept = self.store.kept().holder(&remote.name, digest);
+        let kept = self.store.pins.image_with(&remote.name, digest);
         if let Some(manifest) = cached.map(|it| &it.digest).or(kept.as_ref().map(|it| &it.digest)) {
-            self.store.history().note_miss(ImageName::by_digest(&remote.name, manifest));
+            self.store.history.note_miss(ImageName::by_digest(&remote.name, manifest));
         }
     }
 }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::Reader;
+use crate::oci::MutableRef;
 use crate::oci::{Digest, Index, Manifest, NamesQuery, Reference, ReferrersQuery, RemoteName, Tag};
 use crate::proxy::{Outcome, PullError, RequestContext, merged};
 use crate::routing::{ChosenBy, Target, Unroutable};
-use crate::store::MutableRef;
 
 impl Reader {
     /// Sorted, and at least those that `query` asks for.
@@ -29,7 +29,7 @@ impl Reader {
             }
         };
         let permit = self.router.permit(request.caller, &name)?;
-        let mut hosted = self.store.kept().tags(&permit);
+        let mut hosted = self.store.pins.tags(&permit);
         match self.router.admit(&permit) {
             Err(_) if !hosted.is_empty() => return Ok(merged(&[], &hosted).into()),
             admitted => admitted?,
@@ -59,7 +59,7 @@ impl Reader {
         };
         let name = &self.router.permit(request.caller, &remote.name)?;
         let by_default = remote.chosen_by == ChosenBy::Default;
-        let kept = self.store.kept().referrers(name, subject);
+        let kept = self.store.pins.referrers(name, subject);
         if !kept.is_empty() {
             request.trace.outcome = Some(Outcome::Hit);
             return Ok(Index { manifests: kept });

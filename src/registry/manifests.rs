@@ -67,7 +67,7 @@ impl Reader {
         permit: &Permit,
         reference: &Reference,
     ) -> Option<Arc<Manifest>> {
-        let digest = self.store.kept().resolve(permit, reference)?;
+        let digest = self.store.pins.resolve(permit, reference)?;
         self.hosted.image_manifest(permit, &digest, Lookup::Optional).await.ok()?
     }
 
@@ -88,7 +88,7 @@ impl Reader {
         reference: &Reference,
         is_probe: bool,
     ) -> Option<Result<Arc<Manifest>, PullError>> {
-        let digest = self.store.kept().resolve(permit, reference)?;
+        let digest = self.store.pins.resolve(permit, reference)?;
         let fetched =
             self.proxy.manifest(request, permit, &Reference::Digest(digest.clone()), is_probe).await;
         if fetched.is_ok() {

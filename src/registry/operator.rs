@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::Reader;
 use crate::hosted::Lookup;
+use crate::oci::MutableRef;
 use crate::oci::{Descriptor, Digest, ImageName, Index, Manifest, RemoteName};
 use crate::proxy::{Blob, Intent, PullError, RequestContext};
 use crate::routing::{Caller, Permit};
-use crate::store::MutableRef;
 
 impl Reader {
     fn for_operator(&self, name: &RemoteName) -> Result<(RequestContext, Permit), PullError> {
@@ -20,7 +20,7 @@ impl Reader {
         ImageName { name, reference }: &ImageName,
     ) -> Result<(Arc<Manifest>, Option<String>), PullError> {
         // An imported or pinned tag stands only where it does for clients.
-        if let Some(digest) = self.store.kept().resolve(name, reference)
+        if let Some(digest) = self.store.pins.resolve(name, reference)
             && self.router.permit(Caller::Client, name).is_ok()
         {
             for lookup in [Lookup::Optional, Lookup::Required] {

@@ -12,7 +12,7 @@ use crate::hosted::DiskStore;
 use crate::oci::Manifest;
 use crate::proxy::Outcome;
 use crate::routing::{Policy, Unroutable};
-use crate::store::Limits;
+use crate::storage::disk::Limits;
 use crate::tiers::in_memory::{MemoryTier, manifest};
 use crate::tiers::{Tiers, When};
 

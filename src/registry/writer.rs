@@ -13,7 +13,7 @@ use crate::oci::{Algorithm, Digest, Host, Invalid, Manifest, ManifestError, Refe
 use crate::proxy::RequestContext;
 use crate::registry::Reader;
 use crate::routing::{Remote, Target};
-use crate::store::{Store, UploadError};
+use crate::storage::disk::{Store, UploadError};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Writes {
@@ -113,7 +113,7 @@ impl Writer {
 
         if let Some((Remote { name, .. }, _)) = upstream.filter(|_| is_first) {
             let hidden = name.clone();
-            if self.store.run(move |store| store.has_held_tags(&hidden)).await {
+            if self.store.run(move |store| store.tags.has_any(&hidden)).await {
                 let message = "a pushed repository now hides the upstream's tags from clients that send no ns; \
                                push under another name, and reserve it with --local";
                 tracing::warn!(%repository, upstream = %name, "{message}");

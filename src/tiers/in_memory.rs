@@ -8,8 +8,9 @@ use futures_util::stream;
 use parking_lot::Mutex;
 
 use super::{CacheTier, Place, Search, Supply, Tagged, When};
+use crate::oci::MutableRef;
 use crate::oci::{Algorithm, Digest, INDEX, Manifest, RemoteName, Repository};
-use crate::store::{MutableRef, TagRecord};
+use crate::storage::disk::TagRecord;
 
 pub fn manifest(note: &str) -> Arc<Manifest> {
     let text = serde_json::json!({ "schemaVersion": 2, "manifests": [], "annotations": { "note": note } })

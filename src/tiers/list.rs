@@ -6,8 +6,9 @@ use std::time::Duration;
 use async_trait::async_trait;
 
 use super::{CacheTier, Content, Place, Search, SharedCache, Source, Supply, Tagged, When};
+use crate::oci::MutableRef;
 use crate::oci::{Digest, Manifest, RemoteName, Repository};
-use crate::store::{MutableRef, TagRecord};
+use crate::storage::disk::TagRecord;
 
 /// The first tier that has an answer gives it. The list may be empty.
 #[derive(Clone, Default)]

@@ -29,8 +29,9 @@ use self::wire::Answer;
 #[cfg(any(test, fuzzing))]
 pub use self::wire::check_decoding;
 use crate::config::{PeerFlags, Watched};
+use crate::oci::MutableRef;
 use crate::oci::{Digest, Manifest, RemoteName, Repository};
-use crate::store::MutableRef;
+
 use crate::tiers::{CacheTier, Place, Search, Tagged, When};
 use crate::util::task::spawn;
 

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use crate::hosted::HostedStore;
 use crate::oci::{Reference, Tag};
-use crate::store::Store;
+use crate::storage::disk::Store;
 
 const MAX_IMAGES_SHOWN: usize = 100;
 /// Anyone may load the page, so a list of the tags is reused for this many times as long as it took.
@@ -64,9 +64,9 @@ fn list_images(store: &Store, hosted: &dyn HostedStore) -> std::io::Result<Vec<I
     let pushed = hosted.known_tags()?.into_iter();
     let mut images: Vec<_> =
         pushed.map(|(name, tags)| image(name.to_string(), Some("pushed"), tags)).collect();
-    images.extend(store.tag_names()?.into_iter().map(|(name, tags)| image(name.to_string(), None, tags)));
+    images.extend(store.tags.list_all()?.into_iter().map(|(name, tags)| image(name.to_string(), None, tags)));
     let mut kept = BTreeMap::<_, Vec<_>>::new();
-    for (name, kept_image) in store.kept().images() {
+    for (name, kept_image) in store.pins.images() {
         if let Reference::Tag(tag) = name.reference {
             kept.entry((name.name.to_string(), kept_image.reason.as_str())).or_default().push(tag);
         }

@@ -6,7 +6,7 @@ use std::path::Path;
 use rustix::fs::Access;
 
 use crate::config::Size;
-use crate::store::{Inodes, Limits, Store, advice_on_directory, disk_space};
+use crate::storage::disk::{Inodes, Limits, advice_on_directory, disk_space};
 use crate::telemetry::diagnosis::Check;
 
 pub fn examine(directory: &Path, limits: Limits, is_offline: bool) -> Vec<Check> {
@@ -18,7 +18,7 @@ pub fn examine(directory: &Path, limits: Limits, is_offline: bool) -> Vec<Check>
     };
     let access = match writable {
         Ok(()) => Check::ok("access", format!("this user can write to {}", existing.display())),
-        Err(error) if is_offline && Store::exists(directory) => {
+        Err(error) if is_offline && crate::storage::disk::is_data_dir(directory) => {
             let detail = format!("cannot write to {}: {error}", existing.display());
             return vec![Check::warning(
                 "access",

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde::Serialize;
 
 use crate::oci::{Digest, Repository};
-use crate::store::Share;
+use crate::storage::disk::Share;
 
 #[derive(Default, Serialize)]
 pub struct Explanation {

@@ -7,10 +7,10 @@ use uuid::Uuid;
 
 use crate::hosted::{ByteStream, Chunk, Upload, WriteError};
 use crate::oci::{Algorithm, Digest, Repository};
-use crate::store::{self, Store};
+use crate::storage::disk::{self, Store};
 use crate::util::task::{PumpError, blocking, pump};
 
-pub struct DiskUpload(pub store::Upload);
+pub struct DiskUpload(pub disk::Upload);
 
 impl DiskUpload {
     pub async fn start(
@@ -19,7 +19,7 @@ impl DiskUpload {
         algorithm: Algorithm,
     ) -> Result<Self, WriteError> {
         let repository = repository.clone();
-        Ok(Self(store.run(move |store| store.start_upload(&repository, algorithm)).await?))
+        Ok(Self(store.run(move |store| store.uploads.start(&repository, algorithm)).await?))
     }
 
     /// Takes all of the blob at once, or nothing.

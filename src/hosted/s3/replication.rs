@@ -6,10 +6,11 @@ use async_trait::async_trait;
 use bytes::Bytes;
 
 use super::S3Store;
-use crate::bucket::{BucketError, Removal};
 use crate::hosted::{Forget, Replication};
 use crate::oci::{Digest, ImageName};
-use crate::store::{StorageError, Verification};
+use crate::storage::StorageError;
+use crate::storage::disk::Verification;
+use crate::storage::s3::{BucketError, Removal};
 
 impl S3Store {
     fn has_new_removals(&self) -> bool {
@@ -22,10 +23,11 @@ impl S3Store {
         let images: Vec<_> = tagged.chain(content.iter().map(|it| ImageName::by_digest(&name, it))).collect();
         for image in images {
             cache.forget(&image).await;
-            self.store.history().forget_pull(&image);
+            self.store.history.forget_pull(&image);
         }
         let released = self.bucket.release(&content).await;
-        let unlinked = self.store.run(move |store| content.iter().try_for_each(|it| store.unlink(&name, it)));
+        let unlinked =
+            self.store.run(move |store| content.iter().try_for_each(|it| store.blobs.unlink(&name, it)));
         if let Err(error) = unlinked.await.and(released) {
             tracing::warn!(%error, "cannot remove an image from this replica's disk");
         }

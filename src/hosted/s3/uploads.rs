@@ -5,14 +5,14 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use uuid::Uuid;
 
-use crate::bucket::{self, Bucket, Piece};
 use crate::hosted::{ByteStream, Chunk, Upload, WriteError};
 use crate::oci::{Digest, Repository};
-use crate::store::UploadError;
+use crate::storage::disk::UploadError;
+use crate::storage::s3::{self, Bucket, Piece};
 
 pub struct S3Upload {
     pub bucket: Arc<Bucket>,
-    pub upload: bucket::Upload,
+    pub upload: s3::Upload,
 }
 
 #[async_trait]

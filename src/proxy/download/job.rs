@@ -15,7 +15,7 @@ use super::transfer::Transfer;
 use super::writer::DownloadWriter;
 use super::{Download, Downloads, Order, parallel};
 use crate::oci::Hasher;
-use crate::store::{Partial, Provenance};
+use crate::storage::disk::{Partial, Provenance};
 use crate::telemetry::metrics::METRICS;
 use crate::tiers::{Content, Search, Source};
 use crate::upstream::{Cause, Failure, Failures, UpstreamChain};
@@ -105,7 +105,7 @@ impl Job {
     async fn download(&self) -> End {
         let (name, digest) = (self.order().name.clone(), self.order().digest.clone());
         let mut resumed =
-            self.downloads.store.run(move |store| store.resume(&name, &digest)).await.ok().flatten();
+            self.downloads.store.run(move |store| store.partials.resume(&name, &digest)).await.ok().flatten();
         let mut chain = self.order().chain.clone();
         let (mut wrong, mut second_chances) = (Vec::new(), SECOND_CHANCES);
         let mut search = None;
@@ -169,7 +169,7 @@ impl Job {
             (self.order().name.clone(), digest.clone(), transfer.size, partial.clone());
         let room = self.downloads.store.run(move |store| match earlier {
             Some(partial) => partial.reserve(size.unwrap_or(0)).map(|()| partial),
-            None => store.begin(&name, &key, size).map(Arc::new),
+            None => store.partials.begin(&name, &key, size).map(Arc::new),
         });
         let room = room.await;
         let partial = room.as_ref().ok().cloned().or(partial);

@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::transfer::Transfer;
 use super::writer::DownloadWriter;
-use crate::store::Partial;
+use crate::storage::disk::Partial;
 use crate::upstream::Failures;
 use crate::util::task::{PumpError, Sink, blocking, pump};
 

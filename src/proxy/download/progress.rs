@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::transfer::Transfer;
 use crate::oci::Hasher;
-use crate::store::{Spool, StoredBlob};
+use crate::storage::disk::{Spool, StoredBlob};
 use crate::tiers::Source;
 use crate::upstream::Failures;
 

@@ -16,7 +16,7 @@ use super::transfer::Transfer;
 use super::{Download, Downloads};
 use crate::net::zero_copy::Mappings;
 use crate::oci::Hasher;
-use crate::store::read_chunk;
+use crate::storage::disk::read_chunk;
 use crate::tiers::Source;
 use crate::upstream::{Cause, DemandGuard, Failures, UpstreamChain};
 use crate::util::task::blocking;

@@ -8,7 +8,7 @@ use bytes::Bytes;
 
 use super::Download;
 use crate::oci::Hasher;
-use crate::store::Partial;
+use crate::storage::disk::Partial;
 use crate::util::task::Sink;
 
 pub struct DownloadWriter {

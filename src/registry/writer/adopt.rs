@@ -9,7 +9,7 @@ use crate::hosted::{Lookup, WriteError};
 use crate::oci::{Digest, Manifest, ManifestError, Name, Part, Reference, Repository};
 use crate::proxy::{Intent, RequestContext};
 use crate::routing::{Asked, Permit, Remote, Target};
-use crate::store::Store;
+use crate::storage::disk::Store;
 
 /// Real indexes nest once or twice.
 const MAX_INDEX_DEPTH: usize = 8;
@@ -52,7 +52,8 @@ impl Writer {
         let (key, is_remote) = (digest.clone(), self.hosted.remote_size(digest).is_some());
         let is_stored = move |store: &Arc<Store>| {
             upstream.is_some_and(|name| {
-                store.holds(&name, &key) || (is_remote && store.kept().holder(&name, &key).is_some())
+                store.blobs.contains(&name, &key)
+                    || (is_remote && store.pins.image_with(&name, &key).is_some())
             })
         };
         let mut is_readable = self.store.run(is_stored).await;

@@ -57,7 +57,7 @@ impl Writer {
     async fn check_room(&self, length: Option<u64>) -> Result<(), WriteError> {
         match length {
             Some(length @ 1..) => {
-                Ok(self.store.run(move |store| store.check_room_outside_cap(length)).await?)
+                Ok(self.store.run(move |store| store.space.check_room_outside_cap(length)).await?)
             }
             _ => Ok(()),
         }

@@ -11,8 +11,9 @@ use super::link::PeerError;
 use super::members::Subject;
 use super::wire::{About, Answer, Frame, Question};
 use super::{HEARTBEAT, Peers, SILENCE, WAVE, place_of};
+use crate::oci::MutableRef;
 use crate::oci::{Digest, Manifest, RemoteName, Repository};
-use crate::store::MutableRef;
+
 use crate::tiers::{Place, Tagged, When};
 
 /// A dead owner refuses at once, so trying the next costs little.

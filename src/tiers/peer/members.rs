@@ -9,8 +9,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use crate::oci::MutableRef;
 use crate::oci::{Algorithm, Digest, RemoteName};
-use crate::store::MutableRef;
+
 use crate::telemetry::metrics::{METRICS, level};
 
 /// What nodes are ranked for. Releases share a cluster during an upgrade, so ranks must never change.

@@ -10,8 +10,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
+use crate::oci::MutableRef;
 use crate::oci::{Digest, MAX_MANIFEST_BYTES, RemoteName, Repository};
-use crate::store::{MutableRef, TagRecord};
+use crate::storage::disk::TagRecord;
 
 /// For ALPN. Within a version, fields may be added but none may change.
 pub const PROTOCOL: &[u8] = b"pullgate-peer/1";

@@ -19,7 +19,7 @@ impl Job {
     /// `None` if the blob must be downloaded.
     pub(super) async fn share(&self, earlier: Vec<Arc<Download>>) -> Result<Option<End>, Failures> {
         let digest = self.order().digest.clone();
-        if let Ok(Some(blob)) = self.downloads.store.run(move |store| store.find(&digest)).await {
+        if let Ok(Some(blob)) = self.downloads.store.run(move |store| store.blobs.find(&digest)).await {
             let mut source = None;
             if !blob.is_linked_to(&self.order().name) {
                 let confirmed = self.confirm(|supplier| blob.came_from(supplier), Some(blob.size)).await?;
@@ -77,7 +77,7 @@ impl Job {
 
     async fn link(&self, confirmed_by: &Source) {
         let (digest, provenance) = (self.order().digest.clone(), self.provenance(None));
-        let linked = self.downloads.store.run(move |store| store.link(&digest, &provenance)).await;
+        let linked = self.downloads.store.run(move |store| store.blobs.link(&digest, &provenance)).await;
         self.note_filed(linked, Some(confirmed_by));
     }
 

@@ -1,0 +1,19 @@
+//! Where bytes are stored: the data directory, and the S3 bucket that replicas share. It has no notion of a request.
+
+pub mod disk;
+pub mod s3;
+
+use std::io;
+
+/// Why content could not be read from where it is stored.
+#[derive(Debug, thiserror::Error)]
+pub enum StorageError {
+    #[error("cannot read the store: {0}")]
+    Disk(#[from] io::Error),
+    /// Storage on the network did not answer, or cannot be used.
+    #[error("{0}")]
+    Unavailable(String),
+    /// It answered, and its copy is damaged or gone.
+    #[error("{0}")]
+    Lost(String),
+}

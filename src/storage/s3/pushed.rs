@@ -1,0 +1,158 @@
+//! Pushed repositories. Reads use the state as it is. Writes return when the bucket has them, and
+//! deletes also wait to be seen everywhere, which for the rest takes [`Bucket::settle`].
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::content::{own_provenance, secure};
+use super::state::{Change, Object, State};
+use super::{Bucket, BucketError, Result, now};
+use crate::oci::{
+    Descriptor, Digest, Manifest, NamesQuery, Part, Reference, ReferrersQuery, Repository, Tag,
+};
+
+impl Bucket {
+    pub fn is_pushed(&self, repository: &Repository) -> bool {
+        self.journal.state().is_pushed(repository)
+    }
+
+    /// The repositories that have a manifest, sorted.
+    pub fn catalog(&self) -> Vec<Repository> {
+        self.catalog_page(&NamesQuery::ALL)
+    }
+
+    pub fn catalog_page(&self, query: &NamesQuery) -> Vec<Repository> {
+        query.repositories(&self.journal.state().repositories, |it| !it.manifests().is_empty())
+    }
+
+    /// Sorted.
+    pub fn pushed_tags(&self, repository: &Repository) -> Vec<Tag> {
+        self.pushed_tags_page(repository, &NamesQuery::ALL)
+    }
+
+    pub fn pushed_tags_page(&self, repository: &Repository, query: &NamesQuery) -> Vec<Tag> {
+        self.journal.state().repositories.get(repository).map(|it| query.tags(it.tags())).unwrap_or_default()
+    }
+
+    /// Those on the page, and the one after them.
+    pub fn pushed_referrers(
+        &self,
+        repository: &Repository,
+        subject: &Digest,
+        query: &ReferrersQuery,
+    ) -> std::io::Result<Vec<Descriptor>> {
+        let state = self.journal.state();
+        let Some(pushed) = state.repositories.get(repository) else { return Ok(Vec::new()) };
+        let load =
+            |digest| pushed.manifests().get(&digest)?.referrer.as_ref().map(|it| it.descriptor.clone());
+        query.load(pushed.referrers(subject).map(|it| it.digest.clone()).collect(), |digest| Ok(load(digest)))
+    }
+
+    /// The manifest's digest and media type.
+    pub fn pushed_manifest(
+        &self,
+        repository: &Repository,
+        reference: &Reference,
+    ) -> Option<(Digest, String)> {
+        let state = self.journal.state();
+        state.manifest(repository, reference).map(|(digest, it)| (digest.clone(), it.media_type.clone()))
+    }
+
+    pub fn has_blob(&self, repository: &Repository, digest: &Digest) -> bool {
+        self.journal.state().blob(repository, digest).is_some()
+    }
+
+    pub fn lacking(&self, repository: &Repository, manifest: &Manifest) -> Vec<Part> {
+        self.journal.state().lacking(repository, manifest)
+    }
+
+    /// Gives a blob at least half a grace period, for a client that is about to rely on it. If that
+    /// fails, the worst outcome is a manifest that is refused.
+    pub async fn renew_blob(&self, repository: &Repository, digest: &Digest) {
+        let old = now().saturating_sub(self.grace.as_millis() as u64 / 2);
+        let (repository, digest) = (repository.clone(), digest.clone());
+        let renew = move |state: &State| {
+            let is_due = state.blob(&repository, &digest).is_some_and(|used| used < old);
+            Vec::from_iter(is_due.then(|| Change::Blob(repository.clone(), digest.clone(), Some(now()))))
+        };
+        if self.health.is_good() && !renew(&self.journal.state()).is_empty() {
+            let commit = self.journal.commit(move |state| Ok(renew(state)));
+            let _ = tokio::time::timeout(crate::upstream::CHECK_DEADLINE, commit).await;
+        }
+    }
+
+    /// Adds a blob that the bucket keeps or this disk has to a repository. False if neither does.
+    pub async fn adopt_blob(&self, repository: &Repository, digest: &Digest) -> Result<bool> {
+        let key = (repository.clone(), digest.clone());
+        let link = move |_: &State| Ok(vec![Change::Blob(key.0.clone(), key.1.clone(), Some(now()))]);
+        match self.publish(&[digest.clone()].into(), |it| self.file_on_disk(it), link).await {
+            Err(BucketError::Missing(_)) => Ok(false),
+            result => result.map(|()| true),
+        }
+    }
+
+    /// Fails with `Missing` if the repository lacks something that the manifest names.
+    pub async fn put_manifest(
+        &self,
+        repository: &Repository,
+        manifest: &Arc<Manifest>,
+        tag: Option<&Tag>,
+    ) -> Result<()> {
+        let (digest, id) = (&manifest.digest, self.journal.new_object());
+        self.client.write(&id.key(), manifest.bytes.clone()).await?;
+        let object = Object { id, size: manifest.bytes.len() as u64, damaged: false };
+        let uploaded = HashMap::from([(digest.clone(), object)]);
+        let owned = (repository.clone(), manifest.clone(), tag.cloned());
+        let put = move |state: &State| {
+            let (repository, manifest, tag) = (&owned.0, &owned.1, owned.2.as_ref());
+            let digest = &manifest.digest;
+            if let Some(missing) = state.lacking(repository, manifest).into_iter().find(|part| !part.foreign)
+            {
+                return Err(BucketError::Missing(missing.digest));
+            }
+            let mut changes = secure(state, [digest], &uploaded).map_err(|_| outlasted_grace())?;
+            changes.push(Change::Manifest(
+                repository.clone(),
+                digest.clone(),
+                Box::new((&**manifest).into()),
+            ));
+            changes.extend(tag.map(|tag| Change::Tag(repository.clone(), tag.clone(), Some(digest.clone()))));
+            Ok(changes)
+        };
+        self.journal.commit(put).await?;
+        let manifest = manifest.clone();
+        let provenance = own_provenance(None);
+        let _ = self
+            .store
+            .run(move |store| store.blobs.cache_bytes(&manifest.bytes, &manifest.digest, &provenance))
+            .await;
+        Ok(())
+    }
+
+    /// False if there was no such thing. Deleting by digest removes the manifest's tags too.
+    pub async fn delete_manifest(&self, repository: &Repository, reference: &Reference) -> Result<bool> {
+        let change = match reference {
+            Reference::Tag(tag) => Change::Tag(repository.clone(), tag.clone(), None),
+            Reference::Digest(digest) => Change::DeleteManifest(repository.clone(), digest.clone(), now()),
+        };
+        let (repository, reference) = (repository.clone(), reference.clone());
+        self.delete(change, move |state| state.manifest(&repository, &reference).is_some()).await
+    }
+
+    pub async fn delete_blob(&self, repository: &Repository, digest: &Digest) -> Result<bool> {
+        let change = Change::Blob(repository.clone(), digest.clone(), None);
+        let (repository, digest) = (repository.clone(), digest.clone());
+        self.delete(change, move |state| state.blob(&repository, &digest).is_some()).await
+    }
+
+    async fn delete(&self, change: Change, exists: impl Fn(&State) -> bool + Send + 'static) -> Result<bool> {
+        let delete = move |state: &State| Ok(Vec::from_iter(exists(state).then(|| change.clone())));
+        let existed = self.journal.commit(delete).await?;
+        self.settle().await;
+        Ok(existed)
+    }
+}
+
+pub(super) fn outlasted_grace() -> BucketError {
+    BucketError::Unavailable("the upload took longer than --gc-grace, and was collected; push again".into())
+}

@@ -1,0 +1,113 @@
+//! Reads a blob from the bucket, and remembers what was tried.
+
+use std::io;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use parking_lot::Mutex;
+
+use super::cache::place;
+use super::client::Reading;
+use super::content::own_name;
+use super::{Bucket, Result, layout};
+use crate::oci::{Digest, RemoteName};
+use crate::tiers::{Place, Search, Supply, When};
+use crate::util::task::spawn;
+
+/// Connections in a row that may bring no byte.
+const FRUITLESS_TRIES: usize = 2;
+
+pub struct BucketSearch {
+    bucket: Arc<Bucket>,
+    name: RemoteName,
+    digest: Digest,
+    /// Whether the journal names the blob, as opposed to the cache having it.
+    is_kept: bool,
+    /// Where the last connection began, and how many have begun there.
+    tried: Option<(u64, usize)>,
+    has_supplied: bool,
+    is_exhausted: bool,
+}
+
+impl BucketSearch {
+    pub fn new(bucket: Arc<Bucket>, name: &RemoteName, digest: &Digest) -> Self {
+        Self {
+            is_kept: *name == own_name()
+                || bucket
+                    .store
+                    .pins
+                    .image_with(name, digest)
+                    .is_some_and(|image| image.blobs.contains(digest)),
+            bucket,
+            name: name.clone(),
+            digest: digest.clone(),
+            tried: None,
+            has_supplied: false,
+            is_exhausted: false,
+        }
+    }
+
+    async fn open_kept(&self, offset: u64) -> Result<Option<(Reading, Place)>> {
+        let (bucket, mut tried) = (&self.bucket, None);
+        // Another upload may have replaced the object since the journal was read.
+        while let Some(object) = bucket.object(&self.digest).filter(|object| tried != Some(object.id)) {
+            match bucket.client.open(&object.id.key(), offset).await? {
+                Some(reading) if reading.size == object.size => return Ok(Some((reading, place(None)))),
+                _ => tried = Some(object.id),
+            }
+            bucket.refresh().await?;
+        }
+        self.check_kept();
+        Ok(None)
+    }
+
+    fn check_kept(&self) {
+        let (bucket, digest) = (self.bucket.clone(), self.digest.clone());
+        if bucket.kept_size(&digest).is_some() {
+            spawn("bucket object check", async move { bucket.check_object(&digest).await });
+        }
+    }
+
+    async fn open_cached(&self, offset: u64) -> Result<Option<(Reading, Place)>> {
+        let (bucket, key) = (&self.bucket, layout::cached_blob(&self.digest));
+        let (link, reading) =
+            tokio::try_join!(bucket.link(&self.name, &self.digest), bucket.client.open(&key, offset))?;
+        let found = reading.zip(link).filter(|(reading, link)| link.is_blob() && reading.size == link.size);
+        Ok(found.map(|(reading, link)| (reading, place(link.supplier))))
+    }
+}
+
+#[async_trait]
+impl Search for BucketSearch {
+    async fn open(&mut self, offset: u64, when: When) -> Option<(Supply, Place)> {
+        let tries = self.tried.filter(|(earlier, _)| *earlier == offset).map_or(0, |(_, tries)| tries);
+        // Once its bytes have broken off, the upstream is the better bet.
+        if self.is_exhausted
+            || tries >= FRUITLESS_TRIES
+            || (when == When::BeforeUpstream && self.has_supplied)
+        {
+            return None;
+        }
+        self.tried = Some((offset, tries + 1));
+        let found = match (self.is_kept, when) {
+            (true, When::InOutage) => self.open_kept(offset).await.ok()?,
+            (true, _) => self.bucket.if_prompt(self.open_kept(offset)).await?,
+            (false, _) => self.bucket.attempt(when, self.open_cached(offset)).await?,
+        };
+        self.is_exhausted = found.is_none();
+        let (reading, place) = found?;
+        self.has_supplied = true;
+        // The lock is never contended. It only makes the stream `Sync`.
+        let chunks = Mutex::new(reading.chunks.map_err(io::Error::other));
+        let chunks = stream::poll_fn(move |context| chunks.lock().poll_next_unpin(context));
+        Some((Supply { size: Some(reading.size), chunks: Box::pin(chunks) }, place))
+    }
+
+    fn blame(&mut self) {
+        if std::mem::take(&mut self.has_supplied) {
+            self.is_exhausted = true;
+            if self.is_kept { self.check_kept() } else { self.bucket.suspect_cached(&self.digest) }
+        }
+    }
+}
