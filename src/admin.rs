@@ -7,6 +7,7 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -21,7 +22,7 @@ use crate::images::{Export, Import, Job, Notice, Request};
 use crate::oci::ImageName;
 use crate::registry::Reader;
 use crate::storage::disk::Store;
-use crate::util::task::spawn;
+use crate::util::task::{Tasks, log_panic};
 
 const SOCKET: &str = "admin.sock";
 
@@ -58,7 +59,11 @@ impl Service {
         let answer = move || {
             let unknown = "the running pullgate does not know this command; it may be another version";
             let command = receiver.line().map_err(|_| anyhow!(unknown));
-            let result = command.and_then(|command| service.execute(command, receiver, &sender));
+            let execute = || command.and_then(|command| service.execute(command, receiver, &sender));
+            let result = catch_unwind(AssertUnwindSafe(execute)).unwrap_or_else(|panic| {
+                log_panic("command", &*panic);
+                Err(anyhow!("the command failed with an internal error"))
+            });
             // The client may have gone, which is how a command is stopped.
             let _ = sender.send(&Message::End(result.map_err(|error| format!("{error:#}"))));
         };
@@ -84,7 +89,7 @@ impl Service {
         }
         let result = self.perform(command, input, output);
         self.runtime.block_on(async {
-            if let Some(cache) = self.reader.proxy.shared_cache().filter(|_| may_fetch)
+            if let Some(cache) = self.reader.proxy.shared.tier().filter(|_| may_fetch)
                 && !cache.flush().await
             {
                 warn("not all that was fetched has reached the bucket's cache yet".into());
@@ -143,7 +148,7 @@ impl Drop for Socket {
 }
 
 /// A read-only data directory has no socket. Commands open it themselves, beside the server.
-pub fn listen(store: Arc<Store>, reader: Arc<Reader>) -> io::Result<Option<Socket>> {
+pub fn listen(store: Arc<Store>, reader: Arc<Reader>, tasks: &Tasks) -> io::Result<Option<Socket>> {
     if store.dir.is_read_only() {
         return Ok(None);
     }
@@ -153,7 +158,7 @@ pub fn listen(store: Arc<Store>, reader: Arc<Reader>) -> io::Result<Option<Socke
     let listener = at_socket(store.dir.path(), |path| UnixListener::bind(path))?;
     fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
     let service = Service { cache_size: store.space.cache_size(), store, reader, runtime: Handle::current() };
-    spawn("admin socket", async move {
+    tasks.spawn("admin socket", async move {
         loop {
             let stream = listener.accept().await.and_then(|(stream, _)| stream.into_std());
             if stream.and_then(|it| it.set_nonblocking(false).and_then(|()| service.answer(it))).is_err() {

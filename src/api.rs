@@ -57,6 +57,7 @@ use crate::routing::Asked;
 use crate::routing::Caller;
 use crate::storage::disk::Store;
 use crate::upstream::{Passage, Upstreams};
+use crate::util::task::Tasks;
 
 type Response = http::Response<Body>;
 
@@ -76,6 +77,7 @@ pub struct Api {
     pub access: Option<Access>,
     pub configuration: Vec<Arc<dyn Reload>>,
     pub reports: Arc<Reports>,
+    pub tasks: Tasks,
 }
 
 struct Connection {
@@ -120,7 +122,7 @@ impl crate::net::Application for Api {
             Box::pin(async move {
                 let notes = &mut exchange.notes;
                 let result = connection.api.dispatch(&head, &mut body, &connection.client, notes).await;
-                body.discard();
+                body.discard(&connection.api.tasks);
                 Ok(Observed::reply(finish(result, &head.method, notes), exchange))
             })
         })

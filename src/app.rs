@@ -15,17 +15,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio_util::sync::CancellationToken;
 
 use crate::api::peer_server::Answers;
-use crate::app::backends::Backends;
+use crate::app::backends::{Backends, S3Backend};
 use crate::app::replica::Replica;
 use crate::config::{Reload, Settings, Watched};
 use crate::net::{self, Protocol, Server, Tls};
 use crate::routing::Resolver;
 use crate::storage::disk::{Limits, Store};
-use crate::storage::s3::Bucket;
-use crate::util::task::{blocking, spawn};
+use crate::util::task::{Tasks, blocking};
 
 /// Enough to keep a disk busy. More only queue inside the kernel, with a stack each.
 const MAX_BLOCKING_THREADS: usize = 64;
@@ -33,6 +31,8 @@ const MAX_BLOCKING_THREADS: usize = 64;
 const TASKS_BETWEEN_SOCKET_POLLS: u32 = 15;
 /// How long disk work in progress gets once everything else has stopped.
 const DISK_GRACE: Duration = Duration::from_secs(3);
+/// How long a task that cleans up gets, such as one that aborts an upload to the bucket.
+const CLEAN_UP_GRACE: Duration = Duration::from_secs(1);
 const FILE_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Serves until SIGTERM or SIGINT.
@@ -44,15 +44,26 @@ pub fn run(settings: &Settings) -> Result<()> {
         .event_interval(TASKS_BETWEEN_SOCKET_POLLS)
         .enable_all()
         .build()?;
-    let served = runtime.block_on(serve(settings, &store, &routing));
+    let tasks = Tasks::default();
+    let served = runtime.block_on(serve(settings, &store, &routing, &tasks));
     // Downloads are dropped where they stand, and resumed by the next request for them.
+    runtime.block_on(end_tasks(&tasks));
     runtime.shutdown_timeout(DISK_GRACE);
     store.space.save_recency();
     store.history.save(&store.dir, true);
     served
 }
 
-async fn serve(settings: &Settings, store: &Arc<Store>, routing: &Arc<Watched<Resolver>>) -> Result<()> {
+async fn end_tasks(tasks: &Tasks) {
+    let _ = tokio::time::timeout(CLEAN_UP_GRACE, tasks.shutdown()).await;
+}
+
+async fn serve(
+    settings: &Settings,
+    store: &Arc<Store>,
+    routing: &Arc<Watched<Resolver>>,
+    tasks: &Tasks,
+) -> Result<()> {
     let flags = &settings.flags;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let hang_up = signal(SignalKind::hangup())?;
@@ -62,26 +73,27 @@ async fn serve(settings: &Settings, store: &Arc<Store>, routing: &Arc<Watched<Re
 
     let listeners = net::bind(&settings.listen)?;
     let addresses: Vec<SocketAddr> = listeners.iter().map(|listener| listener.address).collect();
-    let bucket = tokio::select! {
-        bucket = Bucket::for_server(flags.bucket(), store, flags.dial.upstream_timeout, flags.gc_grace) => bucket?,
+    let s3 = tokio::select! {
+        s3 = S3Backend::for_server(flags.bucket(), store, flags.dial.upstream_timeout, flags.gc_grace, tasks) => s3?,
         () = stop_signal() => return Ok(()),
     };
-    let peers = parts::peers(settings, &addresses).await?;
-    let backends = Backends::new(store, peers.clone(), bucket.clone());
-    let mut api = parts::api(settings, store, routing, backends)?;
+    let peers = parts::peers(settings, &addresses, tasks).await?;
+    let backends = Backends::new(store, peers.clone(), s3.as_ref());
+    let mut api = parts::api(settings, store, routing, backends, tasks)?;
     api.configuration.extend(peers.iter().map(|peers| peers.identity.clone() as Arc<dyn Reload>));
     let answers = peers.map(|peers| Answers::new(peers, api.reader.clone(), store.clone()));
     let tls = parts::tls(settings, api.authority.clone())?;
     api.configuration.extend(tls.clone().map(|tls| tls as Arc<dyn Reload>));
-    spawn("configuration reload", follow_files(api.configuration.clone(), hang_up));
+    tasks.spawn("configuration reload", follow_files(api.configuration.clone(), hang_up));
     if let Some(tls) = &tls {
-        spawn("certificate renewal", follow_clock(tls.clone()));
+        tasks.spawn("certificate renewal", follow_clock(tls.clone()));
     }
     let api = Arc::new(api);
-    if let Some(bucket) = bucket.clone() {
+    if let Some(S3Backend { bucket, tier }) = s3.clone() {
         let authority =
             parts::authority_directory(settings).zip(tls.clone().map(|tls| tls as Arc<dyn Reload>));
-        Replica { bucket, api: api.clone(), authority }.start().await;
+        Replica { bucket, api: api.clone(), authority }.start(tasks).await;
+        tasks.spawn("bucket cache reconciliation", tier.writer.clone().reconcile());
     }
     let options = net::Options {
         other_protocol: answers.map(|answers| Arc::new(answers) as Arc<dyn Protocol>),
@@ -92,23 +104,21 @@ async fn serve(settings: &Settings, store: &Arc<Store>, routing: &Arc<Watched<Re
     };
     let reader = api.reader.clone();
     let server = Server::start(api, listeners, options).context("cannot start listening")?;
-    let _admin = crate::admin::listen(store.clone(), reader)
+    let _admin = crate::admin::listen(store.clone(), reader, tasks)
         .inspect_err(|error| tracing::warn!(%error, "commands cannot reach this server"));
-    let stopping = CancellationToken::new();
-    crate::app::maintenance::start(store, flags.gc_grace, flags.scrub_interval, &stopping);
+    // Ended before the drain, so that it leaves the disk to the last requests.
+    let maintenance = Tasks::default();
+    crate::app::maintenance::start(store, flags.gc_grace, flags.scrub_interval, &maintenance);
     greeting::announce(settings, store, &routing.get(), &addresses);
     crate::app::systemd::report_ready();
 
     stop_signal().await;
     tracing::info!("draining");
-    stopping.cancel();
+    end_tasks(&maintenance).await;
     let drained = async {
         server.drain().await;
-        if let Some(bucket) = &bucket {
-            // The next start may find the bucket down, and must know of the last pushes.
-            bucket.save_state().await;
-            // The disk may go with this process.
-            bucket.flush().await;
+        if let Some(s3) = &s3 {
+            s3.flush().await;
         }
     };
     tokio::select! {

@@ -28,6 +28,7 @@ use crate::admin::Command as Admin;
 use crate::config::{DialFlags, EnvFile, RoutingFlags, StoreFlags};
 use crate::routing::Resolver;
 use crate::upstream::Upstreams;
+use crate::util::task::Tasks;
 
 /// A pull-through OCI registry proxy with rewrites, a streaming cache and pushes
 #[derive(Parser)]
@@ -151,5 +152,5 @@ fn load_upstreams(
     // No log has been started, and a warning is often the very answer that is being looked for.
     routing.load()?.1.iter().for_each(|warning| eprintln!("warning: {warning}"));
     let resolver = watched.get().clone();
-    Ok((resolver, Arc::new(Upstreams::new(watched, dial.upstream_timeout)?)))
+    Ok((resolver, Arc::new(Upstreams::new(watched, dial.upstream_timeout, &Tasks::default())?)))
 }

@@ -157,6 +157,11 @@ pub trait Images: Send + Sync {
 /// for content that is neither.
 #[async_trait]
 pub trait Replication: Send + Sync {
+    /// Whether other processes serve the same content.
+    fn has_replicas(&self) -> bool {
+        false
+    }
+
     /// Whether another replica may have acknowledged a write that is not known here. Never waits.
     fn is_behind(&self) -> bool {
         false
@@ -204,7 +209,7 @@ pub trait Replication: Send + Sync {
 
     /// Why a download of a [`HostedBlob::Remote`] failed.
     fn download_error(&self, digest: &Digest) -> StorageError {
-        StorageError::Lost(format!("{digest} is missing"))
+        StorageError::Unavailable(format!("{digest} is missing"))
     }
 
     /// Hashes the content in the shared storage, and adds it to `report`.

@@ -12,8 +12,9 @@ use crate::config::{
     DockerConfig, Endpoint, EnvFile, ImagePattern, ListenAddress, Pattern, PeerAddress, Registries, Rewrites,
     Size, Users, decode_text,
 };
+use crate::net::outbound::NoProxy;
 use crate::oci::{Algorithm, Digest, Host, Manifest, Name, Reference, RemoteName};
-use crate::upstream::{Challenge, NoProxy, next_link, parse_content_range, parse_token, summarise};
+use crate::upstream::{Challenge, next_link, parse_content_range, parse_token, summarise};
 
 pub type Check = fn(&[u8]);
 

@@ -1,4 +1,4 @@
-//! Sockets and TLS. Every port speaks both TLS and plain HTTP, told apart by the first byte.
+//! Sockets, TLS and DNS. Every listening port speaks both TLS and plain HTTP, told apart by the first byte.
 
 mod activity;
 mod authority;
@@ -8,6 +8,7 @@ mod client_certificates;
 mod connection;
 mod handshake_log;
 mod http1;
+pub mod outbound;
 mod socket;
 mod tls;
 mod x509;
@@ -25,8 +26,6 @@ use hyper::body::Incoming;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
-use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 
 pub use self::authority::Authority;
 pub use self::bind::{Listener, bind};
@@ -37,6 +36,7 @@ pub use self::tls::Tls;
 use crate::config::Watched;
 use crate::net::zero_copy::Mappings;
 use crate::telemetry::metrics::METRICS;
+use crate::util::task::Tasks;
 
 const ACCEPT_RETRY_PAUSE: Duration = Duration::from_millis(100);
 
@@ -97,8 +97,8 @@ pub struct Server<A> {
     descriptors: Arc<Semaphore>,
     budget: Budget,
     handshakes: HandshakeLog,
-    stopping: CancellationToken,
-    connections: TaskTracker,
+    /// The listeners and connections.
+    tasks: Tasks,
 }
 
 impl<A: Application> Server<A> {
@@ -112,12 +112,11 @@ impl<A: Application> Server<A> {
             budget: Budget::new(descriptors),
             handshakes: HandshakeLog::default(),
             options,
-            stopping: CancellationToken::new(),
-            connections: TaskTracker::new(),
+            tasks: Tasks::default(),
         });
         for listener in listeners {
             let accepting = server.clone().accept(TcpListener::from_std(listener.socket)?);
-            server.connections.spawn(server.stopping.clone().run_until_cancelled_owned(accepting));
+            server.tasks.spawn("listener", accepting);
         }
         Ok(server)
     }
@@ -129,7 +128,7 @@ impl<A: Application> Server<A> {
                 Ok((stream, client)) => {
                     is_failing = false;
                     let (server, place) = (self.clone(), self.places.clone().try_acquire_owned());
-                    self.connections.spawn(async move {
+                    self.tasks.spawn_to_completion("connection", async move {
                         METRICS.connections.inc();
                         server.serve(stream, client, place.is_ok()).await;
                         METRICS.connections.dec();
@@ -149,8 +148,6 @@ impl<A: Application> Server<A> {
 
     /// Stops accepting, and waits for requests in progress.
     pub async fn drain(&self) {
-        self.stopping.cancel();
-        self.connections.close();
-        self.connections.wait().await;
+        self.tasks.shutdown().await;
     }
 }

@@ -1,93 +1,126 @@
 //! Content from upstreams: from the cache if it is there and current, else from a tier or the upstream.
 
+mod blob;
 mod blob_head;
 mod blobs;
 mod context;
 pub mod download;
 mod error;
+mod linker;
 mod manifest_cache;
 mod manifests;
+mod mentions;
+mod parts;
 mod prefetch;
 mod recent;
 mod referrers;
 mod router;
 mod shared_cache;
 mod single_flight;
-mod skipped;
 mod tag_lists;
 mod tags;
 mod waiting;
 
 use std::sync::Arc;
-use std::time::Duration;
 
-pub use self::blobs::{Blob, BlobSource, Intent};
+pub use self::blob::{Blob, BlobSource, Intent};
+use self::blob_head::BlobHeads;
+use self::blobs::Blobs;
 pub use self::context::{Outcome, RequestContext, Trace};
+use self::download::Downloads;
 pub use self::error::PullError;
+use self::linker::Linker;
+use self::manifest_cache::ManifestCache;
+use self::manifests::Manifests;
+use self::mentions::{MAX_BATCHES, Mentions};
+pub use self::parts::ProxyOptions;
+use self::parts::ProxyParts;
+use self::prefetch::Prefetcher;
 pub use self::router::Router;
+use self::shared_cache::SharedReads;
+use self::tag_lists::TagLists;
 pub use self::tag_lists::merged;
-use crate::hosted::Forget;
-use crate::oci::Digest;
-use crate::proxy::download::{DownloadReport, Downloads};
-use crate::routing::Route;
+use self::tags::Tags;
+use crate::oci::{Manifest, MutableRef, Reference};
+use crate::routing::Permit;
 use crate::storage::disk::Store;
+use crate::tiers::Tiers;
 use crate::upstream::Upstreams;
+use crate::util::task::Tasks;
 
-#[derive(Clone, Copy, Debug)]
-pub struct Options {
-    pub tag_ttl: Duration,
-    pub strict_tags: bool,
-    pub prefetch: bool,
-}
-
+/// Puts the components together. Each owns its state, and uses only those listed before it.
 pub struct Proxy {
-    store: Arc<Store>,
-    upstreams: Arc<Upstreams>,
-    downloads: Arc<Downloads>,
-    router: Arc<Router>,
-    options: Options,
-    cache: manifest_cache::ManifestCache,
-    manifest_fetches: single_flight::SingleFlight<manifests::Wanted, manifests::Fetched>,
-    size_probes: single_flight::SingleFlight<Digest, (Option<u64>, Route)>,
-    tag_lists: tag_lists::TagLists,
-    prefetcher: prefetch::Prefetcher,
-    skipped: skipped::SkippedParts,
+    pub cache: Arc<ManifestCache>,
+    pub shared: Arc<SharedReads>,
+    pub mentions: Arc<Mentions>,
+    pub prefetcher: Arc<Prefetcher>,
+    pub manifests: Arc<Manifests>,
+    pub tags: Arc<Tags>,
+    pub tag_lists: Arc<TagLists>,
+    pub blobs: Blobs,
+    pub blob_heads: BlobHeads,
 }
 
 impl Proxy {
     pub fn new(
-        store: Arc<Store>,
-        upstreams: Arc<Upstreams>,
-        downloads: Arc<Downloads>,
-        router: Arc<Router>,
-        options: Options,
+        store: &Arc<Store>,
+        upstreams: &Arc<Upstreams>,
+        router: &Arc<Router>,
+        tiers: Tiers,
+        options: ProxyOptions,
+        tasks: &Tasks,
     ) -> Self {
-        Self {
-            cache: manifest_cache::ManifestCache::new(store.clone()),
-            manifest_fetches: single_flight::SingleFlight::default(),
-            tag_lists: tag_lists::TagLists::default(),
-            prefetcher: prefetch::Prefetcher::default(),
-            size_probes: single_flight::SingleFlight::default(),
-            skipped: skipped::SkippedParts::default(),
-            store,
-            upstreams,
-            downloads,
-            router,
+        let downloads = Downloads::new(
+            store.clone(),
+            upstreams.clone(),
+            tiers,
+            options.bytes_per_second,
+            options.parallel_ranges,
+            tasks,
+        );
+        let parts = &ProxyParts {
+            store: store.clone(),
+            upstreams: upstreams.clone(),
+            downloads: Arc::new(downloads),
+            router: router.clone(),
+            cache: Arc::new(ManifestCache::new(store.clone())),
             options,
+            tasks: tasks.clone(),
+        };
+        let (to_linker, batches) = tokio::sync::mpsc::channel(MAX_BATCHES);
+        let (shared, mentions) = (Arc::new(SharedReads::new(parts)), Arc::new(Mentions::new(to_linker)));
+        let prefetcher = Arc::new(Prefetcher::new(parts, &mentions));
+        let manifests = Arc::new(Manifests::new(parts, &shared, &mentions, &prefetcher));
+        let tags = Arc::new(Tags::new(parts, &shared, &manifests));
+        parts
+            .tasks
+            .spawn("linker", Arc::new(Linker::new(parts, &shared, &mentions, &manifests)).run(batches));
+        Self {
+            cache: parts.cache.clone(),
+            tag_lists: Arc::new(TagLists::new(parts, &shared, &tags)),
+            blobs: Blobs::new(parts, &mentions, &prefetcher),
+            blob_heads: BlobHeads::new(parts),
+            shared,
+            mentions,
+            prefetcher,
+            manifests,
+            tags,
         }
     }
 
-    pub fn downloads(&self) -> Vec<DownloadReport> {
-        self.downloads.report()
-    }
-
-    /// The cached manifests and tags, for removing some.
-    pub fn cache(&self) -> &dyn Forget {
-        &self.cache
-    }
-
-    /// What HEADs have told clients that may be pushing.
-    pub fn recent(&self) -> &recent::Recent {
-        &self.cache.recent
+    /// `is_probe` says that the client may be about to push, and must not wait for a silent upstream.
+    pub async fn manifest(
+        &self,
+        request: &mut RequestContext,
+        permit: &Permit,
+        reference: &Reference,
+        is_probe: bool,
+    ) -> Result<Arc<Manifest>, PullError> {
+        match reference {
+            Reference::Digest(digest) => self.manifests.by_digest(request, permit, digest, is_probe).await,
+            Reference::Tag(tag) => {
+                self.tags.current(request, permit, MutableRef::Tag(tag.clone()), is_probe).await
+            }
+        }
     }
 }

@@ -19,39 +19,41 @@ pub use self::for_peer::ForPeer;
 use crate::config::Watched;
 use crate::hosted::HostedStore;
 use crate::oci::{Name, RemoteName};
-use crate::proxy::download::Downloads;
-use crate::proxy::{Options, Proxy, PullError, RequestContext, Router};
-use crate::routing::{Asked, Caller, Resolver};
+use crate::proxy::{Proxy, ProxyOptions, PullError, RequestContext, Router};
+use crate::routing::Resolver;
+use crate::routing::{Asked, Caller};
 use crate::storage::disk::Store;
+use crate::tiers::Tiers;
 use crate::upstream::Upstreams;
+use crate::util::task::Tasks;
 
 pub struct Reader {
     store: Arc<Store>,
-    upstreams: Arc<Upstreams>,
+    pub upstreams: Arc<Upstreams>,
     pub hosted: Arc<dyn HostedStore>,
     pub router: Arc<Router>,
-    pub proxy: Arc<Proxy>,
+    pub proxy: Proxy,
 }
 
 impl Reader {
     pub fn new(
-        store: Arc<Store>,
+        store: &Arc<Store>,
         hosted: Arc<dyn HostedStore>,
-        upstreams: Arc<Upstreams>,
-        downloads: Arc<Downloads>,
-        resolver: Arc<Watched<Resolver>>,
-        options: Options,
-        is_offline: bool,
-    ) -> Self {
-        let router = Arc::new(Router::new(resolver, upstreams.clone(), hosted.clone(), is_offline));
-        let proxy =
-            Arc::new(Proxy::new(store.clone(), upstreams.clone(), downloads, router.clone(), options));
-        Self { store, upstreams, hosted, router, proxy }
+        tiers: Tiers,
+        resolver: &Arc<Watched<Resolver>>,
+        options: ProxyOptions,
+        tasks: &Tasks,
+    ) -> anyhow::Result<Self> {
+        let upstreams = Arc::new(Upstreams::new(resolver.clone(), options.upstream_timeout, tasks)?);
+        let router =
+            Arc::new(Router::new(resolver.clone(), upstreams.clone(), hosted.clone(), options.offline));
+        let proxy = Proxy::new(store, &upstreams, &router, tiers, options, tasks);
+        Ok(Self { store: store.clone(), upstreams, hosted, router, proxy })
     }
 
     /// Takes in what other replicas have written and removed.
     pub async fn catch_up(&self) {
-        self.hosted.catch_up(self.proxy.cache()).await;
+        self.hosted.catch_up(&*self.proxy.cache).await;
     }
 
     fn own_request(&self, caller: Caller, name: &RemoteName) -> RequestContext {

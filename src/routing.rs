@@ -259,7 +259,7 @@ impl Resolver {
     }
 
     /// Fails for a registry that may not be dialled. Cheaper than [`Self::routes`].
-    pub fn admit(&self, registry: &Host) -> Result<(), Unroutable> {
+    pub fn require_listed(&self, registry: &Host) -> Result<(), Unroutable> {
         if self.no_default_endpoint && self.mirror(registry).is_none_or(|mirror| mirror.endpoints.is_empty())
         {
             return Err(Unroutable::Unlisted(registry.clone()));

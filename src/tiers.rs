@@ -8,6 +8,7 @@ mod fallback;
 pub mod in_memory;
 mod list;
 pub mod peer;
+pub mod s3;
 
 use std::io;
 use std::pin::Pin;

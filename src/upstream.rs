@@ -4,24 +4,20 @@ mod auth;
 mod blobs;
 mod challenge;
 mod credentials;
-mod dns;
 mod endpoint_client;
 mod examine;
 mod failover;
 mod failure;
-mod guard;
 mod health;
 mod incidents;
 mod listings;
 mod loops;
 mod manifests;
-mod proxy;
 mod rate_limits;
 mod reply;
 mod report;
 mod slots;
 mod stall;
-mod tls;
 mod token;
 mod transport;
 
@@ -33,25 +29,24 @@ use quick_cache::sync::Cache;
 use tokio::time::Instant;
 
 pub use self::blobs::{BlobBody, BlobRequest};
-pub use self::dns::Dns;
 pub use self::endpoint_client::EndpointClient;
 pub use self::examine::is_pullgate;
-pub use self::failure::{Cause, Failure, Failures, chain};
+pub use self::failure::{Cause, Failure, Failures};
 use self::health::Health;
 pub use self::incidents::Subject;
 pub use self::loops::{LOOP_HEADER, Loops, Passage};
-pub use self::proxy::Proxies;
 pub use self::report::EndpointReport;
 pub use self::slots::{Demand, DemandGuard};
-pub use self::transport::Transport;
 #[cfg(any(test, fuzzing))]
 pub use self::{
-    blobs::parse_content_range, challenge::Challenge, listings::next_link, proxy::NoProxy, reply::summarise,
+    blobs::parse_content_range, challenge::Challenge, listings::next_link, reply::summarise,
     token::parse as parse_token,
 };
 use crate::config::{Endpoint, Watched};
+use crate::net::outbound::{Dialer, Proxies};
 use crate::routing::{Resolver, Route};
 use crate::util::memo::Memo;
+use crate::util::task::Tasks;
 
 /// How long a tag check may take while a held copy could be served instead.
 pub const CHECK_DEADLINE: Duration = Duration::from_secs(2);
@@ -100,7 +95,8 @@ pub enum Need {
 
 pub struct Upstreams {
     routing: Arc<Watched<Resolver>>,
-    transport: transport::Transport,
+    dialer: Dialer,
+    tasks: Tasks,
     logins: auth::Logins,
     helpers: credentials::Helpers,
     health: Cache<Endpoint, Arc<Health>>,
@@ -110,11 +106,12 @@ pub struct Upstreams {
 }
 
 impl Upstreams {
-    pub fn new(routing: Arc<Watched<Resolver>>, timeout: Duration) -> anyhow::Result<Self> {
+    pub fn new(routing: Arc<Watched<Resolver>>, timeout: Duration, tasks: &Tasks) -> anyhow::Result<Self> {
         Ok(Self {
             routing,
             helpers: credentials::Helpers::default(),
-            transport: transport::Transport::new(proxy::Proxies::from_env()?, timeout),
+            dialer: Dialer::new(Proxies::from_env()?, timeout),
+            tasks: tasks.clone(),
             logins: auth::Logins::default(),
             health: Cache::new(MAX_REMEMBERED_ENDPOINTS),
             loops: Loops::default(),

@@ -33,9 +33,6 @@ impl Api {
             needs_size: is_head || range.is_some() || context.head.version == Version::HTTP_10,
         };
         let blob = self.reader.blob(context.request, digest, intent).await;
-        if blob.is_err() && !is_head {
-            self.reader.note_missing_blob(context.request, digest);
-        }
         let blob = blob.map_err(|error| context.refusal(error, Code::BlobUnknown))?;
 
         if blob.size.is_none() && context.head.version == Version::HTTP_10 {

@@ -15,7 +15,7 @@ use hyper::body::Incoming;
 use tokio::time::timeout;
 
 use crate::util::buffer::{Buffer, Full};
-use crate::util::task::spawn;
+use crate::util::task::Tasks;
 
 /// How long an unwanted body is read and thrown away.
 const DISCARD_TIME: Duration = Duration::from_secs(5);
@@ -124,9 +124,9 @@ impl RequestBody {
     }
 
     /// Closing on a client that is still sending resets the connection, and it would never see our error.
-    pub fn discard(mut self) {
+    pub fn discard(mut self, tasks: &Tasks) {
         if !self.ended {
-            spawn(
+            tasks.spawn(
                 "discarding a body",
                 timeout(DISCARD_TIME, async move { while let Ok(Some(_)) = self.next().await {} }),
             );

@@ -11,7 +11,7 @@ impl Api {
         let Some(Target::Remote(remote)) = &context.request.trace.target else { return error };
         let (registry, asked) = (&remote.name.registry, &context.request.asked);
         let may_be_pushing =
-            context.head.method == Method::HEAD && self.reader.proxy.may_be_pushing_to(remote);
+            context.head.method == Method::HEAD && self.reader.proxy.blob_heads.may_be_pushing_to(remote);
         if may_be_pushing && self.reader.router.may_not_be_a_registry(remote) {
             return error.with_hint(format!(
                 "{registry} is read as a registry; to push under that name, start pullgate with --local {registry}"

@@ -109,7 +109,7 @@ impl Answers {
             Question::Ping => out.say(Answer::Yes).await,
             Question::HoldsBlob(name, digest) => {
                 let mut asked = self.admit(from, name, None)?;
-                out.while_waiting(asked.blob_at_rest(&digest)).await??;
+                out.while_waiting(asked.stored_blob(&digest)).await??;
                 out.say(Answer::Yes).await
             }
             Question::Blob(question) => self.blob(out, from, question).await,

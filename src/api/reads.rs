@@ -43,7 +43,6 @@ impl Api {
     async fn manifest(&self, context: &mut Context<'_>, reference: &Reference) -> Result<Response, ApiError> {
         let is_head = context.head.method == Method::HEAD;
         let manifest = self.reader.manifest(context.request, reference, is_head).await;
-        self.reader.note_manifest(context.request, reference, is_head, manifest.as_ref().ok());
         let manifest = manifest.map_err(|error| context.refusal(error, Code::ManifestUnknown))?;
         if context.matches(IF_NONE_MATCH, &manifest.digest) == Some(true) {
             let mut response = content(&manifest.digest);

@@ -12,6 +12,7 @@ use tokio::runtime::Handle;
 
 use super::exchange::Exchange;
 use super::status::Board;
+use crate::util::task::Tasks;
 
 /// One that ends this soon after the last may wait for company.
 const BUSY_GAP: Duration = Duration::from_micros(500);
@@ -27,6 +28,7 @@ pub struct Reports {
     queue: Mutex<Queue>,
     /// Locked until its exchanges are reported, so that `flush` cannot return before.
     taken: Mutex<Batch>,
+    tasks: Tasks,
 }
 
 #[derive(Default)]
@@ -37,6 +39,10 @@ struct Queue {
 }
 
 impl Reports {
+    pub fn new(tasks: &Tasks) -> Self {
+        Self { tasks: tasks.clone(), ..Self::default() }
+    }
+
     /// Afterwards the metrics and the board hold every exchange that has ended.
     pub(super) fn flush(&self) {
         let mut taken = self.taken.lock();
@@ -60,13 +66,13 @@ impl Reports {
     }
 }
 
-/// Flushes when it is dropped, which a runtime that is shutting down does early.
+/// Flushes when it is dropped, which a shutdown does early.
 struct Timer(Arc<Reports>);
 
 impl Timer {
     fn start(self) {
-        if let Ok(runtime) = Handle::try_current() {
-            runtime.spawn(async move {
+        if Handle::try_current().is_ok() {
+            self.0.tasks.clone().spawn("request log", async move {
                 tokio::time::sleep(MAX_WAIT).await;
                 drop(self);
             });

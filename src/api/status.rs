@@ -73,7 +73,7 @@ impl Api {
             cap: self.store.space.cache_size(),
             problems: self.configuration.iter().filter_map(|files| files.problem()).collect(),
             bucket_outage: self.reader.hosted.outage(),
-            downloads: self.reader.proxy.downloads(),
+            downloads: self.reader.proxy.blobs.report(),
             pulls: self.reports.board.pulls(),
             endpoints: self.upstreams.report(),
             search,

@@ -9,21 +9,17 @@ use tokio_util::sync::CancellationToken;
 
 use crate::config::Size;
 use crate::storage::disk::{Store, collection_interval};
-use crate::util::task::spawn;
+use crate::util::task::Tasks;
 
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 /// Slow enough to go unnoticed on a spinning disk, and still over a terabyte a day.
 const SCRUB_BYTES_PER_SECOND: f64 = (16 << 20) as f64;
 
-/// Runs until `stopping` is cancelled.
-pub fn start(store: &Arc<Store>, gc_grace: Duration, scrub_interval: Duration, stopping: &CancellationToken) {
-    let (store, token) = (store.clone(), stopping.clone());
-    spawn(
-        "store maintenance",
-        stopping.clone().run_until_cancelled_owned(async move {
-            tokio::join!(keep_up(&store), collect(&store, gc_grace), scrub(&store, scrub_interval, token));
-        }),
-    );
+pub fn start(store: &Arc<Store>, gc_grace: Duration, scrub_interval: Duration, tasks: &Tasks) {
+    let (store, stopping) = (store.clone(), tasks.stopping().clone());
+    tasks.spawn("store maintenance", async move {
+        tokio::join!(keep_up(&store), collect(&store, gc_grace), scrub(&store, scrub_interval, stopping));
+    });
 }
 
 async fn keep_up(store: &Arc<Store>) {

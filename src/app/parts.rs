@@ -14,20 +14,20 @@ use crate::app::backends::Backends;
 use crate::config::{Reload, Settings, TlsMode, Users, Watched, hostname};
 use crate::net::{Authority, Tls};
 use crate::oci::Host;
-use crate::proxy::Options;
-use crate::proxy::download::Downloads;
+use crate::proxy::ProxyOptions;
 use crate::registry::Reader;
 use crate::registry::writer::{Writer, Writes};
 use crate::routing::Resolver;
 use crate::storage::disk::Store;
 use crate::tiers::peer::{Identity, Peers};
-use crate::upstream::Upstreams;
+use crate::util::task::Tasks;
 
 pub fn api(
     settings: &Settings,
     store: &Arc<Store>,
     routing: &Arc<Watched<Resolver>>,
     Backends { hosted, tiers }: Backends,
+    tasks: &Tasks,
 ) -> Result<Api> {
     let (flags, security) = (&settings.flags, &settings.flags.security);
     if !(flags.dial.offline && flags.read_only) {
@@ -40,25 +40,16 @@ pub fn api(
         .transpose()?;
     let mut configuration: Vec<Arc<dyn Reload>> = vec![routing.clone()];
     configuration.extend(users.clone().map(|users| users as Arc<dyn Reload>));
-    let upstreams = Arc::new(Upstreams::new(routing.clone(), flags.dial.upstream_timeout)?);
-    let downloads = Downloads::new(
-        store.clone(),
-        upstreams.clone(),
-        tiers,
-        flags.bandwidth_limit.map(|rate| rate.0),
-        !flags.no_parallel_ranges,
-    );
-    let options =
-        Options { tag_ttl: flags.tag_ttl, strict_tags: flags.strict_tags, prefetch: !flags.no_prefetch };
-    let reader = Arc::new(Reader::new(
-        store.clone(),
-        hosted,
-        upstreams.clone(),
-        Arc::new(downloads),
-        routing.clone(),
-        options,
-        flags.dial.offline,
-    ));
+    let options = ProxyOptions {
+        tag_ttl: flags.tag_ttl,
+        strict_tags: flags.strict_tags,
+        prefetch: !flags.no_prefetch,
+        offline: flags.dial.offline,
+        upstream_timeout: flags.dial.upstream_timeout,
+        bytes_per_second: flags.bandwidth_limit.map(|rate| rate.0),
+        parallel_ranges: !flags.no_parallel_ranges,
+    };
+    let reader = Arc::new(Reader::new(store, hosted, tiers, routing, options, tasks)?);
     let writes = if flags.read_only {
         Writes::ReadOnly
     } else if flags.dial.offline && !flags.allow_push && !security.requires_login() {
@@ -70,13 +61,14 @@ pub fn api(
     };
     Ok(Api {
         writer: Writer::new(store.clone(), reader.clone(), writes),
+        upstreams: reader.upstreams.clone(),
         reader,
         store: store.clone(),
-        upstreams,
         authority: Default::default(),
         access: security.requires_login().then(|| Access::new(users, security.anonymous_pull)).transpose()?,
         configuration,
-        reports: Arc::<Reports>::default(),
+        reports: Arc::new(Reports::new(tasks)),
+        tasks: tasks.clone(),
         client_timeout: flags.client_timeout,
     })
 }
@@ -123,11 +115,15 @@ fn temporary_authority(directory: &Path) -> Option<Authority> {
     Some(authority)
 }
 
-pub async fn peers(settings: &Settings, listening: &[SocketAddr]) -> Result<Option<Arc<Peers>>> {
+pub async fn peers(
+    settings: &Settings,
+    listening: &[SocketAddr],
+    tasks: &Tasks,
+) -> Result<Option<Arc<Peers>>> {
     let flags = &settings.flags;
     let (Some(secret_file), Some(&first)) = (flags.peers.peer_secret_file.clone(), listening.first()) else {
         return Ok(None);
     };
     let identity = Watched::new("peer-secret", move || Ok((Identity::load(&secret_file)?, Vec::new())))?;
-    Peers::start(&flags.peers, identity, first, flags.dial.upstream_timeout).await.map(Some)
+    Peers::start(&flags.peers, identity, first, flags.dial.upstream_timeout, tasks).await.map(Some)
 }

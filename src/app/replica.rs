@@ -9,8 +9,8 @@ use anyhow::Result;
 use crate::api::Api;
 use crate::config::Reload;
 use crate::net::Authority;
-use crate::storage::s3::{Bucket, Secret};
-use crate::util::task::{blocking, spawn};
+use crate::storage::s3::{Bucket, SharedKey};
+use crate::util::task::{Tasks, blocking};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// The file that has the key while the bucket is down.
@@ -25,21 +25,22 @@ pub struct Replica {
 
 impl Replica {
     /// Returns once clients can be served. A bucket that is down does not delay that.
-    pub async fn start(self) {
-        let saved: Option<String> = self.bucket.load(TOKEN_KEY).await;
+    pub async fn start(self, tasks: &Tasks) {
+        let saved: Option<String> = self.bucket.saved.load(TOKEN_KEY).await;
         self.api.access.iter().zip(&saved).for_each(|(access, key)| access.sign_tokens_with(key));
-        let has_keys = self.bucket.outage().is_none() && self.share_keys().await.is_ok();
-        self.bucket.start();
-        spawn("replication", async move {
-            tokio::join!(self.bucket.clone().keep_up(), self.follow_removals(), self.await_keys(has_keys))
-        });
+        let has_keys = self.bucket.health.outage().is_none() && self.share_keys().await.is_ok();
+        tasks.spawn("bucket maintenance", self.bucket.clone().maintain());
+        tasks.spawn(
+            "replication",
+            async move { tokio::join!(self.follow_removals(), self.await_keys(has_keys)) },
+        );
     }
 
     async fn await_keys(&self, mut has_keys: bool) {
         let mut has_warned = false;
         while !has_keys {
             tokio::time::sleep(RETRY_PAUSE).await;
-            if self.bucket.outage().is_none() {
+            if self.bucket.health.outage().is_none() {
                 let shared = self.share_keys().await;
                 has_keys = shared.is_ok();
                 if let (Err(error), false) = (shared, std::mem::replace(&mut has_warned, true)) {
@@ -51,14 +52,14 @@ impl Replica {
 
     async fn share_keys(&self) -> Result<()> {
         if let Some(access) = &self.api.access {
-            let key = self.bucket.agree_on(Secret::TokenKey, &access.token_key()).await?;
+            let key = self.bucket.client.agree_on(SharedKey::TokenKey, &access.token_key()).await?;
             access.sign_tokens_with(&key);
-            self.bucket.save(TOKEN_KEY, &key).await;
+            self.bucket.saved.save(TOKEN_KEY, &key).await;
         }
         let Some((directory, tls)) = self.authority.clone() else { return Ok(()) };
         let place = directory.clone();
         let own = blocking(move || Authority::export(&place)).await?;
-        let shared = self.bucket.agree_on(Secret::Authority, &own).await?;
+        let shared = self.bucket.client.agree_on(SharedKey::Authority, &own).await?;
         if shared != own {
             blocking(move || Authority::replace(&directory, &shared).map(|()| tls.reload(true))).await?;
         }
@@ -66,7 +67,7 @@ impl Replica {
     }
 
     async fn follow_removals(&self) {
-        let mut changes = self.bucket.changes();
+        let mut changes = self.bucket.follower.changes();
         loop {
             self.api.reader.catch_up().await;
             let _ = changes.changed().await;

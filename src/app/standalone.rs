@@ -8,20 +8,20 @@ use anyhow::Result;
 use tokio::runtime::Runtime;
 
 use crate::admin::Service;
-use crate::app::backends::Backends;
+use crate::app::backends::{Backends, S3Backend};
 use crate::config::{BucketFlags, DEFAULT_CACHE_SIZE, FetchFlags, Size, Watched};
-use crate::proxy::Options;
-use crate::proxy::download::Downloads;
+use crate::proxy::ProxyOptions;
 use crate::registry::Reader;
 use crate::routing::Resolver;
 use crate::storage::disk::{Limits, Store};
-use crate::storage::s3::{Bucket, unused_bucket};
-use crate::upstream::Upstreams;
+use crate::storage::s3::unused_bucket;
+use crate::util::task::Tasks;
 
 pub struct Standalone {
     pub service: Service,
     pub warnings: Vec<String>,
-    _runtime: Runtime,
+    tasks: Tasks,
+    runtime: Runtime,
 }
 
 impl Standalone {
@@ -33,22 +33,23 @@ impl Standalone {
 
     pub fn start(store: Arc<Store>, bucket: &BucketFlags, fetch: Option<&FetchFlags>) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
-        let bucket = runtime.block_on(Bucket::for_command(bucket, &store))?;
+        let tasks = Tasks::default();
+        let s3 = runtime.block_on(S3Backend::for_command(bucket, &store, &tasks))?;
         let _inside = runtime.enter();
         let mut warnings = fetch.map(|flags| flags.routing.load()).transpose()?.unwrap_or_default().1;
         let resolver = match fetch {
             Some(flags) => Resolver::following(&flags.routing)?,
             None => Watched::new("registries", || Ok(Default::default()))?,
         };
-        let timeout = fetch.map_or(Duration::ZERO, |flags| flags.dial.upstream_timeout);
-        let upstreams = Arc::new(Upstreams::new(resolver.clone(), timeout)?);
-        let Backends { hosted, tiers } = Backends::new(&store, None, bucket.clone());
-        let downloads = Arc::new(Downloads::new(store.clone(), upstreams.clone(), tiers, None, true));
-        let offline = fetch.is_none_or(|flags| flags.dial.offline);
-        let options = Options { tag_ttl: Duration::ZERO, strict_tags: false, prefetch: false };
-        warnings.extend(unused_bucket(store.dir.path()).filter(|_| bucket.is_none()));
-        let reader =
-            Arc::new(Reader::new(store.clone(), hosted, upstreams, downloads, resolver, options, offline));
+        let Backends { hosted, tiers } = Backends::new(&store, None, s3.as_ref());
+        let options = ProxyOptions {
+            offline: fetch.is_none_or(|flags| flags.dial.offline),
+            upstream_timeout: fetch.map_or(Duration::ZERO, |flags| flags.dial.upstream_timeout),
+            parallel_ranges: true,
+            ..ProxyOptions::default()
+        };
+        warnings.extend(unused_bucket(store.dir.path()).filter(|_| s3.is_none()));
+        let reader = Arc::new(Reader::new(&store, hosted, tiers, &resolver, options, &tasks)?);
 
         let owner = store.dir.path().metadata()?.uid();
         if !store.dir.is_read_only() && owner != rustix::process::geteuid().as_raw() {
@@ -60,12 +61,13 @@ impl Standalone {
         let Size(cache_size) =
             cache_size.unwrap_or(DEFAULT_CACHE_SIZE.parse()).map_err(anyhow::Error::msg)?;
         let service = Service { store, reader, runtime: runtime.handle().clone(), cache_size };
-        Ok(Self { service, warnings, _runtime: runtime })
+        Ok(Self { service, warnings, tasks, runtime })
     }
 }
 
 impl Drop for Standalone {
     fn drop(&mut self) {
+        self.runtime.block_on(super::end_tasks(&self.tasks));
         self.service.store.space.save_recency();
     }
 }

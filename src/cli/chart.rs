@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 
 use super::node::list;
 use crate::config::duration;
-use crate::upstream::Dns;
+use crate::net::outbound::Dns;
 
 const LOOKUP_INTERVAL: Duration = Duration::from_secs(1);
 

@@ -5,7 +5,6 @@ mod uploads;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 
 use async_trait::async_trait;
 use tokio::runtime::Handle;
@@ -26,8 +25,7 @@ pub struct S3Store {
     bucket: Arc<Bucket>,
     store: Arc<Store>,
     manifests: ManifestMemory,
-    /// When the last removal that has been applied here was made.
-    removed_until: AtomicU64,
+    /// Held while removals are applied to this disk.
     removing: tokio::sync::Mutex<()>,
     /// For the methods that block.
     runtime: Handle,
@@ -45,14 +43,14 @@ impl From<BucketError> for WriteError {
 
 impl S3Store {
     pub fn new(bucket: Arc<Bucket>, store: Arc<Store>) -> Self {
-        let (manifests, removed_until, removing) = Default::default();
-        Self { bucket, store, manifests, removed_until, removing, runtime: Handle::current() }
+        let (manifests, removing) = Default::default();
+        Self { bucket, store, manifests, removing, runtime: Handle::current() }
     }
 
     /// Fails if the journal has never been read here, and cannot be now.
     async fn known(&self) -> Result<&Bucket, StorageError> {
-        if !self.bucket.is_known() {
-            self.bucket.refresh().await?;
+        if !self.bucket.follower.is_known() {
+            self.bucket.follower.refresh().await?;
         }
         Ok(&self.bucket)
     }
@@ -62,26 +60,32 @@ impl S3Store {
             self.store.blobs.touch(digest);
             return Ok(manifest);
         }
-        Ok(self.manifests.insert(self.bucket.kept_manifest(digest, media_type).await?))
+        Ok(self.manifests.insert(self.bucket.objects.manifest(digest, media_type).await?))
     }
 }
 
 #[async_trait]
 impl Repositories for S3Store {
     fn has_repository(&self, repository: &Repository) -> bool {
-        self.bucket.is_pushed(repository)
+        self.bucket.repositories.contains(repository)
     }
 
     async fn catalog(&self, query: NamesQuery) -> Result<Vec<Repository>, StorageError> {
-        Ok(self.known().await?.catalog_page(&query))
+        Ok(self.known().await?.repositories.names_page(&query))
     }
 
     async fn tags(&self, repository: &Repository, query: NamesQuery) -> Result<Vec<Tag>, StorageError> {
-        Ok(self.known().await?.pushed_tags_page(repository, &query))
+        Ok(self.known().await?.repositories.tags_page(repository, &query))
     }
 
     fn known_tags(&self) -> std::io::Result<Vec<(Repository, Vec<Tag>)>> {
-        Ok(self.bucket.catalog().into_iter().map(|it| (it.clone(), self.bucket.pushed_tags(&it))).collect())
+        Ok(self
+            .bucket
+            .repositories
+            .names()
+            .into_iter()
+            .map(|it| (it.clone(), self.bucket.repositories.tags(&it)))
+            .collect())
     }
 
     async fn referrers(
@@ -90,7 +94,7 @@ impl Repositories for S3Store {
         subject: &Digest,
         query: &ReferrersQuery,
     ) -> Result<Vec<Descriptor>, StorageError> {
-        Ok(self.known().await?.pushed_referrers(repository, subject, query)?)
+        Ok(self.known().await?.repositories.referrers(repository, subject, query)?)
     }
 
     async fn manifest(
@@ -98,10 +102,10 @@ impl Repositories for S3Store {
         repository: &Repository,
         reference: &Reference,
     ) -> Result<Option<Arc<Manifest>>, StorageError> {
-        if self.bucket.pushed_manifest(repository, reference).is_none() {
+        if self.bucket.repositories.manifest(repository, reference).is_none() {
             self.confirm_absence().await?;
         }
-        match self.bucket.pushed_manifest(repository, reference) {
+        match self.bucket.repositories.manifest(repository, reference) {
             Some((digest, media_type)) => self.read_manifest(&digest, &media_type).await.map(Some),
             None => Ok(None),
         }
@@ -116,20 +120,20 @@ impl Repositories for S3Store {
     ) -> Result<Option<HostedBlob>, StorageError> {
         let bucket = &self.bucket;
         // An upload is acknowledged before other replicas know of it.
-        let seems_missing =
-            !bucket.has_blob(repository, digest) || (is_head && bucket.kept_size(digest).is_none());
+        let seems_missing = !bucket.repositories.has_blob(repository, digest)
+            || (is_head && bucket.objects.size(digest).is_none());
         match lookup {
-            Lookup::Required if seems_missing => bucket.refresh().await?,
+            Lookup::Required if seems_missing => bucket.follower.refresh().await?,
             Lookup::Required => {}
-            Lookup::Optional => bucket.refresh_if_prompt().await,
+            Lookup::Optional => bucket.follower.refresh_if_prompt().await,
         }
         if is_head {
-            bucket.renew_blob(repository, digest).await;
+            bucket.repositories.renew_blob(repository, digest).await;
         }
-        if !bucket.has_blob(repository, digest) {
+        if !bucket.repositories.has_blob(repository, digest) {
             return Ok(None);
         }
-        let (size, key) = (bucket.kept_size(digest), digest.clone());
+        let (size, key) = (bucket.objects.size(digest), digest.clone());
         Ok(if is_head {
             size.map(|_| HostedBlob::Remote(size))
         } else if let Ok(Some(stored)) = self.store.run(move |store| store.blobs.find(&key)).await {
@@ -144,8 +148,8 @@ impl Repositories for S3Store {
         repository: &Repository,
         manifest: &Arc<Manifest>,
     ) -> Result<Vec<Part>, WriteError> {
-        self.bucket.refresh().await?;
-        Ok(self.bucket.lacking(repository, manifest))
+        self.bucket.follower.refresh().await?;
+        Ok(self.bucket.repositories.missing_parts(repository, manifest))
     }
 
     async fn part_sizes(
@@ -155,19 +159,19 @@ impl Repositories for S3Store {
     ) -> Result<HashMap<Digest, u64>, WriteError> {
         let bucket = &self.bucket;
         // Another replica may have taken the upload.
-        if !bucket.lacking(repository, manifest).is_empty() {
-            bucket.refresh().await?;
+        if !bucket.repositories.missing_parts(repository, manifest).is_empty() {
+            bucket.follower.refresh().await?;
         }
         let size = |(Part { digest, .. }, _)| {
-            let is_own = bucket.has_blob(repository, &digest)
-                || bucket.pushed_manifest(repository, &Reference::Digest(digest.clone())).is_some();
-            bucket.kept_size(&digest).filter(|_| is_own).map(|size| (digest, size))
+            let is_own = bucket.repositories.has_blob(repository, &digest)
+                || bucket.repositories.manifest(repository, &Reference::Digest(digest.clone())).is_some();
+            bucket.objects.size(&digest).filter(|_| is_own).map(|size| (digest, size))
         };
         Ok(manifest.distinct_parts().filter_map(size).collect())
     }
 
     async fn link_blob(&self, repository: &Repository, digest: &Digest) -> Result<bool, WriteError> {
-        Ok(self.bucket.adopt_blob(repository, digest).await?)
+        Ok(self.bucket.repositories.link_blob(repository, digest).await?)
     }
 
     async fn put_manifest(
@@ -178,10 +182,10 @@ impl Repositories for S3Store {
         tag: Option<&Tag>,
     ) -> Result<(), WriteError> {
         for child in children {
-            self.bucket.put_manifest(repository, child, None).await?;
+            self.bucket.repositories.put_manifest(repository, child, None).await?;
         }
-        self.bucket.put_manifest(repository, manifest, tag).await?;
-        self.bucket.settle().await;
+        self.bucket.repositories.put_manifest(repository, manifest, tag).await?;
+        self.bucket.follower.settle().await;
         Ok(())
     }
 
@@ -190,11 +194,11 @@ impl Repositories for S3Store {
         repository: &Repository,
         reference: &Reference,
     ) -> Result<bool, WriteError> {
-        Ok(self.bucket.delete_manifest(repository, reference).await?)
+        Ok(self.bucket.repositories.delete_manifest(repository, reference).await?)
     }
 
     async fn delete_blob(&self, repository: &Repository, digest: &Digest) -> Result<bool, WriteError> {
-        Ok(self.bucket.delete_blob(repository, digest).await?)
+        Ok(self.bucket.repositories.delete_blob(repository, digest).await?)
     }
 
     async fn put_blob(
@@ -207,11 +211,11 @@ impl Repositories for S3Store {
     }
 
     async fn start_upload(&self, repository: &Repository, algorithm: Algorithm) -> Result<Uuid, WriteError> {
-        Ok(self.bucket.start_upload(repository, algorithm).await?.id)
+        Ok(self.bucket.uploads.start(repository, algorithm).await?.id)
     }
 
     async fn upload(&self, repository: &Repository, id: Uuid) -> Result<Option<Box<dyn Upload>>, WriteError> {
-        let upload = self.bucket.upload(repository, id).await?;
+        let upload = self.bucket.uploads.get(repository, id).await?;
         Ok(upload.map(|upload| Box::new(S3Upload { bucket: self.bucket.clone(), upload }) as _))
     }
 }
@@ -243,11 +247,11 @@ impl Images for S3Store {
         image: &PinnedImage,
         arrivals: &StagedContent,
     ) -> anyhow::Result<()> {
-        Ok(self.runtime.block_on(self.bucket.keep_image(name, image, arrivals))?)
+        Ok(self.runtime.block_on(self.bucket.images.add(name, image, arrivals))?)
     }
 
     fn drop_images(&self, names: &[ImageName]) -> anyhow::Result<()> {
-        Ok(self.runtime.block_on(self.bucket.drop_images(names))?)
+        Ok(self.runtime.block_on(self.bucket.images.unpin(names))?)
     }
 
     fn purge_images(
@@ -259,6 +263,6 @@ impl Images for S3Store {
         if images.is_empty() {
             return Ok(());
         }
-        Ok(self.runtime.block_on(self.bucket.remove(name, images, content))?)
+        Ok(self.runtime.block_on(self.bucket.images.remove(name, images, content))?)
     }
 }

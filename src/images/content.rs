@@ -35,7 +35,7 @@ impl Job<'_> {
 
     /// What other replicas have cached of these images, and under any tag of their repositories.
     pub(super) fn in_shared_cache(&self, names: &[ImageName]) -> Result<Vec<Image>> {
-        let Some(cache) = self.reader.proxy.shared_cache() else { return Ok(Vec::new()) };
+        let Some(cache) = self.reader.proxy.shared.tier() else { return Ok(Vec::new()) };
         let mut wanted: HashSet<ImageName> = names.iter().cloned().collect();
         for name in names.iter().map(|image| &image.name).collect::<HashSet<_>>() {
             let tags = self.runtime.block_on(cache.stored_tags(name, When::Only))?;

@@ -181,7 +181,7 @@ impl Job<'_> {
             return Ok(None);
         }
         io::copy(&mut blob, &mut io::sink())?;
-        self.runtime.block_on(self.reader.proxy.blob_filed(name, digest));
+        self.runtime.block_on(self.reader.proxy.blobs.wait_until_stored(name, digest));
         let hold = self.store.blobs.lease(digest).filter(|_| self.store.blobs.size(name, digest).is_some());
         hold.map(Some).context("it could not be stored; check --cache-size, --min-free and the disk")
     }

@@ -6,6 +6,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 
 use super::tree::Image;
 use super::{Job, Report};
+use crate::hosted::Forget;
 use crate::oci::{Digest, ImageName, Reference};
 use crate::storage::disk::PinReason;
 
@@ -106,7 +107,7 @@ impl Job<'_> {
     fn remove_family(&self, name: &ImageName, family: &[Member], rest: &[Member]) -> Result<Option<Digest>> {
         let history = &self.store.history;
         let forget = |name: &ImageName| {
-            self.runtime.block_on(self.reader.proxy.cache().forget(name));
+            self.runtime.block_on(self.reader.proxy.cache.forget(name));
             history.forget_pull(name) | history.forget_miss(name)
         };
         let siblings = || rest.iter().filter(|it| it.name.name == name.name);

@@ -72,7 +72,7 @@ impl<A: Application> Server<A> {
     async fn unless_stopped<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
             value = work => Some(value),
-            () = async { self.stopping.cancelled().await; tokio::time::sleep(FIRST_REQUEST_GRACE).await } => None,
+            () = async { self.tasks.stopping().cancelled().await; tokio::time::sleep(FIRST_REQUEST_GRACE).await } => None,
         }
     }
 
@@ -118,7 +118,7 @@ impl<A: Application> Server<A> {
                 match self.shake_hands(client, deadline, handshake.into_stream(other.tls())).await {
                     Ok(mut stream) => {
                         // Its clients have other servers to turn to, so it is not waited for.
-                        self.stopping.run_until_cancelled(other.serve(&mut stream)).await;
+                        self.tasks.stopping().run_until_cancelled(other.serve(&mut stream)).await;
                         return true;
                     }
                     Err(ended_cleanly) => Err(ended_cleanly),
@@ -215,7 +215,7 @@ impl<A: Application> Server<A> {
         stop: impl Fn(Pin<&mut C>),
     ) -> bool {
         // A token of its own, because waiting on one takes its lock at every wake-up.
-        let mut stopping = pin!(self.stopping.child_token().cancelled_owned());
+        let mut stopping = pin!(self.tasks.stopping().child_token().cancelled_owned());
         let mut lapsed = pin!(activity.lapsed(self.options.client_timeout));
         let mut is_stopping = false;
         loop {

@@ -4,17 +4,40 @@ use std::sync::Arc;
 
 use tokio::time::timeout;
 
-use super::single_flight::FlightKey;
-use super::{Proxy, PullError, RequestContext};
+use super::download::Downloads;
+use super::manifest_cache::ManifestCache;
+use super::parts::ProxyParts;
+use super::router::Router;
+use super::single_flight::{FlightKey, SingleFlight};
+use super::{PullError, RequestContext};
 use crate::oci::{Digest, RemoteName};
-use crate::routing::{ChosenBy, Permit, Remote};
+use crate::routing::{ChosenBy, Permit, Remote, Route};
 use crate::tiers::{Source, unless_out};
+use crate::upstream::Upstreams;
 use crate::upstream::{Cause, EndpointClient, Need, PROBE_DEADLINE, Subject};
 
-impl Proxy {
+pub struct BlobHeads {
+    upstreams: Arc<Upstreams>,
+    downloads: Arc<Downloads>,
+    router: Arc<Router>,
+    cache: Arc<ManifestCache>,
+    probes: SingleFlight<Digest, (Option<u64>, Route)>,
+}
+
+impl BlobHeads {
+    pub(super) fn new(parts: &ProxyParts) -> Self {
+        Self {
+            upstreams: parts.upstreams.clone(),
+            downloads: parts.downloads.clone(),
+            router: parts.router.clone(),
+            cache: parts.cache.clone(),
+            probes: SingleFlight::new(&parts.tasks),
+        }
+    }
+
     /// `None` if it takes a download to tell.
-    pub async fn blob_size(
-        self: &Arc<Self>,
+    pub async fn size(
+        &self,
         request: &mut RequestContext,
         remote: &Remote,
         permit: &Permit,
@@ -27,7 +50,7 @@ impl Proxy {
         if !self.may_be_pushing_to(remote) {
             return self.upstream_size(request, name, digest).await;
         }
-        if let Some(size) = self.described_size(name, digest) {
+        if let Some(size) = self.cache.described_size(name, digest) {
             return Ok(Some(size));
         }
         if self.cache.recent.was_denied(name) {
@@ -64,7 +87,7 @@ impl Proxy {
         let ask = |client: EndpointClient| async move { client.blob_size(digest).await };
         let asking = self.upstreams.first_success(&chain, Need::Miss, &subject, ask);
         let answer = unless_out(asking, !self.downloads.tiers.is_empty());
-        let Some((size, route)) = self.within_time_limit(request, &chain, answer).await? else {
+        let Some((size, route)) = request.within_time_limit(&self.upstreams, &chain, answer).await? else {
             return Ok(None);
         };
         request.trace.source = Some(Source::Upstream(route));
@@ -86,7 +109,7 @@ impl Proxy {
             upstreams.first_success(&own_chain, Need::Probe, &Subject::blob_size(digest), ask).await
         };
         let key = FlightKey::new(name, &chain, digest.clone());
-        let mut flight = self.size_probes.join(key, self.upstreams.client_time_limit(), probe)?;
+        let mut flight = self.probes.join(key, self.upstreams.client_time_limit(), probe)?;
         let answer = timeout(PROBE_DEADLINE, flight.answer()).await;
         let (size, route) = answer.map_err(|_| chain.unanswered(PROBE_DEADLINE))??;
         request.trace.source = Some(Source::Upstream(route));
@@ -94,12 +117,12 @@ impl Proxy {
     }
 
     /// Whether a HEAD for a blob that is not cached could have said 200.
-    pub fn may_have_vouched_for(&self, remote: &Remote, digest: &Digest) -> bool {
+    pub fn may_have_reported(&self, remote: &Remote, digest: &Digest) -> bool {
         // Another replica may have answered it.
         self.router.is_offline
-            || self.shared_cache().is_some()
+            || self.router.has_replicas()
             || !self.may_be_pushing_to(remote)
             || self.cache.recent.was_reported(&remote.name, digest)
-            || self.described_size(&remote.name, digest).is_some()
+            || self.cache.described_size(&remote.name, digest).is_some()
     }
 }

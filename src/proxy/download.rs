@@ -2,12 +2,12 @@
 
 mod bandwidth;
 mod connection;
-mod job;
 mod parallel;
 mod progress;
 mod reader;
 mod request;
 mod suspicions;
+mod task;
 mod transfer;
 mod writer;
 
@@ -26,14 +26,14 @@ use crate::oci::{Digest, RemoteName};
 use crate::storage::disk::Store;
 use crate::tiers::Tiers;
 use crate::upstream::{Demand, DemandGuard, Failures, UpstreamChain, Upstreams};
-use crate::util::task::spawn;
+use crate::util::task::Tasks;
 
 /// Running or waiting for a connection.
 const MAX_DOWNLOADS: usize = 1024;
 
 /// What to fetch, and where.
 #[derive(Debug)]
-pub struct Order {
+pub struct DownloadSpec {
     pub name: RemoteName,
     pub digest: Digest,
     pub chain: UpstreamChain,
@@ -45,7 +45,7 @@ pub struct Order {
     demand: Demand,
 }
 
-impl Order {
+impl DownloadSpec {
     pub fn new(
         name: &RemoteName,
         digest: &Digest,
@@ -63,7 +63,7 @@ impl Order {
 }
 
 pub struct Download {
-    order: Arc<Order>,
+    spec: Arc<DownloadSpec>,
     progress: watch::Sender<Progress>,
     retired: CancellationToken,
 }
@@ -95,6 +95,7 @@ pub struct Downloads {
     suspicions: suspicions::Suspicions,
     bandwidth: Option<Bandwidth>,
     parallel_ranges: bool,
+    tasks: Tasks,
 }
 
 pub struct DownloadReport {
@@ -117,6 +118,7 @@ impl Downloads {
         tiers: Tiers,
         bytes_per_second: Option<u64>,
         parallel_ranges: bool,
+        tasks: &Tasks,
     ) -> Self {
         Self {
             store,
@@ -127,12 +129,13 @@ impl Downloads {
             suspicions: suspicions::Suspicions::default(),
             bandwidth: bytes_per_second.map(Bandwidth::new),
             parallel_ranges: parallel_ranges && bytes_per_second.is_none(),
+            tasks: tasks.clone(),
         }
     }
 
     /// Follows the blob's download, starting it if there is none.
-    pub fn read(self: &Arc<Self>, order: Order) -> Result<DownloadReader, Busy> {
-        let (download, joined) = self.join(order)?;
+    pub fn read(self: &Arc<Self>, spec: DownloadSpec) -> Result<DownloadReader, Busy> {
+        let (download, joined) = self.join(spec)?;
         Ok(DownloadReader::new(self.clone(), download, joined))
     }
 
@@ -147,16 +150,16 @@ impl Downloads {
         let report = |download: &Arc<Download>| {
             let progress = download.progress.borrow();
             DownloadReport {
-                name: download.order.name.clone(),
-                digest: download.order.digest.clone(),
+                name: download.spec.name.clone(),
+                digest: download.spec.digest.clone(),
                 received: progress.readable,
                 size: progress
                     .attempt
                     .as_ref()
                     .and_then(|attempt| attempt.size)
-                    .or(download.order.described_size),
+                    .or(download.spec.described_size),
                 readers: download.progress.receiver_count(),
-                is_prefetch: !download.order.asked_for.load(Relaxed),
+                is_prefetch: !download.spec.asked_for.load(Relaxed),
             }
         };
         let mut reports: Vec<_> = downloads.iter().map(report).collect();
@@ -167,7 +170,7 @@ impl Downloads {
     }
 
     pub fn running_for(&self, name: &RemoteName, digest: &Digest) -> Option<Arc<Download>> {
-        self.running.get(digest)?.iter().find(|download| download.order.name == *name).cloned()
+        self.running.get(digest)?.iter().find(|download| download.spec.name == *name).cloned()
     }
 
     /// For any repository.
@@ -190,16 +193,16 @@ impl Downloads {
     }
 
     /// The blob's download, and whether it was under way already.
-    pub fn join(self: &Arc<Self>, order: Order) -> Result<(Arc<Download>, bool), Busy> {
-        let entry = self.running.entry(order.digest.clone());
+    pub fn join(self: &Arc<Self>, spec: DownloadSpec) -> Result<(Arc<Download>, bool), Busy> {
+        let entry = self.running.entry(spec.digest.clone());
         if let dashmap::Entry::Occupied(downloads) = &entry
-            && let Some(download) = downloads.get().iter().find(|download| download.order.name == order.name)
+            && let Some(download) = downloads.get().iter().find(|download| download.spec.name == spec.name)
         {
             return Ok((download.clone(), true));
         }
         let slot = self.slots.clone().try_acquire_owned().map_err(|_| Busy)?;
         let download = Arc::new(Download {
-            order: Arc::new(order),
+            spec: Arc::new(spec),
             progress: watch::Sender::default(),
             retired: CancellationToken::new(),
         });
@@ -209,13 +212,14 @@ impl Downloads {
             downloads.push(download.clone());
             earlier
         };
-        spawn("download", job::Job::new(self.clone(), download.clone(), slot).run(earlier));
+        self.tasks
+            .spawn("download", task::DownloadTask::new(self.clone(), download.clone(), slot).run(earlier));
         Ok((download, false))
     }
 
     /// Ends a download. It is forgotten first, so that a client which sees it fail can start another.
     fn finish(&self, download: &Arc<Download>, end: End) {
-        self.running.remove_if_mut(&download.order.digest, |_, downloads| {
+        self.running.remove_if_mut(&download.spec.digest, |_, downloads| {
             downloads.retain(|other| !Arc::ptr_eq(other, download));
             downloads.is_empty()
         });

@@ -10,7 +10,7 @@ use quick_cache::sync::Cache;
 use super::recent::Recent;
 use crate::hosted::Forget;
 use crate::oci::MutableRef;
-use crate::oci::{Digest, ImageName, Manifest, Part, Reference, RemoteName};
+use crate::oci::{Digest, ImageName, MAX_BLOB_BYTES, Manifest, Part, Reference, RemoteName};
 use crate::storage::disk::{Provenance, Store, TagRecord};
 use crate::util::memo::Memo;
 
@@ -124,6 +124,16 @@ impl ManifestCache {
         digests
             .filter_map(|digest| Some(self.manifests.peek(&(name.clone(), digest))?.manifest.clone()))
             .collect()
+    }
+
+    /// The size that a manifest served for this repository gave the blob.
+    pub fn described_size(&self, name: &RemoteName, digest: &Digest) -> Option<u64> {
+        let manifests = self.recently_served(name, Duration::MAX);
+        let part = manifests
+            .iter()
+            .flat_map(|manifest| manifest.blobs())
+            .find(|part| part.digest == *digest && !part.foreign)?;
+        Some(part.size).filter(|&size| size <= MAX_BLOB_BYTES && (size > 0 || digest.matches(b"")))
     }
 
     fn remember(&self, name: &RemoteName, manifest: &Arc<Manifest>) {

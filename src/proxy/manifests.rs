@@ -1,15 +1,23 @@
-//! Manifests, and the fetching of one by its digest.
+//! Manifests by digest.
 
 use std::sync::Arc;
 
 use futures_util::future::Either;
 use tokio::time::timeout;
 
-use super::single_flight::{Flight, FlightKey};
-use super::{Outcome, Proxy, PullError, RequestContext};
+use super::manifest_cache::ManifestCache;
+use super::mentions::Mentions;
+use super::parts::ProxyParts;
+use super::prefetch::Prefetcher;
+use super::router::Router;
+use super::shared_cache::SharedReads;
+use super::single_flight::{Flight, FlightKey, SingleFlight};
+use super::{Outcome, PullError, RequestContext};
 use crate::oci::MutableRef;
 use crate::oci::{Digest, Manifest, Reference, RemoteName};
 use crate::routing::Permit;
+use crate::tiers::Tiers;
+use crate::upstream::Upstreams;
 
 use crate::tiers::{Content, Source, When, upstream_or};
 use crate::upstream::{CHECK_DEADLINE, EndpointClient, Failures, Need, Subject, UpstreamChain};
@@ -30,16 +38,45 @@ pub struct Fetched {
     pub is_stale: bool,
 }
 
-impl Proxy {
+pub struct Manifests {
+    upstreams: Arc<Upstreams>,
+    tiers: Tiers,
+    router: Arc<Router>,
+    cache: Arc<ManifestCache>,
+    shared: Arc<SharedReads>,
+    mentions: Arc<Mentions>,
+    prefetcher: Arc<Prefetcher>,
+    pub(super) fetches: SingleFlight<Wanted, Fetched>,
+}
+
+impl Manifests {
+    pub(super) fn new(
+        parts: &ProxyParts,
+        shared: &Arc<SharedReads>,
+        mentions: &Arc<Mentions>,
+        prefetcher: &Arc<Prefetcher>,
+    ) -> Self {
+        Self {
+            upstreams: parts.upstreams.clone(),
+            tiers: parts.downloads.tiers.clone(),
+            router: parts.router.clone(),
+            cache: parts.cache.clone(),
+            shared: shared.clone(),
+            mentions: mentions.clone(),
+            prefetcher: prefetcher.clone(),
+            fetches: SingleFlight::new(&parts.tasks),
+        }
+    }
+
     /// Never waits.
-    pub fn manifest_in_memory(&self, permit: &Permit, digest: &Digest) -> Option<Arc<Manifest>> {
+    pub fn in_memory(&self, permit: &Permit, digest: &Digest) -> Option<Arc<Manifest>> {
         self.cache.manifest_in_memory(permit, digest)
     }
 
     /// Without asking a peer or an upstream.
-    pub async fn cached_manifest(&self, permit: &Permit, digest: &Digest) -> Option<Arc<Manifest>> {
+    pub async fn cached(&self, permit: &Permit, digest: &Digest) -> Option<Arc<Manifest>> {
         match self.cache.manifest(permit, digest).await {
-            None => self.shared_manifest(permit, digest).await.ok()?,
+            None => self.shared.manifest(permit, digest).await.ok()?,
             cached => cached,
         }
     }
@@ -49,23 +86,7 @@ impl Proxy {
         self.cache.recently_served(permit, std::time::Duration::MAX)
     }
 
-    /// `is_probe` says that the client may be about to push, and must not wait for a silent upstream.
-    pub async fn manifest(
-        self: &Arc<Self>,
-        request: &mut RequestContext,
-        permit: &Permit,
-        reference: &Reference,
-        is_probe: bool,
-    ) -> Result<Arc<Manifest>, PullError> {
-        match reference {
-            Reference::Digest(digest) => self.by_digest(request, permit, digest, is_probe).await,
-            Reference::Tag(tag) => {
-                self.by_mutable_ref(request, permit, MutableRef::Tag(tag.clone()), is_probe).await
-            }
-        }
-    }
-
-    async fn by_digest(
+    pub(super) async fn by_digest(
         self: &Arc<Self>,
         request: &mut RequestContext,
         name: &RemoteName,
@@ -77,17 +98,17 @@ impl Proxy {
             return Ok(manifest);
         }
         if self.router.is_offline
-            && let Some(manifest) = self.shared_manifest(name, digest).await?
+            && let Some(manifest) = self.shared.manifest(name, digest).await?
         {
             request.trace.outcome = Some(Outcome::Miss);
             return Ok(manifest);
         }
         let chain = self.router.chain(name, &request.via)?;
-        let flight = self.fetch_manifest(&chain, name, digest)?;
+        let flight = self.fetch(&chain, name, digest)?;
         self.await_miss(request, &chain, flight, is_probe).await
     }
 
-    pub(super) fn fetch_manifest(
+    pub(super) fn fetch(
         self: &Arc<Self>,
         chain: &UpstreamChain,
         name: &RemoteName,
@@ -95,7 +116,7 @@ impl Proxy {
     ) -> Result<Flight<Fetched>, PullError> {
         let fetch = self.clone().fetch_by_digest(chain.clone(), name.clone(), digest.clone());
         let wanted = FlightKey::new(name, chain, Wanted::Digest(digest.clone()));
-        self.manifest_fetches.join(wanted, self.upstreams.client_time_limit(), fetch)
+        self.fetches.join(wanted, self.upstreams.client_time_limit(), fetch)
     }
 
     async fn fetch_by_digest(
@@ -106,7 +127,7 @@ impl Proxy {
     ) -> Result<Fetched, Failures> {
         let reference = &Reference::Digest(digest.clone());
         let get = |client: EndpointClient| async move { client.manifest(reference).await };
-        let ask_tiers = |when| self.downloads.tiers.manifest(&name, &digest, when);
+        let ask_tiers = |when| self.tiers.manifest(&name, &digest, when);
         let answer = match ask_tiers(When::BeforeUpstream).await {
             Some(found) => Either::Right(found),
             None => {
@@ -120,21 +141,16 @@ impl Proxy {
             Either::Right((manifest, place)) => (manifest, Source::Tier(place)),
         };
         let fetched = Fetched { manifest: Arc::new(manifest), source, is_new: true, is_stale: false };
-        self.take_in(&chain, &name, &fetched).await;
+        self.cache_fetched(&chain, &name, &fetched).await;
         Ok(fetched)
     }
 
-    pub(super) async fn take_in(
-        self: &Arc<Self>,
-        chain: &UpstreamChain,
-        name: &RemoteName,
-        fetched: &Fetched,
-    ) {
+    pub(super) async fn cache_fetched(&self, chain: &UpstreamChain, name: &RemoteName, fetched: &Fetched) {
         let saved = self.cache.put_manifest(name, &fetched.manifest, fetched.source.supplier());
-        self.downloads.tiers.note_content(name, Content::Manifest(&fetched.manifest), Some(&fetched.source));
-        self.prefetch_config(chain, name, &fetched.manifest);
+        self.tiers.note_content(name, Content::Manifest(&fetched.manifest), Some(&fetched.source));
+        self.prefetcher.config_of(chain, name, &fetched.manifest);
         saved.await;
-        self.link_for_others(name, &fetched.manifest.digest);
+        self.mentions.link_for_others(name, &fetched.manifest.digest);
     }
 
     pub(super) async fn await_miss(
@@ -146,7 +162,7 @@ impl Proxy {
     ) -> Result<Arc<Manifest>, PullError> {
         request.trace.outcome = Some(Outcome::of_fetch(flight.joined));
         // Time for a silent peer, then for a silent upstream, and then to look for a copy in a tier.
-        let wait = CHECK_DEADLINE * if self.downloads.tiers.is_empty() { 1 } else { 3 };
+        let wait = CHECK_DEADLINE * if self.tiers.is_empty() { 1 } else { 3 };
         let answer = async {
             loop {
                 match timeout(wait, flight.answer()).await {
@@ -161,7 +177,7 @@ impl Proxy {
                 }
             }
         };
-        let fetched = self.within_time_limit(request, chain, answer).await?;
+        let fetched = request.within_time_limit(&self.upstreams, chain, answer).await?;
         if fetched.is_stale {
             let stale_reason =
                 format!("the upstream did not confirm it, so this is the copy of {}", fetched.source.label());

@@ -10,6 +10,8 @@ use quick_cache::sync::Cache;
 use crate::oci::{Digest, Manifest, RemoteName};
 use crate::util::memo::Memo;
 
+/// A client that has had a manifest for longer than this is not pulling its image.
+pub const PULL_TIME: Duration = Duration::from_secs(600);
 const MAX_REPOSITORIES: usize = 1024;
 const MAX_MANIFESTS_PER_REPOSITORY: usize = 32;
 const MAX_BLOBS: usize = 4096;

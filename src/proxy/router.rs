@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::{PullError, RequestContext};
 use crate::config::Watched;
 use crate::hosted::HostedStore;
-use crate::oci::{Host, ImageName, Invalid, RemoteName, Repository};
+use crate::oci::{Host, ImageName, Invalid, Name, RemoteName, Repository};
 use crate::routing::{Asked, Caller, ChosenBy, Facts, Permit, Remote, Resolver, Target, Unroutable};
 use crate::upstream::{UpstreamChain, Upstreams};
 
@@ -63,8 +63,15 @@ impl Router {
     }
 
     /// Applies `--no-default-endpoint`. Offline, nothing is dialled anyway, and whatever is stored may be served.
-    pub fn admit(&self, permit: &Permit) -> Result<(), Unroutable> {
-        if self.is_offline { Ok(()) } else { self.resolver.get().admit(&permit.registry) }
+    /// So it may to the operator.
+    pub fn require_listed(&self, permit: &Permit) -> Result<(), Unroutable> {
+        let is_exempt = self.is_offline || permit.caller == Caller::Operator;
+        if is_exempt { Ok(()) } else { self.resolver.get().require_listed(&permit.registry) }
+    }
+
+    /// Whether another process may answer the next request of the same client.
+    pub fn has_replicas(&self) -> bool {
+        self.hosted.has_replicas()
     }
 
     pub fn rewritten(&self, name: &RemoteName) -> Result<Repository, Unroutable> {
@@ -72,7 +79,14 @@ impl Router {
     }
 
     pub fn resolve(&self, request: &mut RequestContext) -> Result<Target, Invalid> {
-        let target = self.resolver.get().resolve(&request.asked, self)?;
+        let target = match (&request.asked, request.caller) {
+            // A command names an upstream repository outright, even by one of this server's own names.
+            (Asked { name: Name::Plain(repository), namespace: Some(registry), .. }, Caller::Operator) => {
+                let name = RemoteName { registry: registry.clone(), repository: repository.clone() };
+                Target::Remote(Remote { name, chosen_by: ChosenBy::Namespace, local: None })
+            }
+            (asked, _) => self.resolver.get().resolve(asked, self)?,
+        };
         request.trace.target = Some(target.clone());
         Ok(target)
     }
@@ -91,7 +105,7 @@ impl Router {
         match self.resolver.get().resolve_ignoring_pushes(asked, self) {
             Ok(Target::Remote(remote)) => {
                 let permit = self.permit(Caller::Client, &remote.name).ok()?;
-                self.admit(&permit).is_ok().then_some((remote, permit))
+                self.require_listed(&permit).is_ok().then_some((remote, permit))
             }
             _ => None,
         }

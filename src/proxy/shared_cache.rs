@@ -2,42 +2,56 @@
 
 use std::sync::Arc;
 
-use super::{Outcome, Proxy, RequestContext};
+use super::manifest_cache::ManifestCache;
+use super::parts::ProxyParts;
+use super::router::Router;
+use super::{Outcome, RequestContext};
 use crate::oci::MutableRef;
 use crate::oci::{Digest, Manifest, RemoteName};
 use crate::routing::Permit;
 use crate::storage::StorageError;
+use crate::tiers::Tiers;
 
 use crate::tiers::{SharedCache, Source, When};
 
-impl Proxy {
-    pub fn shared_cache(&self) -> Option<&dyn SharedCache> {
-        self.downloads.tiers.shared_cache()
+pub struct SharedReads {
+    tiers: Tiers,
+    router: Arc<Router>,
+    cache: Arc<ManifestCache>,
+}
+
+impl SharedReads {
+    pub(super) fn new(parts: &ProxyParts) -> Self {
+        Self {
+            tiers: parts.downloads.tiers.clone(),
+            router: parts.router.clone(),
+            cache: parts.cache.clone(),
+        }
+    }
+
+    pub fn tier(&self) -> Option<&dyn SharedCache> {
+        self.tiers.shared_cache()
     }
 
     /// It is waited for only where nothing else could answer.
-    fn shared_cache_for(&self, name: &RemoteName) -> Option<(&dyn SharedCache, When)> {
-        let cache = self.shared_cache()?;
+    fn tier_for(&self, name: &RemoteName) -> Option<(&dyn SharedCache, When)> {
+        let cache = self.tier()?;
         let is_only = self.router.is_offline && self.router.pushed_stand_ins(name).is_empty();
         Some((cache, if is_only { When::Only } else { When::BeforeUpstream }))
     }
 
-    pub async fn shared_blob_size(
-        &self,
-        permit: &Permit,
-        digest: &Digest,
-    ) -> Result<Option<u64>, StorageError> {
+    pub async fn blob_size(&self, permit: &Permit, digest: &Digest) -> Result<Option<u64>, StorageError> {
         let name = permit.name();
-        let Some((cache, when)) = self.shared_cache_for(name) else { return Ok(None) };
+        let Some((cache, when)) = self.tier_for(name) else { return Ok(None) };
         cache.blob_size(name, digest, when).await
     }
 
-    pub(super) async fn shared_manifest(
+    pub(super) async fn manifest(
         &self,
         name: &RemoteName,
         digest: &Digest,
     ) -> Result<Option<Arc<Manifest>>, StorageError> {
-        let Some((cache, when)) = self.shared_cache_for(name) else { return Ok(None) };
+        let Some((cache, when)) = self.tier_for(name) else { return Ok(None) };
         let Some((manifest, place)) = cache.stored_manifest(name, digest, when).await? else {
             return Ok(None);
         };
@@ -46,15 +60,15 @@ impl Proxy {
         Ok(Some(manifest))
     }
 
-    pub(super) async fn shared_tag(
+    pub(super) async fn tag(
         &self,
         request: &mut RequestContext,
         name: &RemoteName,
         mutable_ref: &MutableRef,
     ) -> Result<Option<Arc<Manifest>>, StorageError> {
-        let Some((cache, when)) = self.shared_cache_for(name) else { return Ok(None) };
+        let Some((cache, when)) = self.tier_for(name) else { return Ok(None) };
         let Some(record) = cache.stored_tag(name, mutable_ref, when).await? else { return Ok(None) };
-        let Some(manifest) = self.shared_manifest(name, &record.digest).await? else { return Ok(None) };
+        let Some(manifest) = self.manifest(name, &record.digest).await? else { return Ok(None) };
         self.cache.put_tag(name, mutable_ref, record, None).await;
         request.trace.outcome = Some(Outcome::Miss);
         Ok(Some(manifest))

@@ -12,7 +12,7 @@ use super::PullError;
 use crate::oci::RemoteName;
 use crate::routing::Route;
 use crate::upstream::{Cause, Failure, Failures, UpstreamChain};
-use crate::util::task::spawn;
+use crate::util::task::Tasks;
 
 /// Each may hold a connection and a document.
 const MAX_FLIGHTS: usize = 1024;
@@ -32,6 +32,7 @@ impl<K> FlightKey<K> {
 pub struct SingleFlight<K, V> {
     running: Arc<DashMap<FlightKey<K>, Flight<V>>>,
     slots: Arc<Semaphore>,
+    tasks: Tasks,
 }
 
 #[derive(Clone)]
@@ -41,17 +42,15 @@ pub struct Flight<V> {
     answer: watch::Receiver<Answer<V>>,
 }
 
-impl<K: Eq + Hash, V> Default for SingleFlight<K, V> {
-    fn default() -> Self {
-        Self { running: Arc::default(), slots: Arc::new(Semaphore::new(MAX_FLIGHTS)) }
-    }
-}
-
 impl<K, V> SingleFlight<K, V>
 where
     K: Clone + Eq + Hash + Send + Sync + 'static,
     V: Clone + Send + Sync + 'static,
 {
+    pub fn new(tasks: &Tasks) -> Self {
+        Self { running: Arc::default(), slots: Arc::new(Semaphore::new(MAX_FLIGHTS)), tasks: tasks.clone() }
+    }
+
     /// Joins the flight for `key` if it is younger than `max_age`, and else starts `fetch` as a new one.
     pub fn join<F>(&self, key: FlightKey<K>, max_age: Duration, fetch: F) -> Result<Flight<V>, PullError>
     where
@@ -67,7 +66,7 @@ where
         let (sender, answer) = watch::channel(None);
         let flight = entry.insert(Flight { began: Instant::now(), joined: false, answer }).clone();
         let (running, own) = (self.running.clone(), flight.answer.clone());
-        spawn("shared fetch", async move {
+        self.tasks.spawn("shared fetch", async move {
             let result = fetch.await;
             // Forgotten first, so that whoever has seen this answer can ask for a newer one.
             running.remove_if(&key, |_, flight| flight.answer.same_channel(&own));

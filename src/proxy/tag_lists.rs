@@ -7,11 +7,17 @@ use quick_cache::Weighter;
 use quick_cache::sync::Cache;
 use tokio::time::{Instant, timeout};
 
+use super::parts::ProxyParts;
+use super::router::Router;
+use super::shared_cache::SharedReads;
 use super::single_flight::{FlightKey, SingleFlight};
-use super::{Outcome, Proxy, PullError, RequestContext};
+use super::tags::Tags;
+use super::{Outcome, PullError, RequestContext};
 use crate::oci::{RemoteName, Tag};
 use crate::routing::{Permit, Route};
+use crate::storage::disk::Store;
 use crate::tiers::{Source, When};
+use crate::upstream::Upstreams;
 use crate::upstream::{CHECK_DEADLINE, EndpointClient, Failures, Need, Subject, UpstreamChain};
 
 /// The upstream's pages are gathered once for a client that pages through them within this time.
@@ -38,21 +44,6 @@ impl Weighter<FlightKey<()>, Paged> for BySize {
     }
 }
 
-pub struct TagLists {
-    fetches: SingleFlight<(), (TagList, Route)>,
-    being_paged: Cache<FlightKey<()>, Paged, BySize>,
-}
-
-impl Default for TagLists {
-    fn default() -> Self {
-        // Estimating few entries gives one shard, which a long list can fit.
-        Self {
-            fetches: SingleFlight::default(),
-            being_paged: Cache::with_weighter(32, TAG_LIST_MEMORY_BYTES, BySize),
-        }
-    }
-}
-
 /// Sorted, and each once.
 pub fn merged(some: &[Tag], others: &[Tag]) -> Vec<Tag> {
     let mut tags = [some, others].concat();
@@ -61,9 +52,32 @@ pub fn merged(some: &[Tag], others: &[Tag]) -> Vec<Tag> {
     tags
 }
 
-impl Proxy {
+pub struct TagLists {
+    store: Arc<Store>,
+    upstreams: Arc<Upstreams>,
+    router: Arc<Router>,
+    shared: Arc<SharedReads>,
+    tags: Arc<Tags>,
+    fetches: SingleFlight<(), (TagList, Route)>,
+    being_paged: Cache<FlightKey<()>, Paged, BySize>,
+}
+
+impl TagLists {
+    pub(super) fn new(parts: &ProxyParts, shared: &Arc<SharedReads>, tags: &Arc<Tags>) -> Self {
+        Self {
+            store: parts.store.clone(),
+            upstreams: parts.upstreams.clone(),
+            router: parts.router.clone(),
+            shared: shared.clone(),
+            tags: tags.clone(),
+            fetches: SingleFlight::new(&parts.tasks),
+            // Estimating few entries gives one shard, which a long list can fit.
+            being_paged: Cache::with_weighter(32, TAG_LIST_MEMORY_BYTES, BySize),
+        }
+    }
+
     /// The upstream's tags, or in an outage the cached ones together with `hosted`.
-    pub async fn tags(
+    pub async fn list(
         self: &Arc<Self>,
         request: &mut RequestContext,
         permit: &Permit,
@@ -75,26 +89,26 @@ impl Proxy {
         let list_key =
             FlightKey::new(&name, &self.router.chain(&name, &request.via).unwrap_or_else(|_| offline()), ());
         if is_next_page
-            && let Some(list) = self.tag_lists.being_paged.get(&list_key)
+            && let Some(list) = self.being_paged.get(&list_key)
             && list.made.elapsed() < PAGING_TIME
         {
             request.trace.outcome = Some(list.outcome);
             return Ok(list.tags);
         }
-        let (rewritten, key, proxy) = (self.router.rewritten(&name)?, name.clone(), self.clone());
+        let (rewritten, key, tags) = (self.router.rewritten(&name)?, name.clone(), self.tags.clone());
         let cached =
-            self.store.run(move |store| store.tags.list(&key, |record| proxy.is_current(record, &rewritten)));
+            self.store.run(move |store| store.tags.list(&key, |record| tags.is_current(record, &rewritten)));
         let mut cached = merged(&cached.await.unwrap_or_default(), hosted);
 
         let (outcome, error) = match self.upstream_tags(request, &name, !cached.is_empty()).await {
             Ok(tags) => return Ok(tags),
-            Err(PullError::Upstream(failures)) if self.rules_out_copies(&failures) => {
+            Err(PullError::Upstream(failures)) if self.tags.rules_out_copies(&failures) => {
                 return Err(failures.into());
             }
             Err(error @ PullError::Offline(_)) => (Outcome::Hit, error),
             Err(error) => (Outcome::Stale, error),
         };
-        if let Some(cache) = self.shared_cache() {
+        if let Some(cache) = self.shared.tier() {
             cached = merged(&cached, &cache.stored_tags(&name, When::InOutage).await?);
         }
         if cached.is_empty() {
@@ -103,9 +117,7 @@ impl Proxy {
         (request.trace.outcome, request.trace.stale_reason) =
             (Some(outcome), (outcome == Outcome::Stale).then(|| error.to_string()));
         let tags = TagList::from(cached);
-        self.tag_lists
-            .being_paged
-            .insert(list_key, Paged { made: Instant::now(), tags: tags.clone(), outcome });
+        self.being_paged.insert(list_key, Paged { made: Instant::now(), tags: tags.clone(), outcome });
         Ok(tags)
     }
 
@@ -117,11 +129,8 @@ impl Proxy {
     ) -> Result<TagList, PullError> {
         let chain = self.router.chain(name, &request.via)?;
         let fetch = self.clone().fetch_tags(chain.clone(), name.clone());
-        let mut flight = self.tag_lists.fetches.join(
-            FlightKey::new(name, &chain, ()),
-            self.upstreams.client_time_limit(),
-            fetch,
-        )?;
+        let mut flight =
+            self.fetches.join(FlightKey::new(name, &chain, ()), self.upstreams.client_time_limit(), fetch)?;
         // A long list takes many round trips, so only silence is a reason to give only the few cached tags.
         if has_fallback
             && timeout(CHECK_DEADLINE, flight.answer()).await.is_err()
@@ -129,7 +138,7 @@ impl Proxy {
         {
             return Err(chain.unanswered(CHECK_DEADLINE).into());
         }
-        let (tags, route) = self.within_time_limit(request, &chain, flight.answer()).await?;
+        let (tags, route) = request.within_time_limit(&self.upstreams, &chain, flight.answer()).await?;
         request.trace.outcome = Some(Outcome::of_fetch(flight.joined));
         request.trace.source = Some(Source::Upstream(route));
         Ok(tags)
@@ -150,7 +159,7 @@ impl Proxy {
             }
         }
         let tags = TagList::from(merged(&found.entries, &self.store.pins.tags(&name)));
-        self.tag_lists.being_paged.insert(
+        self.being_paged.insert(
             FlightKey::new(&name, &chain, ()),
             Paged { made: Instant::now(), tags: tags.clone(), outcome: Outcome::Hit },
         );

@@ -6,15 +6,25 @@ use std::time::Instant;
 use futures_util::future::Either;
 use tokio::time::timeout_at;
 
+use super::manifest_cache::ManifestCache;
 use super::manifest_cache::TagEntry;
+use super::manifests::Manifests;
 use super::manifests::{Fetched, Wanted};
+use super::parts::ProxyOptions;
+use super::parts::ProxyParts;
+use super::referrers::fetch_referrers;
+use super::router::Router;
+use super::shared_cache::SharedReads;
 use super::single_flight::FlightKey;
-use super::{Outcome, Proxy, PullError, RequestContext};
+use super::{Outcome, PullError, RequestContext};
 use crate::oci::MutableRef;
 use crate::oci::{Manifest, Reference, RemoteName, Repository, Tag};
 use crate::routing::{Permit, Route};
+use crate::storage::disk::Store;
 use crate::storage::disk::TagRecord;
+use crate::tiers::Tiers;
 use crate::tiers::{Place, Source, Tagged, When, upstream_or};
+use crate::upstream::Upstreams;
 use crate::upstream::{
     CHECK_DEADLINE, Cause, EndpointClient, Failure, Failures, Need, Subject, UpstreamChain,
 };
@@ -24,7 +34,7 @@ use crate::util::clock::seconds_now;
 type Answer = (Arc<Manifest>, bool);
 
 /// One asking of where a tag or list of referrers stands.
-struct Check {
+struct TagCheck {
     chain: UpstreamChain,
     name: RemoteName,
     mutable_ref: MutableRef,
@@ -32,9 +42,33 @@ struct Check {
     cached: Option<Arc<TagEntry>>,
 }
 
-impl Proxy {
+pub struct Tags {
+    store: Arc<Store>,
+    upstreams: Arc<Upstreams>,
+    tiers: Tiers,
+    router: Arc<Router>,
+    cache: Arc<ManifestCache>,
+    options: ProxyOptions,
+    shared: Arc<SharedReads>,
+    manifests: Arc<Manifests>,
+}
+
+impl Tags {
+    pub(super) fn new(parts: &ProxyParts, shared: &Arc<SharedReads>, manifests: &Arc<Manifests>) -> Self {
+        Self {
+            store: parts.store.clone(),
+            upstreams: parts.upstreams.clone(),
+            tiers: parts.downloads.tiers.clone(),
+            router: parts.router.clone(),
+            cache: parts.cache.clone(),
+            options: parts.options,
+            shared: shared.clone(),
+            manifests: manifests.clone(),
+        }
+    }
+
     /// The manifest that a tag, or a list of referrers, stands for now.
-    pub async fn by_mutable_ref(
+    pub async fn current(
         self: &Arc<Self>,
         request: &mut RequestContext,
         permit: &Permit,
@@ -55,24 +89,25 @@ impl Proxy {
             return Ok(manifest.clone());
         }
         if self.router.is_offline
-            && let Some(manifest) = Box::pin(self.shared_tag(request, name, &mutable_ref)).await?
+            && let Some(manifest) = Box::pin(self.shared.tag(request, name, &mutable_ref)).await?
         {
             return Ok(manifest);
         }
         let chain = self.router.chain(name, &request.via)?;
         let wanted = FlightKey::new(name, &chain, Wanted::MutableRef(mutable_ref.clone()));
-        let detour = self.downloads.tiers.check_delay(name, &mutable_ref);
+        let detour = self.tiers.check_delay(name, &mutable_ref);
         let max_age = CHECK_DEADLINE + detour;
         let deadline = self.upstreams.check_deadline(&chain, &subject_of(&mutable_ref)) + detour;
         let tag = cached.as_ref().map(|(tag, _)| tag.clone());
-        let check = Check { chain: chain.clone(), name: name.clone(), mutable_ref, rewritten, cached: tag };
+        let check =
+            TagCheck { chain: chain.clone(), name: name.clone(), mutable_ref, rewritten, cached: tag };
         let check = self.clone().check(check);
         let Some((_, cached)) = cached else {
-            let flight = self.manifest_fetches.join(wanted, self.upstreams.client_time_limit(), check)?;
-            return self.await_miss(request, &chain, flight, is_probe).await;
+            let flight = self.manifests.fetches.join(wanted, self.upstreams.client_time_limit(), check)?;
+            return self.manifests.await_miss(request, &chain, flight, is_probe).await;
         };
 
-        let stale_reason = match self.manifest_fetches.join(wanted, max_age, check) {
+        let stale_reason = match self.manifests.fetches.join(wanted, max_age, check) {
             Err(busy) => busy,
             Ok(mut flight) => match timeout_at(flight.began + deadline, flight.answer()).await {
                 Ok(Ok(fetched)) => {
@@ -97,7 +132,7 @@ impl Proxy {
     }
 
     /// The cached copy, without a check, unless it was fetched under another rewrite than `rewritten`.
-    pub async fn cached_tag(
+    pub async fn cached(
         &self,
         permit: &Permit,
         mutable_ref: &MutableRef,
@@ -128,8 +163,8 @@ impl Proxy {
     }
 
     /// Asks where a tag or list of referrers stands, and caches the answer.
-    async fn check(self: Arc<Self>, check: Check) -> Result<Fetched, Failures> {
-        let Check { chain, name, mutable_ref, cached, .. } = &check;
+    async fn check(self: Arc<Self>, check: TagCheck) -> Result<Fetched, Failures> {
+        let TagCheck { chain, name, mutable_ref, cached, .. } = &check;
         let asked = Instant::now();
         let (fetched, record, confirmed) = match self.ask_anyone(&check).await {
             Ok(Either::Left(((manifest, is_new), route))) => {
@@ -137,7 +172,7 @@ impl Proxy {
                     Some(unchanged) => unchanged.record.clone(),
                     None => record_of(&manifest, &route, &check.rewritten),
                 };
-                self.downloads.tiers.note_tag(name, mutable_ref, Some((&record, &manifest)));
+                self.tiers.note_tag(name, mutable_ref, Some((&record, &manifest)));
                 (
                     Fetched { manifest, source: Source::Upstream(route), is_new, is_stale: false },
                     record,
@@ -152,7 +187,7 @@ impl Proxy {
             }
             Err(failures) => {
                 if self.is_final(&failures) {
-                    self.downloads.tiers.note_tag(name, mutable_ref, None);
+                    self.tiers.note_tag(name, mutable_ref, None);
                     if cached.is_some() {
                         self.cache.drop_tag(name, mutable_ref).await;
                     }
@@ -162,7 +197,7 @@ impl Proxy {
         };
         let manifest_saved = async {
             if fetched.is_new {
-                self.take_in(chain, name, &fetched).await;
+                self.manifests.cache_fetched(chain, name, &fetched).await;
             }
         };
         let tag_saved = async {
@@ -177,9 +212,12 @@ impl Proxy {
     }
 
     /// The upstream's answer, or one from a tier: its own check, or else its copy in an outage.
-    async fn ask_anyone(&self, check: &Check) -> Result<Either<(Answer, Route), (Tagged, Place)>, Failures> {
-        let Check { name, mutable_ref, rewritten, cached, .. } = check;
-        let ask_tiers = |when| self.downloads.tiers.tag(name, mutable_ref, rewritten, when);
+    async fn ask_anyone(
+        &self,
+        check: &TagCheck,
+    ) -> Result<Either<(Answer, Route), (Tagged, Place)>, Failures> {
+        let TagCheck { name, mutable_ref, rewritten, cached, .. } = check;
+        let ask_tiers = |when| self.tiers.tag(name, mutable_ref, rewritten, when);
         let is_fresh = |tagged: &Tagged| tagged.confirmed_ago.is_some_and(|ago| ago <= self.options.tag_ttl);
         match ask_tiers(When::BeforeUpstream).await {
             Some(found) if is_fresh(&found.0) => Ok(Either::Right(found)),
@@ -203,13 +241,14 @@ impl Proxy {
         }
     }
 
-    async fn ask_upstream(&self, check: &Check) -> Result<(Answer, Route), Failures> {
-        let Check { chain, name, mutable_ref, cached, .. } = check;
+    async fn ask_upstream(&self, check: &TagCheck) -> Result<(Answer, Route), Failures> {
+        let TagCheck { chain, name, mutable_ref, cached, .. } = check;
         let tag = match mutable_ref {
             MutableRef::Tag(tag) => tag,
             MutableRef::Referrers(subject) => {
                 let cached = cached.as_ref().map(|cached| &cached.record.digest);
-                let (list, route) = self.fetch_referrers(chain, name, subject, cached).await?;
+                let (list, route) =
+                    fetch_referrers(&self.upstreams, &self.cache, chain, name, subject, cached).await?;
                 let unchanged = self.cache.manifest(name, &list.digest).await;
                 return Ok((unchanged.map_or((Arc::new(list), true), |list| (list, false)), route));
             }

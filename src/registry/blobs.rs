@@ -4,7 +4,7 @@ use super::Reader;
 use crate::hosted::{HostedBlob, Lookup};
 use crate::oci::{Digest, MAX_MANIFEST_BYTES, Repository};
 use crate::proxy::{Blob, BlobSource, Intent, Outcome, PullError, RequestContext};
-use crate::routing::{Permit, Remote, Target};
+use crate::routing::{Caller, Permit, Remote, Target, Unroutable};
 use crate::storage::disk::StoredBlob;
 use crate::upstream::UpstreamChain;
 
@@ -24,16 +24,31 @@ impl Reader {
             }
         };
         let permit = self.router.permit(request.caller, &remote.name);
-        if !intent.is_head {
-            request.trace.was_prefetched = self.proxy.claim_prefetch(&remote.name, digest);
+        let is_pull = request.caller == Caller::Client && !intent.is_head;
+        request.trace.was_prefetched = is_pull && self.proxy.prefetcher.claim(&remote.name, digest);
+        let found = self.upstream_blob(request, &remote, permit.as_ref(), digest, intent).await;
+        if let (Ok(permit), Err(_), true) = (&permit, &found, is_pull) {
+            self.note_missing_blob(permit, digest);
         }
-        if let Ok(permit) = &permit
-            && (self.router.admit(permit).is_ok() || self.is_kept(permit, digest))
-            && let Some(stored) = self.proxy.blob_on_disk(permit, digest).await
+        found
+    }
+
+    /// A blob under an upstream's name: on this disk, then hosted, then from a tier or the upstream.
+    async fn upstream_blob(
+        &self,
+        request: &mut RequestContext,
+        remote: &Remote,
+        permit: Result<&Permit, &Unroutable>,
+        digest: &Digest,
+        intent: Intent,
+    ) -> Result<Blob, PullError> {
+        if let Ok(permit) = permit
+            && (self.router.require_listed(permit).is_ok() || self.is_pinned(permit, digest))
+            && let Some(stored) = self.proxy.blobs.on_disk(permit, digest).await
         {
             match self.is_only_a_manifest(permit, digest, &stored) {
-                true => Box::pin(self.confirm_as_blob(request, &remote, permit, digest)).await?,
-                false => self.proxy.prefetch_layers_after(permit, digest, &request.via, intent),
+                true => Box::pin(self.confirm_as_blob(request, remote, permit, digest)).await?,
+                false => self.proxy.prefetcher.layers_after(permit, digest, &request.via, intent),
             }
             request.trace.outcome = Some(Outcome::Hit);
             return Ok(stored.into());
@@ -46,14 +61,17 @@ impl Reader {
             request.trace.target = Some(Target::Local(repository.clone()));
             return Ok(blob);
         }
-        if let Ok(permit) = &permit
-            && let Some(blob) = Box::pin(self.kept_remote_blob(request, permit, digest, intent)).await?
+        if let Ok(permit) = permit
+            && let Some(blob) = Box::pin(self.pinned_remote_blob(request, permit, digest, intent)).await?
         {
             return Ok(blob);
         }
-        match permit.and_then(|permit| self.router.admit(&permit).map(|()| permit)) {
-            Ok(permit) => Box::pin(self.missing_blob(request, &remote, &permit, digest, intent)).await,
-            Err(refusal) if intent.is_head && self.proxy.may_be_pushing_to(&remote) => {
+        match permit
+            .map_err(Clone::clone)
+            .and_then(|permit| self.router.require_listed(permit).map(|()| permit))
+        {
+            Ok(permit) => Box::pin(self.missing_blob(request, remote, permit, digest, intent)).await,
+            Err(refusal) if intent.is_head && self.proxy.blob_heads.may_be_pushing_to(remote) => {
                 Err(PullError::Unknown(refusal.to_string()))
             }
             Err(refusal) => Err(refusal.into()),
@@ -91,7 +109,7 @@ impl Reader {
             Some(HostedBlob::OnDisk(stored)) => stored.into(),
             Some(HostedBlob::Remote(size)) if intent.is_head => Blob { size, source: BlobSource::Elsewhere },
             Some(HostedBlob::Remote(_)) => {
-                return match self.proxy.download_hosted(request, digest, intent).await {
+                return match self.proxy.blobs.download_hosted(request, digest, intent).await {
                     Err(PullError::Upstream(_)) => Err(self.hosted.download_error(digest).into()),
                     result => result.map(Some),
                 };
@@ -102,12 +120,12 @@ impl Reader {
     }
 
     /// Whether an imported or pinned image of this repository has the manifest or blob.
-    pub(super) fn is_kept(&self, permit: &Permit, digest: &Digest) -> bool {
+    pub(super) fn is_pinned(&self, permit: &Permit, digest: &Digest) -> bool {
         self.store.pins.image_with(permit, digest).is_some()
     }
 
     /// A blob of an imported or pinned image that is in the shared storage.
-    async fn kept_remote_blob(
+    async fn pinned_remote_blob(
         &self,
         request: &mut RequestContext,
         permit: &Permit,
@@ -124,7 +142,7 @@ impl Reader {
     }
 
     /// Downloads a blob that is in the shared storage. The upstream stands in if that fails.
-    pub(super) async fn download_stored(
+    async fn download_stored(
         &self,
         request: &mut RequestContext,
         permit: &Permit,
@@ -137,7 +155,7 @@ impl Reader {
             chains.reverse();
         }
         for chain in chains.into_iter().flatten() {
-            match self.proxy.download(request, permit, digest, chain, intent).await {
+            match self.proxy.blobs.download(request, permit, digest, chain, intent).await {
                 Err(PullError::Upstream(_)) => {}
                 result => return result,
             }
@@ -147,13 +165,14 @@ impl Reader {
 
     /// Manifests and blobs are stored together, but a registry serves each only under its own path.
     fn is_only_a_manifest(&self, permit: &Permit, digest: &Digest, stored: &StoredBlob) -> bool {
-        stored.size <= MAX_MANIFEST_BYTES as u64
+        permit.caller != Caller::Operator
+            && stored.size <= MAX_MANIFEST_BYTES as u64
             && self
                 .store
                 .pins
                 .image_with(permit, digest)
                 .map_or(stored.is_manifest(), |it| !it.blobs.contains(digest))
-            && self.proxy.described_size(permit, digest).is_none()
+            && self.proxy.cache.described_size(permit, digest).is_none()
     }
 
     /// A few registries do serve a manifest as a blob too.
@@ -164,8 +183,8 @@ impl Reader {
         permit: &Permit,
         digest: &Digest,
     ) -> Result<(), PullError> {
-        let may_ask = !self.router.is_offline && !self.is_kept(permit, digest);
-        match may_ask && self.proxy.blob_size(request, remote, permit, digest).await?.is_some() {
+        let may_ask = !self.router.is_offline && !self.is_pinned(permit, digest);
+        match may_ask && self.proxy.blob_heads.size(request, remote, permit, digest).await?.is_some() {
             true => Ok(()),
             false => Err(PullError::Unknown(format!("{digest} is a manifest; ask for it under manifests/"))),
         }
@@ -179,14 +198,14 @@ impl Reader {
         digest: &Digest,
         intent: Intent,
     ) -> Result<Blob, PullError> {
-        if intent.is_head && remote.local.is_some() && self.proxy.recent().is_withdrawn(permit, digest) {
+        if intent.is_head && remote.local.is_some() && self.proxy.cache.recent.is_withdrawn(permit, digest) {
             return Err(PullError::Unknown(format!("{digest} could not be had from {}", remote.name)));
         }
         request.trace.outcome = Some(Outcome::Miss);
         if intent.is_head {
-            let mut size = self.proxy.shared_blob_size(permit, digest).await?;
+            let mut size = self.proxy.shared.blob_size(permit, digest).await?;
             if size.is_none() && !self.router.is_offline {
-                size = self.proxy.blob_size(request, remote, permit, digest).await?;
+                size = self.proxy.blob_heads.size(request, remote, permit, digest).await?;
             }
             if size.is_some() {
                 return Ok(Blob { size, source: BlobSource::Elsewhere });
@@ -196,7 +215,7 @@ impl Reader {
     }
 
     /// Reads a blob of an upstream repository, behind its download.
-    pub async fn fetch_blob(
+    pub(super) async fn fetch_blob(
         &self,
         request: &mut RequestContext,
         permit: &Permit,
@@ -205,9 +224,9 @@ impl Reader {
     ) -> Result<Blob, PullError> {
         if !self.router.is_offline {
             let chain = self.router.chain(permit, &request.via)?;
-            return self.proxy.download(request, permit, digest, chain, intent).await;
+            return self.proxy.blobs.download(request, permit, digest, chain, intent).await;
         }
-        if self.proxy.shared_blob_size(permit, digest).await?.is_some() {
+        if self.proxy.shared.blob_size(permit, digest).await?.is_some() {
             return self.download_stored(request, permit, digest, intent).await;
         }
         for repository in self.router.pushed_stand_ins(permit) {

@@ -30,7 +30,7 @@ impl Reader {
             return Err(PullError::Unknown(format!("{} is a name of this server", name.registry)));
         }
         let name = self.router.permit(request.caller, &name)?;
-        self.router.admit(&name)?;
+        self.router.require_listed(&name)?;
         Ok(ForPeer { reader: self, name, request, may_fetch, supplier: None })
     }
 }
@@ -41,14 +41,14 @@ impl ForPeer<'_> {
         self.supplier.clone().or_else(|| self.request.trace.source.as_ref().and_then(Source::supplier))
     }
 
-    fn not_held(&self) -> PullError {
+    fn not_cached(&self) -> PullError {
         PullError::Unknown(format!("it does not hold this from {}", *self.name))
     }
 
     /// A node that cannot reach the upstream says so at once, since the asker may be able to.
     fn chain(&self) -> Result<UpstreamChain, PullError> {
         if !self.may_fetch {
-            return Err(self.not_held());
+            return Err(self.not_cached());
         }
         let chain = self.reader.router.chain(&self.name, &self.request.via)?;
         match self.reader.upstreams.are_all_down(&chain) {
@@ -61,12 +61,12 @@ impl ForPeer<'_> {
     }
 
     /// The file is opened for this request alone.
-    pub async fn blob_at_rest(&mut self, digest: &Digest) -> Result<Blob, PullError> {
+    pub async fn stored_blob(&mut self, digest: &Digest) -> Result<Blob, PullError> {
         let (store, key) = (&self.reader.store, digest.clone());
         let found = store.run(move |store| store.blobs.find(&key)).await?;
         let blob = found
             .filter(|blob| store.blobs.serves(&self.name, digest, blob))
-            .ok_or_else(|| self.not_held())?;
+            .ok_or_else(|| self.not_cached())?;
         self.supplier = blob.first_supplier();
         Ok(blob.into())
     }
@@ -79,14 +79,14 @@ impl ForPeer<'_> {
         may_begin: bool,
     ) -> Result<Blob, PullError> {
         // In this order, a download that ends meanwhile is not missed.
-        if let Some(blob) = self.reader.proxy.running_download(&self.name, digest) {
+        if let Some(blob) = self.reader.proxy.blobs.running_download(&self.name, digest) {
             return Ok(blob);
         }
-        match self.blob_at_rest(digest).await {
+        match self.stored_blob(digest).await {
             Err(_) if may_begin => {}
             found => return found,
         }
-        self.reader.proxy.start_download(&self.name, digest, self.chain()?, described_size)
+        self.reader.proxy.blobs.start_download(&self.name, digest, self.chain()?, described_size)
     }
 
     /// Tells whether what was found is still waiting for endpoints that have all turned out to be down.
@@ -111,7 +111,7 @@ impl ForPeer<'_> {
             return Err(io::Error::new(io::ErrorKind::StorageFull, "there is no room for the blob").into());
         }
         if matches!(reader.origin, Origin::Cached | Origin::Confirmed)
-            && let Ok(blob) = self.blob_at_rest(digest).await
+            && let Ok(blob) = self.stored_blob(digest).await
         {
             return Ok(blob);
         }
@@ -120,14 +120,10 @@ impl ForPeer<'_> {
     }
 
     pub async fn manifest(&mut self, digest: &Digest) -> Result<Arc<Manifest>, PullError> {
-        if let Some(manifest) = self.reader.stored_manifest(&self.name, digest).await {
-            return Ok(manifest);
+        match self.chain() {
+            Ok(_) => self.reader.manifest(&mut self.request, &Reference::Digest(digest.clone()), false).await,
+            Err(cannot_fetch) => self.reader.stored_manifest(&self.name, digest).await.ok_or(cannot_fetch),
         }
-        self.chain()?;
-        self.reader
-            .proxy
-            .manifest(&mut self.request, &self.name, &Reference::Digest(digest.clone()), false)
-            .await
     }
 
     /// As the upstream has it if this may fetch, and else as this node's clients would get it in an outage.
@@ -142,12 +138,12 @@ impl ForPeer<'_> {
         }
         if self.may_fetch {
             self.chain()?;
-            reader.proxy.by_mutable_ref(&mut self.request, &self.name, mutable_ref.clone(), false).await?;
-        } else if let Some(kept) = self.kept_tag(&mutable_ref, rewritten).await {
-            return Ok(kept);
+            reader.proxy.tags.current(&mut self.request, &self.name, mutable_ref.clone(), false).await?;
+        } else if let Some(pinned) = self.pinned_tag(&mutable_ref, rewritten).await {
+            return Ok(pinned);
         }
-        let cached = reader.proxy.cached_tag(&self.name, &mutable_ref, Some(rewritten)).await;
-        let cached = cached.ok_or_else(|| self.not_held())?;
+        let cached = reader.proxy.tags.cached(&self.name, &mutable_ref, Some(rewritten)).await;
+        let cached = cached.ok_or_else(|| self.not_cached())?;
         let confirmed_ago = match self.request.trace.outcome {
             Some(Outcome::Miss | Outcome::Collapsed | Outcome::Revalidated) => Some(Duration::ZERO),
             Some(Outcome::Hit) => cached.confirmed_ago,
@@ -156,9 +152,9 @@ impl ForPeer<'_> {
         Ok(Tagged { confirmed_ago, ..cached })
     }
 
-    async fn kept_tag(&self, mutable_ref: &MutableRef, rewritten: &Repository) -> Option<Tagged> {
+    async fn pinned_tag(&self, mutable_ref: &MutableRef, rewritten: &Repository) -> Option<Tagged> {
         let MutableRef::Tag(tag) = mutable_ref else { return None };
-        let manifest = self.reader.kept_manifest(&self.name, &Reference::Tag(tag.clone())).await?;
+        let manifest = self.reader.pinned_manifest(&self.name, &Reference::Tag(tag.clone())).await?;
         // Time 0, so that any tag confirmed by the upstream wins.
         let (digest, source) = (manifest.digest.clone(), "a peer's imported or pinned image".into());
         let record = TagRecord { digest, rewritten: rewritten.clone(), source, since: 0 };

@@ -5,19 +5,19 @@ use std::sync::Arc;
 use super::Reader;
 use crate::oci::{Digest, ImageName, Manifest, Reference, Tag};
 use crate::proxy::{Outcome, RequestContext};
-use crate::routing::{ChosenBy, Target};
+use crate::routing::{ChosenBy, Permit, Remote};
 
 impl Reader {
     /// Records how a client's request for a manifest ended. Never waits.
-    pub fn note_manifest(
+    pub(super) fn note_manifest(
         &self,
         request: &RequestContext,
+        remote: &Remote,
+        permit: &Permit,
         reference: &Reference,
         is_head: bool,
         given: Option<&Arc<Manifest>>,
     ) {
-        let Some(Target::Remote(remote)) = &request.trace.target else { return };
-        let Ok(permit) = self.router.permit(request.caller, &remote.name) else { return };
         let history = &self.store.history;
         let image = ImageName { name: remote.name.clone(), reference: reference.clone() };
         let is_referrers_tag = |subject| *reference == Reference::Tag(Tag::for_referrers_of(&subject));
@@ -25,7 +25,9 @@ impl Reader {
             Some(_) if request.trace.outcome == Some(Outcome::Local) => drop(history.forget_miss(&image)),
             Some(manifest) => {
                 history.note_pull(image, &manifest.digest);
-                self.proxy.link_skipped_parts(&permit, manifest, &request.via);
+                if !self.router.is_offline {
+                    self.proxy.mentions.link_skipped_parts(permit, manifest, &request.via);
+                }
             }
             // Clients ask these before a push, and to learn that there are no referrers.
             None if is_head && remote.chosen_by == ChosenBy::Default => {}
@@ -35,14 +37,12 @@ impl Reader {
     }
 
     /// Records a refused blob as a miss of the image that needs it. Never waits.
-    pub fn note_missing_blob(&self, request: &RequestContext, digest: &Digest) {
-        let Some(Target::Remote(remote)) = &request.trace.target else { return };
-        let Ok(permit) = self.router.permit(request.caller, &remote.name) else { return };
-        let served = self.proxy.recently_served(&permit);
+    pub(super) fn note_missing_blob(&self, permit: &Permit, digest: &Digest) {
+        let served = self.proxy.manifests.recently_served(permit);
         let cached = served.iter().find(|it| it.blobs().any(|part| part.digest == *digest && !part.foreign));
-        let kept = self.store.pins.image_with(&remote.name, digest);
-        if let Some(manifest) = cached.map(|it| &it.digest).or(kept.as_ref().map(|it| &it.digest)) {
-            self.store.history.note_miss(ImageName::by_digest(&remote.name, manifest));
+        let pinned = self.store.pins.image_with(permit, digest);
+        if let Some(manifest) = cached.map(|it| &it.digest).or(pinned.as_ref().map(|it| &it.digest)) {
+            self.store.history.note_miss(ImageName::by_digest(permit, manifest));
         }
     }
 }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::Reader;
 use crate::oci::MutableRef;
-use crate::oci::{Digest, Index, Manifest, NamesQuery, Reference, ReferrersQuery, RemoteName, Tag};
+use crate::oci::{Digest, Index, Manifest, NamesQuery, Reference, ReferrersQuery, Tag};
 use crate::proxy::{Outcome, PullError, RequestContext, merged};
-use crate::routing::{ChosenBy, Target, Unroutable};
+use crate::routing::{ChosenBy, Permit, Remote, Target, Unroutable};
 
 impl Reader {
     /// Sorted, and at least those that `query` asks for.
@@ -30,7 +30,7 @@ impl Reader {
         };
         let permit = self.router.permit(request.caller, &name)?;
         let mut hosted = self.store.pins.tags(&permit);
-        match self.router.admit(&permit) {
+        match self.router.require_listed(&permit) {
             Err(_) if !hosted.is_empty() => return Ok(merged(&[], &hosted).into()),
             admitted => admitted?,
         }
@@ -40,7 +40,7 @@ impl Reader {
             }
         }
         request.start_header_clock();
-        self.proxy.tags(request, &permit, query.last.is_some(), &hosted).await
+        self.proxy.tag_lists.list(request, &permit, query.last.is_some(), &hosted).await
     }
 
     pub async fn referrers(
@@ -59,32 +59,33 @@ impl Reader {
         };
         let name = &self.router.permit(request.caller, &remote.name)?;
         let by_default = remote.chosen_by == ChosenBy::Default;
-        let kept = self.store.pins.referrers(name, subject);
-        if !kept.is_empty() {
+        let pinned = self.store.pins.referrers(name, subject);
+        if !pinned.is_empty() {
             request.trace.outcome = Some(Outcome::Hit);
-            return Ok(Index { manifests: kept });
+            return Ok(Index { manifests: pinned });
         }
-        let list = match self.router.admit(name) {
+        let list = match self.router.require_listed(name) {
             Ok(()) => {
-                self.proxy.by_mutable_ref(request, name, MutableRef::Referrers(subject.clone()), false).await
+                self.proxy.tags.current(request, name, MutableRef::Referrers(subject.clone()), false).await
             }
             Err(refusal) => Err(refusal.into()),
         };
         let index = match list {
             Ok(list) => parse(&list)?,
-            Err(PullError::Offline(name)) => {
-                return self.offline_referrers(request, name, subject, query).await;
+            Err(PullError::Offline(_)) => {
+                return self.offline_referrers(request, &remote, name, subject, query).await;
             }
             // Clients try this API on a name before they push to it, and take a 404 to mean that it is missing.
             Err(PullError::Unroutable(Unroutable::Unlisted(_))) if by_default => Index::default(),
             Err(PullError::Upstream(failures)) if failures.means_not_found(by_default) => Index::default(),
-            Err(PullError::Unroutable(_)) if self.is_kept(name, subject) => Index::default(),
+            Err(PullError::Unroutable(_)) if self.is_pinned(name, subject) => Index::default(),
             Err(error) => return Err(error),
         };
         match index.manifests.is_empty() {
-            true => {
-                self.kept_manifest(name, &fallback_tag(subject)).await.map_or(Ok(index), |list| parse(&list))
-            }
+            true => self
+                .pinned_manifest(name, &fallback_tag(subject))
+                .await
+                .map_or(Ok(index), |list| parse(&list)),
             false => Ok(index),
         }
     }
@@ -93,18 +94,19 @@ impl Reader {
     async fn offline_referrers(
         &self,
         request: &mut RequestContext,
-        name: RemoteName,
+        remote: &Remote,
+        permit: &Permit,
         subject: &Digest,
         query: &ReferrersQuery,
     ) -> Result<Index, PullError> {
-        for repository in self.router.pushed_stand_ins(&name) {
+        for repository in self.router.pushed_stand_ins(permit) {
             let manifests = self.hosted.referrers(&repository, subject, query).await?;
             if !manifests.is_empty() {
                 request.trace.outcome = Some(Outcome::Local);
                 return Ok(Index { manifests });
             }
         }
-        match self.manifest(request, &fallback_tag(subject), false).await {
+        match self.upstream_manifest(request, remote, permit, &fallback_tag(subject), false).await {
             Ok(list) => parse(&list),
             Err(PullError::Offline(_)) => Ok(Index::default()),
             Err(error) => Err(error),

@@ -6,7 +6,7 @@ use super::Reader;
 use crate::hosted::Lookup;
 use crate::oci::{Digest, Manifest, Reference, Repository};
 use crate::proxy::{Outcome, PullError, RequestContext};
-use crate::routing::{ChosenBy, Permit, Remote, Target};
+use crate::routing::{Caller, ChosenBy, Permit, Remote, Target};
 use crate::upstream::Cause;
 
 impl Reader {
@@ -25,24 +25,40 @@ impl Reader {
             }
         };
         let permit = self.router.permit(request.caller, &remote.name)?;
-        if let Some(manifest) = self.kept_manifest(&permit, reference).await {
+        let found = self.upstream_manifest(request, &remote, &permit, reference, is_head).await;
+        if request.caller == Caller::Client {
+            self.note_manifest(request, &remote, &permit, reference, is_head, found.as_ref().ok());
+        }
+        found
+    }
+
+    /// A manifest under an upstream's name: pinned, then cached, then from a tier or the upstream.
+    pub(super) async fn upstream_manifest(
+        &self,
+        request: &mut RequestContext,
+        remote: &Remote,
+        permit: &Permit,
+        reference: &Reference,
+        is_head: bool,
+    ) -> Result<Arc<Manifest>, PullError> {
+        if let Some(manifest) = self.pinned_manifest(permit, reference).await {
             request.trace.outcome = Some(Outcome::Hit);
             return Ok(manifest);
         }
         if let Reference::Digest(digest) = reference {
-            self.router.admit(&permit)?;
-            if is_head && remote.local.is_some() && self.proxy.recent().is_withdrawn(&permit, digest) {
+            self.router.require_listed(permit)?;
+            if is_head && remote.local.is_some() && self.proxy.cache.recent.is_withdrawn(permit, digest) {
                 return Err(PullError::Unknown(format!(
                     "{digest} could not be had whole from {}",
                     remote.name
                 )));
             }
-            if let Some(manifest) = self.proxy.manifest_in_memory(&permit, digest) {
+            if let Some(manifest) = self.proxy.manifests.in_memory(permit, digest) {
                 request.trace.outcome = Some(Outcome::Hit);
                 return Ok(manifest);
             }
         }
-        Box::pin(self.proxied_manifest(request, &remote, &permit, reference, is_head)).await
+        Box::pin(self.proxied_manifest(request, remote, permit, reference, is_head)).await
     }
 
     async fn pushed_manifest(
@@ -61,34 +77,39 @@ impl Reader {
         })
     }
 
+    /// An imported or pinned name stands only where it does for clients.
+    fn pinned_digest(&self, permit: &Permit, reference: &Reference) -> Option<Digest> {
+        self.store.pins.resolve(permit, reference).filter(|_| !permit.is_refused_to_clients)
+    }
+
     /// Of an imported or pinned image, about which the upstream is not asked. Storage that fails makes a miss.
-    pub(super) async fn kept_manifest(
+    pub(super) async fn pinned_manifest(
         &self,
         permit: &Permit,
         reference: &Reference,
     ) -> Option<Arc<Manifest>> {
-        let digest = self.store.pins.resolve(permit, reference)?;
+        let digest = self.pinned_digest(permit, reference)?;
         self.hosted.image_manifest(permit, &digest, Lookup::Optional).await.ok()?
     }
 
     /// Imported, pinned or cached, without dialling an upstream.
     pub async fn stored_manifest(&self, permit: &Permit, digest: &Digest) -> Option<Arc<Manifest>> {
-        match self.kept_manifest(permit, &Reference::Digest(digest.clone())).await {
-            None => self.proxy.cached_manifest(permit, digest).await,
-            kept => kept,
+        match self.pinned_manifest(permit, &Reference::Digest(digest.clone())).await {
+            None => self.proxy.manifests.cached(permit, digest).await,
+            pinned => pinned,
         }
     }
 
     /// For an imported or pinned manifest that could not be read: the same digest from the upstream, or else from
     /// slow storage. `None` if there is no such manifest, or if its tag is left to the upstream because it is lost.
-    async fn replace_kept_manifest(
+    async fn replace_pinned_manifest(
         &self,
         request: &mut RequestContext,
         permit: &Permit,
         reference: &Reference,
         is_probe: bool,
     ) -> Option<Result<Arc<Manifest>, PullError>> {
-        let digest = self.store.pins.resolve(permit, reference)?;
+        let digest = self.pinned_digest(permit, reference)?;
         let fetched =
             self.proxy.manifest(request, permit, &Reference::Digest(digest.clone()), is_probe).await;
         if fetched.is_ok() {
@@ -110,15 +131,15 @@ impl Reader {
     ) -> Result<Arc<Manifest>, PullError> {
         request.start_header_clock();
         let is_probe = is_head && remote.chosen_by == ChosenBy::Default;
-        let result = match self.replace_kept_manifest(request, permit, reference, is_probe).await {
+        let result = match self.replace_pinned_manifest(request, permit, reference, is_probe).await {
             Some(result) => result,
             None => {
-                self.router.admit(permit)?;
+                self.router.require_listed(permit)?;
                 self.proxy.manifest(request, permit, reference, is_probe).await
             }
         };
         match result {
-            Err(PullError::Offline(name)) => {
+            Err(PullError::Offline(name)) if request.caller == Caller::Client => {
                 for repository in self.router.pushed_stand_ins(&name) {
                     if let Some(manifest) = self.hosted.manifest(&repository, reference).await? {
                         request.trace.outcome = Some(Outcome::Local);

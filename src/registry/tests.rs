@@ -13,12 +13,20 @@ use crate::oci::Manifest;
 use crate::proxy::Outcome;
 use crate::routing::{Policy, Unroutable};
 use crate::storage::disk::Limits;
+use crate::tiers::When;
 use crate::tiers::in_memory::{MemoryTier, manifest};
-use crate::tiers::{Tiers, When};
 
 const NAME: &str = "r.test/app";
 const HOUR: Duration = Duration::from_secs(3600);
-const ALWAYS_CHECK: Options = Options { tag_ttl: Duration::ZERO, strict_tags: false, prefetch: false };
+const ALWAYS_CHECK: ProxyOptions = ProxyOptions {
+    tag_ttl: Duration::ZERO,
+    strict_tags: false,
+    prefetch: false,
+    offline: false,
+    upstream_timeout: Duration::from_secs(30),
+    bytes_per_second: None,
+    parallel_ranges: false,
+};
 
 /// An upstream that has `app:v1`, and a data directory that successive readers share.
 struct Site {
@@ -34,7 +42,7 @@ impl Site {
         Self { upstream, store: Store::open(directory.path(), Limits::NONE).unwrap(), _directory: directory }
     }
 
-    fn reader(&self, options: Options, tiers: &[&Arc<MemoryTier>], deny: &[&str]) -> Reader {
+    fn reader(&self, options: ProxyOptions, tiers: &[&Arc<MemoryTier>], deny: &[&str]) -> Reader {
         let yaml = format!("mirrors: {{r.test: {{endpoint: ['{}']}}}}", self.upstream.url(""));
         let deny: Vec<_> = deny.iter().map(|pattern| pattern.parse().unwrap()).collect();
         let load = move || {
@@ -46,18 +54,16 @@ impl Site {
             ))
         };
         let (resolver, store) = (Watched::new("registries", load).unwrap(), self.store.clone());
-        let upstreams = Arc::new(Upstreams::new(resolver.clone(), Duration::from_secs(30)).unwrap());
         let tiers = Tiers::new(tiers.iter().map(|&tier| tier.clone() as _));
-        let downloads = Arc::new(Downloads::new(store.clone(), upstreams.clone(), tiers, None, false));
         Reader::new(
-            store.clone(),
-            Arc::new(DiskStore::new(store)),
-            upstreams,
-            downloads,
-            resolver,
+            &store,
+            Arc::new(DiskStore::new(store.clone())),
+            tiers,
+            &resolver,
             options,
-            false,
+            &Tasks::default(),
         )
+        .unwrap()
     }
 
     fn answer(&self, status: u16) {
@@ -80,7 +86,7 @@ async fn outcome(reader: &Reader) -> Option<Outcome> {
 async fn a_tag_is_checked_unless_it_is_fresh() {
     for (tag_ttl, second, requests) in [(HOUR, Outcome::Hit, 1), (Duration::ZERO, Outcome::Revalidated, 2)] {
         let site = Site::new();
-        let reader = site.reader(Options { tag_ttl, ..ALWAYS_CHECK }, &[], &[]);
+        let reader = site.reader(ProxyOptions { tag_ttl, ..ALWAYS_CHECK }, &[], &[]);
         assert_eq!([outcome(&reader).await, outcome(&reader).await], [Some(Outcome::Miss), Some(second)]);
         assert_eq!(site.upstream.count("/manifests/"), requests);
     }
@@ -93,7 +99,7 @@ async fn an_unconfirmed_tag_is_served_stale_unless_strict_tags_withdraws_it() {
         [(503, false, stale), (503, true, stale), (404, false, stale), (404, true, None), (403, true, None)]
     {
         let site = Site::new();
-        let reader = site.reader(Options { strict_tags, ..ALWAYS_CHECK }, &[], &[]);
+        let reader = site.reader(ProxyOptions { strict_tags, ..ALWAYS_CHECK }, &[], &[]);
         read(&reader, "v1").await.unwrap();
         site.answer(status);
         assert_eq!(outcome(&reader).await, expected, "{status}, strict: {strict_tags}");

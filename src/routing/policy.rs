@@ -1,7 +1,7 @@
 //! Which upstream repositories may be read.
 //!
-//! The reads of `proxy` take a [`Permit`], and only [`Policy::check`] makes one. So a new use of
-//! them that forgets the check does not compile. Imported and pinned images are not guarded in this way.
+//! The reads of `proxy` and the `Reader` take a [`Permit`], and only [`Policy::check`] makes one. So a new use
+//! of them that forgets the check does not compile.
 
 use std::ops::Deref;
 
@@ -27,7 +27,12 @@ pub enum Caller {
 
 /// A repository that has passed the check. An operator gets one for any name.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Permit(RemoteName);
+pub struct Permit {
+    name: RemoteName,
+    pub caller: Caller,
+    /// Only the operator may read it.
+    pub is_refused_to_clients: bool,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{name} is refused by {rule}")]
@@ -38,23 +43,24 @@ pub struct Forbidden {
 
 impl Policy {
     pub fn check(&self, caller: Caller, name: &RemoteName) -> Result<Permit, Forbidden> {
-        if caller == Caller::Operator {
-            return Ok(Permit(name.clone()));
+        match self.rule_against(name) {
+            Some(rule) if caller != Caller::Operator => Err(Forbidden { name: name.clone(), rule }),
+            rule => Ok(Permit { name: name.clone(), caller, is_refused_to_clients: rule.is_some() }),
         }
-        let rule = match self.deny.iter().find(|pattern| pattern.matches(name)) {
-            Some(pattern) => format!("--deny {}", pattern.text),
-            None if self.allow.is_empty() || self.allow.iter().any(|pattern| pattern.matches(name)) => {
-                return Ok(Permit(name.clone()));
-            }
-            None => "--allow, which does not cover it".to_owned(),
-        };
-        Err(Forbidden { name: name.clone(), rule })
+    }
+
+    fn rule_against(&self, name: &RemoteName) -> Option<String> {
+        match self.deny.iter().find(|pattern| pattern.matches(name)) {
+            Some(pattern) => Some(format!("--deny {}", pattern.text)),
+            None if self.allow.is_empty() || self.allow.iter().any(|pattern| pattern.matches(name)) => None,
+            None => Some("--allow, which does not cover it".to_owned()),
+        }
     }
 }
 
 impl Permit {
     pub fn name(&self) -> &RemoteName {
-        &self.0
+        &self.name
     }
 }
 
@@ -62,7 +68,7 @@ impl Deref for Permit {
     type Target = RemoteName;
 
     fn deref(&self) -> &RemoteName {
-        &self.0
+        &self.name
     }
 }
 

@@ -113,7 +113,7 @@ fn without_the_default_endpoint_only_listed_ones_remain() {
     assert_eq!(urls(&resolver, "r.test/a"), ["https://m.test/v2/a?ns=r.test"]);
     let other: RemoteName = "other.test/a".parse().unwrap();
     assert_eq!(resolver.routes(&other, &Known), Err(Unroutable::Unlisted(other.registry.clone())));
-    assert_eq!(resolver.admit(&other.registry), Err(Unroutable::Unlisted(other.registry)));
+    assert_eq!(resolver.require_listed(&other.registry), Err(Unroutable::Unlisted(other.registry)));
 }
 
 #[test]

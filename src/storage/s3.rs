@@ -3,58 +3,57 @@
 //! What is pushed, imported or pinned is named by the journal, which changes only by conditional
 //! writes. What is cached lies apart, in plain objects that may vanish at any time.
 
-mod cache;
 mod client;
 mod collect;
 mod commit;
 mod conditions;
-mod content;
 mod examine;
+mod follower;
 mod format;
 mod health;
 mod http;
 mod images;
 mod journal;
-mod layout;
+pub mod layout;
+mod maintenance;
 mod moving;
-mod pushed;
-mod repository;
+mod objects;
+mod removals;
+mod repositories;
+mod repository_state;
 mod saved;
-mod search;
 mod secrets;
-mod shared_parts;
 mod state;
 #[cfg(test)]
 mod tests;
 mod throttle;
-mod tier;
 mod transfer;
 mod trial;
-mod trim;
-mod upkeep;
 mod uploads;
-mod write_behind;
 
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::client::Client;
-pub use self::content::own_name;
+pub use self::client::{Client, Listed, Reading, seal};
 pub use self::examine::{check_settings, examine};
+use self::follower::Follower;
+use self::health::Health;
+use self::images::Images;
 use self::journal::Journal;
+use self::objects::Objects;
+pub use self::objects::own_name;
+use self::removals::Removals;
+use self::repositories::Repositories;
+use self::saved::SavedFiles;
 pub use self::saved::{LastKnown, unused_bucket};
-pub use self::secrets::Secret;
+pub use self::secrets::SharedKey;
 pub use self::state::Removal;
-pub use self::tier::BucketTier;
-pub use self::uploads::{Piece, Upload};
-use crate::config::BucketFlags;
+use self::uploads::Uploads;
+pub use self::uploads::{Piece, UploadSession};
 use crate::oci::Digest;
 use crate::storage::StorageError;
 use crate::storage::disk::Store;
-
-const DEFAULT_BOUND: u64 = 100 << 30;
-const COMMAND_TIME_LIMIT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 pub enum BucketError {
@@ -105,91 +104,91 @@ impl Clone for BucketError {
     }
 }
 
-type Result<T, E = BucketError> = std::result::Result<T, E>;
+pub type Result<T, E = BucketError> = std::result::Result<T, E>;
 
+/// Puts the parts together. Each owns its state, and uses only those listed before it.
 pub struct Bucket {
-    client: Arc<Client>,
+    pub client: Arc<Client>,
     store: Arc<Store>,
     journal: Arc<Journal>,
-    health: health::Health,
-    space: trim::Space,
-    backlog: write_behind::Backlog,
-    saving: tokio::sync::Mutex<()>,
-    /// How long what nothing refers to is left.
-    grace: Duration,
+    pub health: Arc<Health>,
+    pub follower: Arc<Follower>,
+    pub saved: Arc<SavedFiles>,
+    pub removals: Removals,
+    pub objects: Arc<Objects>,
+    pub repositories: Arc<Repositories>,
+    pub uploads: Uploads,
+    pub images: Images,
 }
 
 impl Bucket {
-    /// Joins the bucket, if one is named. One that does not answer is no error, unless the data
-    /// directory has content to move into it. `time_limit` is how long it may make no progress.
-    pub async fn for_server(
-        flags: &BucketFlags,
-        store: &Arc<Store>,
-        time_limit: Duration,
-        grace: Duration,
-    ) -> anyhow::Result<Option<Arc<Self>>> {
-        let Some(address) = &flags.bucket else {
-            unused_bucket(store.dir.path()).inspect(|warning| tracing::warn!("{warning}"));
-            return Ok(None);
-        };
-        let bound = flags.bucket_size.map_or(DEFAULT_BOUND, |size| size.0);
-        Self::join(Client::from_env(address, time_limit)?, store, bound, grace).await.map(Some)
-    }
-
-    /// The servers' bound is not known here, and a guess at it could evict what they would keep.
-    pub async fn for_command(flags: &BucketFlags, store: &Arc<Store>) -> anyhow::Result<Option<Arc<Self>>> {
-        let Some(address) = &flags.bucket else { return Ok(None) };
-        anyhow::ensure!(
-            store.repositories.names()?.is_empty() && store.pins.images().is_empty(),
-            "{} has content of its own; `pullgate serve --bucket {address}` moves that into the bucket",
-            store.dir.path().display()
-        );
-        let bound = flags.bucket_size.map_or(u64::MAX / 4, |size| size.0);
-        let bucket =
-            Self::join(Client::from_env(address, COMMAND_TIME_LIMIT)?, store, bound, Duration::ZERO).await?;
-        bucket.start();
-        Ok(Some(bucket))
-    }
-
-    async fn join(
-        client: Client,
-        store: &Arc<Store>,
-        bound: u64,
-        grace: Duration,
-    ) -> anyhow::Result<Arc<Self>> {
-        let client = Arc::new(client);
+    /// A bucket that does not answer is no error, unless the data directory has content to move into it.
+    /// Collection leaves what nothing refers to for `grace`.
+    pub async fn join(client: Client, store: &Arc<Store>, grace: Duration) -> anyhow::Result<Arc<Self>> {
         let own_images = store.pins.images();
         store.pins.mark_remote();
-        let bucket = Arc::new(Self {
-            journal: Arc::new(Journal::new(client.clone(), store.clone())),
-            health: Default::default(),
-            space: trim::Space::new(bound),
-            backlog: Default::default(),
-            store: store.clone(),
-            saving: Default::default(),
-            client,
-            grace,
-        });
-        bucket.restore_state().await;
-        if let Err(error @ BucketError::Unusable(_)) = bucket.probe().await {
+        let bucket = Self::restore(Arc::new(client), store.clone(), grace).await;
+        if let Err(error @ BucketError::Unusable(_)) = bucket.follower.probe().await {
             anyhow::bail!("{}: {error}", bucket.client.address);
         }
-        bucket.move_in(own_images).await?;
-        Ok(bucket)
+        moving::move_in(&bucket, own_images).await?;
+        Ok(Arc::new(bucket))
     }
 
-    /// Whether its journal has ever been read here.
-    pub fn is_known(&self) -> bool {
-        self.journal.view().last.is_some()
-    }
-
-    /// Why the bucket is being passed over, if it is.
-    pub fn outage(&self) -> Option<String> {
-        self.health.outage()
+    /// With the state that the data directory last saved.
+    async fn restore(client: Arc<Client>, store: Arc<Store>, grace: Duration) -> Self {
+        let journal = Arc::new(Journal::new(client.clone(), store.pins.clone()));
+        let saved = Arc::new(SavedFiles::new(store.dir.path(), journal.clone()));
+        saved.restore_state().await;
+        let health = Arc::<Health>::default();
+        let follower = Arc::new(Follower::new(journal.clone(), health.clone()));
+        let objects = Arc::new(Objects {
+            client: client.clone(),
+            journal: journal.clone(),
+            health: health.clone(),
+            follower: follower.clone(),
+            store: store.clone(),
+        });
+        let repositories = Arc::new(Repositories {
+            client: client.clone(),
+            journal: journal.clone(),
+            health: health.clone(),
+            follower: follower.clone(),
+            objects: objects.clone(),
+            store: store.clone(),
+            grace,
+        });
+        let uploads = Uploads {
+            client: client.clone(),
+            journal: journal.clone(),
+            repositories: repositories.clone(),
+            store: store.clone(),
+        };
+        let images = Images {
+            client: client.clone(),
+            journal: journal.clone(),
+            follower: follower.clone(),
+            objects: objects.clone(),
+            store: store.clone(),
+        };
+        let removals = Removals::load(journal.clone(), saved.clone()).await;
+        Self {
+            client,
+            store,
+            journal,
+            health,
+            follower,
+            saved,
+            removals,
+            objects,
+            repositories,
+            uploads,
+            images,
+        }
     }
 }
 
 /// Milliseconds since 1970.
-fn now() -> u64 {
+pub fn now() -> u64 {
     crate::util::clock::since_1970().as_millis() as u64
 }

@@ -33,7 +33,7 @@ use crate::oci::MutableRef;
 use crate::oci::{Digest, Manifest, RemoteName, Repository};
 
 use crate::tiers::{CacheTier, Place, Search, Tagged, When};
-use crate::util::task::spawn;
+use crate::util::task::Tasks;
 
 /// A peer that has nothing to send says so this often.
 pub const HEARTBEAT: Duration = Duration::from_millis(250);
@@ -60,6 +60,7 @@ pub struct Peers {
     idle: Cache<BlobKey, (Instant, Idle)>,
     /// How long an upstream may make no progress.
     upstream_timeout: Duration,
+    tasks: Tasks,
 }
 
 impl Peers {
@@ -69,14 +70,21 @@ impl Peers {
         identity: Arc<Watched<Identity>>,
         listening: SocketAddr,
         upstream_timeout: Duration,
+        tasks: &Tasks,
     ) -> Result<Arc<Self>> {
         let mut roster = watch::Roster::new(flags, listening.port());
         let me = roster.own_address(flags, listening).await?;
         let idle = Cache::new(MAX_IDLE_ENTRIES);
-        let peers = Arc::new(Self { members: Members::new(me), identity, idle, upstream_timeout });
+        let peers = Arc::new(Self {
+            members: Members::new(me),
+            identity,
+            idle,
+            upstream_timeout,
+            tasks: tasks.clone(),
+        });
         roster.begin(&peers.members).await;
-        spawn("peer discovery", roster.follow(peers.clone()));
-        spawn("peer recovery", peers.clone().revive_for_ever());
+        tasks.spawn("peer discovery", roster.follow(peers.clone()));
+        tasks.spawn("peer recovery", peers.clone().revive_for_ever());
         Ok(peers)
     }
 

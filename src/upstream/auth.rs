@@ -15,7 +15,7 @@ use url::{Origin, Url};
 use super::challenge::{Bearer, Challenge};
 use super::endpoint_client::EndpointClient;
 use super::failure::Failure;
-use super::transport::Request;
+use super::transport::UpstreamRequest;
 use super::{reply, token};
 use crate::config::{Credentials, Endpoint};
 use crate::oci::Repository;
@@ -77,7 +77,7 @@ struct Login<'a> {
 /// Sends one request, and again with whatever login the server asks for. Does not follow redirects.
 pub async fn send(
     client: &EndpointClient,
-    request: Request,
+    request: UpstreamRequest,
     credentials: Option<&Credentials>,
 ) -> Result<Response, Failure> {
     let key = (

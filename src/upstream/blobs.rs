@@ -18,7 +18,7 @@ use super::incidents::{Kind, Scope, Subject};
 use super::reply;
 use super::slots::{Demand, MAX_DOWNLOADS, Slot};
 use super::stall::StallTimer;
-use super::transport::Request;
+use super::transport::UpstreamRequest;
 use crate::oci::{Digest, MAX_BLOB_BYTES};
 
 /// This much of a body shows that the endpoint delivers.
@@ -181,7 +181,7 @@ impl EndpointClient {
 
     async fn request_blob(&self, blob: &BlobRequest<'_>, headers: HeaderMap) -> Result<Response, Failure> {
         if let Some(target) = blob.redirect_target.clone() {
-            let request = Request { headers: headers.clone(), ..Request::get(target) };
+            let request = UpstreamRequest { headers: headers.clone(), ..UpstreamRequest::get(target) };
             match self.ask_redirect_target(request).await {
                 Ok(response) if response.status() == StatusCode::PARTIAL_CONTENT => return Ok(response),
                 // Its signature may have expired. The registry will give another.

@@ -12,7 +12,7 @@ use super::credentials::Answer;
 use super::failure::{Cause, Failure};
 use super::health::Health;
 use super::incidents::Kind;
-use super::transport::{Path, Request};
+use super::transport::{SendOptions, UpstreamRequest, send};
 use super::{Upstreams, auth, reply};
 use crate::config::{Credentials, TlsSettings};
 use crate::oci::Host;
@@ -44,11 +44,11 @@ impl EndpointClient {
             if matches!(kind, Kind::ManifestHead | Kind::BlobHead) { Method::HEAD } else { Method::GET };
         let text = format!("{}/{}/{resource}", self.route.endpoint, self.route.repository);
         let url: Url = text.parse().map_err(|error| Failure::new(Cause::NotFound, text, error))?;
-        let request = Request { method, url, headers, body: None };
+        let request = UpstreamRequest { method, url, headers, body: None };
         self.within_rate_limit(kind, Box::pin(self.ask_with_namespace(request))).await
     }
 
-    async fn ask_with_namespace(&self, request: Request) -> Result<Response, Failure> {
+    async fn ask_with_namespace(&self, request: UpstreamRequest) -> Result<Response, Failure> {
         let Some(namespace) =
             self.route.namespace.as_ref().filter(|ns| !self.health.refused_namespaces.contains_key(*ns))
         else {
@@ -70,7 +70,7 @@ impl EndpointClient {
     }
 
     /// After a refusal the login is looked up afresh, in case it has just been rotated.
-    pub(super) async fn ask_url(&self, request: Request) -> Result<Response, Failure> {
+    pub(super) async fn ask_url(&self, request: UpstreamRequest) -> Result<Response, Failure> {
         let mut login = self.upstreams.credentials(&self.route, false).await;
         let mut result = self.ask_as(request.clone(), login.credentials.as_ref()).await;
         if result.as_ref().is_err_and(|failure| matches!(failure.cause, Cause::Denied | Cause::LoginRefused))
@@ -84,14 +84,14 @@ impl EndpointClient {
     }
 
     /// Asks at a URL that the endpoint redirected to earlier. A refusal there says nothing about the login.
-    pub(super) async fn ask_redirect_target(&self, request: Request) -> Result<Response, Failure> {
+    pub(super) async fn ask_redirect_target(&self, request: UpstreamRequest) -> Result<Response, Failure> {
         self.ask_as(request, self.upstreams.credentials(&self.route, false).await.credentials.as_ref()).await
     }
 
     /// Credentials go only to the endpoint's own scheme, host and port, decided anew at each hop.
     async fn ask_as(
         &self,
-        mut request: Request,
+        mut request: UpstreamRequest,
         credentials: Option<&Credentials>,
     ) -> Result<Response, Failure> {
         let asked = request.url.clone();
@@ -128,7 +128,7 @@ impl EndpointClient {
     }
 
     /// For requests that carry their own login, which is dropped on leaving its origin.
-    pub(super) async fn follow_redirects(&self, mut request: Request) -> Result<Response, Failure> {
+    pub(super) async fn follow_redirects(&self, mut request: UpstreamRequest) -> Result<Response, Failure> {
         let asked = request.url.clone();
         for _ in 0..=MAX_REDIRECTS {
             let mut response = self.send_once(request.clone()).await?;
@@ -144,15 +144,15 @@ impl EndpointClient {
         Err(too_many_redirects(&asked))
     }
 
-    pub(super) async fn send_once(&self, request: Request) -> Result<Response, Failure> {
+    pub(super) async fn send_once(&self, request: UpstreamRequest) -> Result<Response, Failure> {
         self.transmit(request).await.inspect(|_| self.health.note_answer())
     }
 
-    pub(super) async fn transmit(&self, mut request: Request) -> Result<Response, Failure> {
+    pub(super) async fn transmit(&self, mut request: UpstreamRequest) -> Result<Response, Failure> {
         let (endpoint, tls) = (&self.route.endpoint, self.tls_for(&request.url));
         request.headers.insert(VIA, self.via.clone());
-        let path = Path { tls, guarded: self.route.guarded, time_limit: self.time_limit };
-        let response = self.upstreams.transport.send(request, &path).await?;
+        let path = SendOptions { tls, guarded: self.route.guarded, time_limit: self.time_limit };
+        let response = send(&self.upstreams.dialer, request, &path).await?;
         self.health.note_contact();
         self.note_quota(response.headers());
         if self.is_loop(&response) && !self.route.guarded && self.is_home(response.url()) {

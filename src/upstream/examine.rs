@@ -18,10 +18,10 @@ use url::Url;
 use super::challenge::Challenge;
 use super::endpoint_client::EndpointClient;
 use super::failure::{Cause, Failure};
-use super::proxy::Proxies;
-use super::transport::{Path, Request, Transport};
+use super::transport::{SendOptions, UpstreamRequest, send};
 use super::{reply, token};
 use crate::config::{Credentials, TlsSettings};
+use crate::net::outbound::{Dialer, Proxies, client_config, proxy_label};
 use crate::telemetry::diagnosis::Check;
 
 /// Tokens live for as little as a minute.
@@ -50,9 +50,9 @@ impl EndpointClient {
 
 impl Examination<'_> {
     async fn run(&mut self) -> Step<()> {
-        let proxy = self.client.upstreams.transport.proxies.choose(&self.url);
+        let proxy = self.client.upstreams.dialer.proxies.choose(&self.url);
         if let Some(proxy) = proxy {
-            let proxy = super::proxy::label(proxy);
+            let proxy = proxy_label(proxy);
             self.checks.push(Check::ok("proxy", format!("{proxy} does the dialling, as NO_PROXY allows")));
         }
         let first_hop = proxy.unwrap_or(&self.url).clone();
@@ -79,7 +79,7 @@ impl Examination<'_> {
         } else {
             let advice =
                 "check the spelling, /etc/resolv.conf and /etc/hosts; behind a proxy, set HTTPS_PROXY";
-            let ips = self.in_time(self.client.upstreams.transport.dns.lookup(name)).await;
+            let ips = self.in_time(self.client.upstreams.dialer.dns.lookup(name)).await;
             let ips = ips.map_err(|error| Check::failed("dns", error, advice))?;
             self.checks.push(Check::ok("dns", format!("{name} is {}", listed(&ips))));
             ips
@@ -109,7 +109,7 @@ impl Examination<'_> {
         let key = format!("configs.\"{}\".tls", self.client.route.endpoint.host());
         let settings = self.client.tls_for(&self.url);
         let handshake = async {
-            let config = super::tls::client_config(settings.clone()).map_err(std::io::Error::other)?;
+            let config = client_config(settings.clone()).map_err(std::io::Error::other)?;
             let name =
                 ServerName::try_from(bare_host(&self.url).to_owned()).map_err(std::io::Error::other)?;
             TlsConnector::from(Arc::new(config)).connect(name, stream).await
@@ -129,7 +129,7 @@ impl Examination<'_> {
     }
 
     async fn ping(&mut self) -> Step<Response> {
-        let response = self.client.follow_redirects(Request::get(self.url.clone())).await.map_err(|failure| {
+        let response = self.client.follow_redirects(UpstreamRequest::get(self.url.clone())).await.map_err(|failure| {
             let advice = "check the endpoint's scheme and the proxy variables, and whether the server wants \
                           a client certificate (tls.cert_file and tls.key_file)";
             Check::failed("api", failure, advice)
@@ -207,7 +207,7 @@ impl Examination<'_> {
     async fn try_basic(&self, credentials: &Credentials) -> Result<(), Failure> {
         let unfit = || Failure::at(&self.url, Cause::Denied, "it takes a password, not an identity token");
         let authorization = token::basic(credentials).ok_or_else(unfit)?;
-        let mut request = Request::get(self.url.clone());
+        let mut request = UpstreamRequest::get(self.url.clone());
         request.headers.insert(AUTHORIZATION, authorization.clone());
         match self.client.follow_redirects(request).await? {
             response if response.status().is_success() => Ok(()),
@@ -228,9 +228,9 @@ impl Examination<'_> {
 /// Whether a pullgate answers at `base`. Nothing private is sent, so any certificate will do.
 pub async fn is_pullgate(base: &Url, time_limit: Duration) -> Result<bool, Failure> {
     let tls = Some(Arc::new(TlsSettings { skip_verify: true, ..TlsSettings::default() }));
-    let path = Path { tls, guarded: false, time_limit };
+    let path = SendOptions { tls, guarded: false, time_limit };
     let mut response =
-        Transport::new(Proxies::default(), time_limit).send(Request::get(base.clone()), &path).await?;
+        send(&Dialer::new(Proxies::default(), time_limit), UpstreamRequest::get(base.clone()), &path).await?;
     let page = String::from_utf8_lossy(&reply::drain(&mut response).await).into_owned();
     Ok(response.status().is_success() && page.contains("pullgate"))
 }

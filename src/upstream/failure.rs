@@ -100,15 +100,6 @@ pub fn without_secrets(url: &Url) -> String {
     crate::oci::excerpt(&format!("{}{}", url.origin().ascii_serialization(), url.path()))
 }
 
-/// An error with its causes, since the outermost rarely says what happened.
-pub fn chain(error: &(dyn std::error::Error + 'static)) -> String {
-    let mut parts: Vec<String> =
-        std::iter::successors(Some(error), |it| it.source()).map(|it| it.to_string()).collect();
-    parts.dedup();
-    parts.retain(|part| !part.starts_with("client error (") && part != "error sending request");
-    parts.join(": ")
-}
-
 /// What came of each endpoint tried.
 #[derive(Clone, Debug, Default)]
 pub struct Failures(pub Vec<Failure>);

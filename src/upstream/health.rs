@@ -15,11 +15,10 @@ use super::failure::{Cause, Failure};
 use super::incidents::{Incidents, Kind, REPOSITORIES_FOR_REGISTRY, Scope, Subject};
 use super::rate_limits::RateLimits;
 use super::slots::Slots;
-use super::transport::Request;
+use super::transport::UpstreamRequest;
 use super::{CHECK_DEADLINE, Need, PROBE_DEADLINE, reply};
 use crate::config::Endpoint;
 use crate::oci::Host;
-use crate::util::task::spawn;
 
 const MIN_PING_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_PING_INTERVAL: Duration = Duration::from_secs(8);
@@ -254,7 +253,7 @@ impl EndpointClient {
         let due = earliest.unwrap_or(now).max(now + delay);
         let client =
             EndpointClient { time_limit: self.upstreams.timeout.min(MAX_PING_INTERVAL), ..self.clone() };
-        spawn("endpoint diagnosis", async move {
+        self.upstreams.tasks.spawn("endpoint diagnosis", async move {
             sleep_until(due).await;
             if client.health.state.lock().last_up < Some(now) {
                 match client.try_ping().await {
@@ -301,7 +300,7 @@ impl EndpointClient {
         }
         if !std::mem::replace(&mut state.is_awaiting_recovery, true) {
             let delay = (MIN_PING_INTERVAL * (1 << (state.strikes.clamp(1, 4) - 1))).min(MAX_PING_INTERVAL);
-            spawn("endpoint recovery", self.clone().ping_until_up(delay));
+            self.upstreams.tasks.spawn("endpoint recovery", self.clone().ping_until_up(delay));
         }
     }
 
@@ -341,7 +340,7 @@ impl EndpointClient {
     async fn try_ping(&self) -> Result<(), Failure> {
         let text = self.route.endpoint.ping_url();
         let url: Url = text.parse().map_err(|error| Failure::new(Cause::NotFound, &text, error))?;
-        let mut response = self.transmit(Request::get(url.clone())).await?;
+        let mut response = self.transmit(UpstreamRequest::get(url.clone())).await?;
         if self.is_loop(&response) {
             return Err(Failure::at(&url, Cause::Loop, "it leads back to this pullgate"));
         } else if response.status().is_server_error() {

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use super::endpoint_client::EndpointClient;
 use super::failure::{Cause, Failure, Failures};
 use super::incidents::{Kind, Subject};
-use super::transport::Request;
+use super::transport::UpstreamRequest;
 use super::{CHECK_DEADLINE, Need, UpstreamChain, Upstreams, reply};
 use crate::oci::{Descriptor, Digest, INDEX, Index, MAX_MANIFEST_BYTES, Reference, Tag};
 use crate::routing::Route;
@@ -151,7 +151,7 @@ impl EndpointClient {
             {
                 return Err(nonsense("its pages never end"));
             }
-            let request = Request { headers: headers.clone(), ..Request::get(url) };
+            let request = UpstreamRequest { headers: headers.clone(), ..UpstreamRequest::get(url) };
             response = self.within_rate_limit(Kind::List, Box::pin(self.ask_url(request))).await?;
         }
     }

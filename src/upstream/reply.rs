@@ -20,9 +20,10 @@ use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::challenge::Challenge;
 use super::endpoint_client::EndpointClient;
-use super::failure::{Cause, Failure, chain};
+use super::failure::{Cause, Failure};
 use super::rate_limits::BACKOFF;
 use super::stall::StallTimer;
+use crate::net::outbound::with_causes;
 use crate::oci::{MAX_BLOB_BYTES, excerpt};
 use crate::util::buffer::{Buffer, Full};
 
@@ -107,7 +108,7 @@ pub fn chunks(response: impl BorrowMut<Response>) -> impl Stream<Item = io::Resu
             .borrow_mut()
             .chunk()
             .await
-            .map_err(|error| io::Error::other(chain(&error.without_url())))?;
+            .map_err(|error| io::Error::other(with_causes(&error.without_url())))?;
         Ok(chunk.map(|chunk| (chunk, response)))
     })
 }

@@ -13,7 +13,7 @@ use super::challenge::Bearer;
 use super::endpoint_client::EndpointClient;
 use super::failure::{Cause, Failure};
 use super::reply;
-use super::transport::Request;
+use super::transport::UpstreamRequest;
 use crate::config::Credentials;
 use crate::util::buffer::Buffer;
 
@@ -98,7 +98,7 @@ fn request(
     challenge: &Bearer,
     scope: Option<&str>,
     credentials: Option<&Credentials>,
-) -> Request {
+) -> UpstreamRequest {
     let mut fields = Vec::from_iter(scope.map(|scope| ("scope", scope)));
     fields.extend(challenge.service.as_deref().map(|service| ("service", service)));
     let mut headers = HeaderMap::new();
@@ -110,11 +110,11 @@ fn request(
         ]);
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/x-www-form-urlencoded"));
         let form = form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish();
-        return Request { method: Method::POST, url, headers, body: Some(form) };
+        return UpstreamRequest { method: Method::POST, url, headers, body: Some(form) };
     }
     url.query_pairs_mut().extend_pairs(fields);
     headers.extend(credentials.and_then(basic).map(|value| (AUTHORIZATION, value)));
-    Request { method: Method::GET, url, headers, body: None }
+    UpstreamRequest { method: Method::GET, url, headers, body: None }
 }
 
 pub fn parse(body: &[u8]) -> Option<Issued> {

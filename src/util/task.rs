@@ -1,5 +1,6 @@
 //! Starts background tasks, and moves disk and hash work off the runtime's threads.
 
+use std::any::Any;
 use std::cell::Cell;
 use std::future::pending;
 use std::io;
@@ -8,20 +9,53 @@ use std::pin::pin;
 
 use bytes::Bytes;
 use futures_util::{FutureExt, Stream, StreamExt};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 /// How far reading may run ahead of writing.
 const BATCH_BYTES: usize = 192 << 10;
 /// Each chunk keeps a network buffer alive, however little of it is used.
 const BATCH_CHUNKS: usize = 64;
 
-/// Starts a task that nobody waits for, and logs it if it panics. It ends with the runtime, after the drain.
-pub fn spawn(name: &'static str, task: impl Future + Send + 'static) {
-    tokio::spawn(AssertUnwindSafe(task).catch_unwind().map(move |result| {
-        if let Err(panic) = result {
-            let error = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
-            tracing::error!(task = name, error, "a background task panicked");
-        }
-    }));
+/// Owns background tasks: it logs their panics, and ends them at shutdown. Clones share the tasks.
+#[derive(Clone, Default)]
+pub struct Tasks {
+    tracker: TaskTracker,
+    stopping: CancellationToken,
+}
+
+impl Tasks {
+    /// Starts a task that [`Self::shutdown`] cancels.
+    pub fn spawn(&self, name: &'static str, task: impl Future + Send + 'static) {
+        // A token of its own, so that tasks do not share a lock at every poll.
+        self.spawn_to_completion(name, self.stopping.child_token().run_until_cancelled_owned(task));
+    }
+
+    /// Starts a task that [`Self::shutdown`] waits for.
+    pub fn spawn_to_completion(&self, name: &'static str, task: impl Future + Send + 'static) {
+        self.tracker.spawn(logging_panic(name, task).map(drop));
+    }
+
+    /// Cancelled when the shutdown begins.
+    pub fn stopping(&self) -> &CancellationToken {
+        &self.stopping
+    }
+
+    pub async fn shutdown(&self) {
+        self.stopping.cancel();
+        self.tracker.close();
+        self.tracker.wait().await;
+    }
+}
+
+/// `None` if the task panicked.
+pub fn logging_panic<F: Future>(name: &'static str, task: F) -> impl Future<Output = Option<F::Output>> {
+    AssertUnwindSafe(task).catch_unwind().map(move |result| result.map_err(|it| log_panic(name, &*it)).ok())
+}
+
+pub fn log_panic(name: &'static str, panic: &(dyn Any + Send)) {
+    let error = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+    tracing::error!(task = name, error, "a background task panicked");
 }
 
 /// Starts `work` at once. It finishes even if the caller stops waiting.
@@ -156,10 +190,24 @@ mod tests {
     async fn a_panic_is_logged_with_the_name_of_its_task() {
         let (sender, events) = mpsc::channel();
         let _logging = tracing::subscriber::set_default(Events(sender));
-        spawn("example", async { panic!("it broke") });
+        Tasks::default().spawn("example", async { panic!("it broke") });
         tokio::task::yield_now().await;
         let event = events.try_recv().unwrap();
         assert!(event.contains("example") && event.contains("it broke"), "{event}");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn shutdown_cancels_a_task_unless_it_is_to_be_completed() {
+        let (tasks, (sender, finished)) = (Tasks::default(), mpsc::channel());
+        let work = |name, sender: mpsc::Sender<_>| async move {
+            tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+            sender.send(name)
+        };
+        tasks.spawn("example", work("cancelled", sender.clone()));
+        tasks.spawn_to_completion("example", work("completed", sender));
+        tasks.shutdown().await;
+        assert_eq!(finished.try_recv(), Ok("completed"));
+        assert_eq!(finished.try_recv(), Err(mpsc::TryRecvError::Disconnected));
     }
 
     /// Writes once its sender is dropped.

@@ -10,8 +10,9 @@ use url::Url;
 
 use crate::cli::node::Node;
 use crate::config::{TlsSettings, read_certificates};
+use crate::net::outbound::{Dialer, Proxies};
 use crate::telemetry::diagnosis::Check;
-use crate::upstream::{Proxies, Transport, is_pullgate};
+use crate::upstream::is_pullgate;
 
 const MEANWHILE: &str = "until then the runtime falls back in silence";
 /// Where distributions keep the system's CAs. A pod's own are not the node's.
@@ -62,7 +63,8 @@ async fn verify(node: &Node, url: &Url, files: &[PathBuf], timeout: Duration) ->
     for file in files {
         settings.authorities.extend(read_certificates(file)?);
     }
-    let client = Transport::new(Proxies::default(), timeout).trusting_client(url, Some(Arc::new(settings)));
+    let client =
+        Dialer::new(Proxies::default(), timeout).client(url, Some(Arc::new(settings)).as_ref(), false);
     client.map_err(|error| anyhow!(error))?.head(url.clone()).timeout(timeout).send().await?;
     Ok(())
 }

@@ -1,7 +1,5 @@
 //! Keeps one replica in step with the others.
 
-use std::sync::atomic::Ordering::SeqCst;
-
 use async_trait::async_trait;
 use bytes::Bytes;
 
@@ -13,10 +11,6 @@ use crate::storage::disk::Verification;
 use crate::storage::s3::{BucketError, Removal};
 
 impl S3Store {
-    fn has_new_removals(&self) -> bool {
-        self.bucket.last_removal() > self.removed_until.load(SeqCst)
-    }
-
     /// Does on this disk what `rm` did on another replica's.
     async fn apply(&self, Removal { at, name, tags, content }: Removal, cache: &dyn Forget) {
         let tagged = tags.into_iter().map(|tag| ImageName::tagged(&name, tag));
@@ -25,44 +19,46 @@ impl S3Store {
             cache.forget(&image).await;
             self.store.history.forget_pull(&image);
         }
-        let released = self.bucket.release(&content).await;
+        let released = self.bucket.images.release(&content).await;
         let unlinked =
             self.store.run(move |store| content.iter().try_for_each(|it| store.blobs.unlink(&name, it)));
         if let Err(error) = unlinked.await.and(released) {
             tracing::warn!(%error, "cannot remove an image from this replica's disk");
         }
-        self.bucket.note_applied_removal(at).await;
-        self.removed_until.store(at, SeqCst);
+        self.bucket.removals.note_applied(at).await;
     }
 }
 
 #[async_trait]
 impl Replication for S3Store {
+    fn has_replicas(&self) -> bool {
+        true
+    }
+
     fn is_behind(&self) -> bool {
-        !self.bucket.is_current() || self.has_new_removals()
+        !self.bucket.follower.is_current() || self.bucket.removals.are_pending()
     }
 
     async fn catch_up(&self, cache: &dyn Forget) {
-        self.bucket.catch_up().await;
-        if self.has_new_removals() {
+        self.bucket.follower.catch_up().await;
+        if self.bucket.removals.are_pending() {
             let _alone = self.removing.lock().await;
-            self.removed_until.fetch_max(self.bucket.applied_removal().await, SeqCst);
-            for removal in self.bucket.removals_after(self.removed_until.load(SeqCst)) {
+            for removal in self.bucket.removals.after(self.bucket.removals.applied()) {
                 self.apply(removal, cache).await;
             }
         }
     }
 
     async fn refresh(&self) -> Result<(), StorageError> {
-        Ok(self.bucket.refresh().await?)
+        Ok(self.bucket.follower.refresh().await?)
     }
 
     async fn settle(&self) {
-        tokio::join!(self.bucket.settle(), self.bucket.save_state());
+        tokio::join!(self.bucket.follower.settle(), self.bucket.saved.save_state());
     }
 
     fn outage(&self) -> Option<String> {
-        self.bucket.outage()
+        self.bucket.health.outage()
     }
 
     fn check_outage(&self) -> Result<(), StorageError> {
@@ -70,22 +66,22 @@ impl Replication for S3Store {
     }
 
     fn remote_size(&self, digest: &Digest) -> Option<u64> {
-        self.bucket.kept_size(digest)
+        self.bucket.objects.size(digest)
     }
 
     fn remote_digests(&self) -> Vec<Digest> {
-        self.bucket.kept_digests()
+        self.bucket.objects.digests()
     }
 
     async fn remote_document(&self, digest: &Digest) -> Option<Bytes> {
-        self.bucket.kept_document(digest).await.ok()
+        self.bucket.objects.document(digest).await.ok()
     }
 
     fn download_error(&self, digest: &Digest) -> StorageError {
-        self.bucket.why_not(digest).into()
+        self.bucket.objects.download_error(digest).into()
     }
 
     async fn verify_remote(&self, report: &mut Verification) -> Result<(), StorageError> {
-        Ok(self.bucket.verify(report).await?)
+        Ok(self.bucket.objects.verify(report).await?)
     }
 }

@@ -8,11 +8,11 @@ use uuid::Uuid;
 use crate::hosted::{ByteStream, Chunk, Upload, WriteError};
 use crate::oci::{Digest, Repository};
 use crate::storage::disk::UploadError;
-use crate::storage::s3::{self, Bucket, Piece};
+use crate::storage::s3::{Bucket, Piece, UploadSession};
 
 pub struct S3Upload {
     pub bucket: Arc<Bucket>,
-    pub upload: s3::Upload,
+    pub upload: UploadSession,
 }
 
 #[async_trait]
@@ -26,7 +26,7 @@ impl Upload for S3Upload {
     }
 
     async fn append(mut self: Box<Self>, chunk: Chunk<'_>) -> Result<Box<dyn Upload>, WriteError> {
-        let (piece, ended) = self.bucket.receive(chunk.bytes, self.upload.algorithm()).await?;
+        let (piece, ended) = self.bucket.uploads.receive(chunk.bytes, self.upload.algorithm()).await?;
         let end = self.length() + piece.as_ref().map_or(0, |piece| piece.size);
         if ended.is_ok() && chunk.range.is_some_and(|range| range.end != end) {
             return Err(WriteError::WrongLength);
@@ -34,7 +34,7 @@ impl Upload for S3Upload {
         if let Some(piece) = piece {
             if chunk.is_last && ended.is_ok() {
                 self.upload.add_last(piece);
-            } else if !self.bucket.extend_upload(&mut self.upload, piece).await? {
+            } else if !self.bucket.uploads.extend(&mut self.upload, piece).await? {
                 return Err(WriteError::OutOfOrder { length: self.length() });
             }
         }
@@ -44,19 +44,19 @@ impl Upload for S3Upload {
 
     /// An upload that fails because of the bucket stays, so that the client can close it again.
     async fn finish(self: Box<Self>, repository: &Repository, digest: &Digest) -> Result<(), WriteError> {
-        let result = match self.bucket.join_pieces(&self.upload, digest.algorithm()).await? {
+        let result = match self.bucket.uploads.join_pieces(&self.upload, digest.algorithm()).await? {
             Some(whole) => match verified(whole, digest) {
-                Ok(whole) => Ok(self.bucket.put_blob(repository, whole).await?),
+                Ok(whole) => Ok(self.bucket.uploads.put_blob(repository, whole).await?),
                 Err(error) => Err(error.into()),
             },
             None => Err(WriteError::UnknownUpload),
         };
-        let _ = self.bucket.end_upload(&self.upload).await;
+        let _ = self.bucket.uploads.end(&self.upload).await;
         result
     }
 
     async fn cancel(self: Box<Self>) -> Result<(), WriteError> {
-        Ok(self.bucket.end_upload(&self.upload).await?)
+        Ok(self.bucket.uploads.end(&self.upload).await?)
     }
 }
 
@@ -66,13 +66,13 @@ pub async fn whole(
     digest: &Digest,
     bytes: ByteStream<'_>,
 ) -> Result<(), WriteError> {
-    let (piece, ended) = bucket.receive(bytes, digest.algorithm()).await?;
+    let (piece, ended) = bucket.uploads.receive(bytes, digest.algorithm()).await?;
     ended.map_err(WriteError::Body)?;
     let whole = match piece {
         Some(piece) => piece,
-        None => bucket.empty_piece(digest.algorithm()).await?,
+        None => bucket.uploads.empty_piece(digest.algorithm()).await?,
     };
-    Ok(bucket.put_blob(repository, verified(whole, digest)?).await?)
+    Ok(bucket.uploads.put_blob(repository, verified(whole, digest)?).await?)
 }
 
 fn verified(whole: Piece, claimed: &Digest) -> Result<Piece, UploadError> {

@@ -36,7 +36,7 @@ pub struct DownloadReader {
 
 impl DownloadReader {
     pub(super) fn new(downloads: Arc<Downloads>, download: Arc<Download>, joined: bool) -> Self {
-        let _demand = download.order.add_reader();
+        let _demand = download.spec.add_reader();
         let news = download.progress.subscribe();
         let origin = match (joined, &news.borrow().end) {
             (false, _) => Origin::Downloaded,
@@ -56,10 +56,10 @@ impl DownloadReader {
             match &progress.end {
                 Some(End::Failed(failures)) => return Err(failures.clone()),
                 Some(End::Verified) => self.size = Some(progress.readable),
-                Some(End::Overflowed(_)) if size == Some(0) && !self.download.order.digest.matches(b"") => {
+                Some(End::Overflowed(_)) if size == Some(0) && !self.download.spec.digest.matches(b"") => {
                     return Err(self
                         .own_transfer(0)
-                        .wrong_bytes(&crate::oci::Digest::of(self.download.order.digest.algorithm(), b""))
+                        .wrong_bytes(&crate::oci::Digest::of(self.download.spec.digest.algorithm(), b""))
                         .into());
                 }
                 Some(End::Overflowed(_)) => self.size = size,
@@ -99,7 +99,7 @@ impl DownloadReader {
 
     /// Whether the download that this joined failed for a reason that would not hold for a new one under `chain`.
     pub fn is_worth_restarting(&self, chain: &UpstreamChain, failures: &Failures) -> bool {
-        failures.any(Cause::Preempted) || self.download.order.chain.routes != chain.routes
+        failures.any(Cause::Preempted) || self.download.spec.chain.routes != chain.routes
     }
 
     /// Whether the download has found somewhere to get the bytes.
@@ -128,8 +128,8 @@ impl DownloadReader {
     fn own_transfer(&self, position: u64) -> Transfer {
         let mut transfer = Transfer::new(
             self.downloads.clone(),
-            self.download.order.clone(),
-            self.download.order.chain.clone(),
+            self.download.spec.clone(),
+            self.download.spec.chain.clone(),
             position,
         );
         transfer.size = self.size;
@@ -246,7 +246,7 @@ impl PassThrough {
             transfer,
             hasher: overflow.hasher.clone(),
             position,
-            digest: reader.download.order.digest.clone(),
+            digest: reader.download.spec.digest.clone(),
         }
     }
 

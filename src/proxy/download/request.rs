@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use url::Url;
 
 use super::suspicions::Suspicion;
-use super::{Downloads, Order};
+use super::{DownloadSpec, Downloads};
 use crate::routing::Route;
 use crate::upstream::{BlobBody, BlobRequest, Cause, EndpointClient, Failure};
 
@@ -16,7 +16,7 @@ pub type RedirectTarget = Arc<Mutex<Option<(Route, Url)>>>;
 #[derive(Clone)]
 pub struct Request {
     pub downloads: Arc<Downloads>,
-    pub order: Arc<Order>,
+    pub spec: Arc<DownloadSpec>,
     pub position: u64,
     pub range_end: Option<u64>,
     pub size: Option<u64>,
@@ -27,8 +27,8 @@ pub struct Request {
 impl Request {
     /// The body, and whether it is being decoded if it is labelled gzip.
     pub async fn send(self, client: EndpointClient) -> Result<(BlobBody, Option<bool>), Failure> {
-        let order = &self.order;
-        let mut decode = match self.downloads.suspicions.about(&order.digest, &client.route) {
+        let spec = &self.spec;
+        let mut decode = match self.downloads.suspicions.about(&spec.digest, &client.route) {
             Some(Suspicion::Decode(decode)) => Some(decode),
             _ => self.decoding,
         };
@@ -36,13 +36,10 @@ impl Request {
         let offset = if decode == Some(true) { 0 } else { self.position };
         let known = self.redirect_target.lock().clone();
         let known = known.filter(|(route, _)| self.range_end.is_some() && *route == client.route);
-        let blob = BlobRequest {
-            digest: &order.digest,
-            demand: &order.demand,
-            redirect_target: known.map(|it| it.1),
-        };
+        let blob =
+            BlobRequest { digest: &spec.digest, demand: &spec.demand, redirect_target: known.map(|it| it.1) };
         let mut body = match self.range_end {
-            None => client.blob(&blob, offset, self.size.or(order.described_size)).await?,
+            None => client.blob(&blob, offset, self.size.or(spec.described_size)).await?,
             Some(end) => {
                 let body =
                     client.blob_range(&blob, offset, Some(end)).await?.filter(|body| body.start == offset);
@@ -52,10 +49,10 @@ impl Request {
             }
         };
         *self.redirect_target.lock() =
-            body.redirect_target(&order.digest).map(|url| (client.route.clone(), url));
+            body.redirect_target(&spec.digest).map(|url| (client.route.clone(), url));
         // A server that compresses on the fly cannot know the length, or gives another than the manifest's.
         let seems_compressed =
-            body.size.is_none_or(|size| order.described_size.is_some_and(|described| described != size));
+            body.size.is_none_or(|size| spec.described_size.is_some_and(|described| described != size));
         decode = body.claims_gzip.then(|| decode.unwrap_or(seems_compressed && body.start == 0));
         if decode == Some(true) {
             body = body.gunzipped();

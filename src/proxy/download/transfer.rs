@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep};
 use super::connection::{Body, Connection};
 use super::request::{RedirectTarget, Request};
 use super::suspicions::Suspicion;
-use super::{Downloads, Order};
+use super::{DownloadSpec, Downloads};
 use crate::oci::Digest;
 use crate::routing::Route;
 use crate::tiers::{Place, Search, Source, Supply, When, upstream_or};
@@ -25,7 +25,7 @@ const REAL_PROGRESS_BYTES: u64 = 1 << 20;
 
 pub struct Transfer {
     downloads: Arc<Downloads>,
-    order: Arc<Order>,
+    spec: Arc<DownloadSpec>,
     chain: UpstreamChain,
     /// The offset of the next byte to hand out.
     position: u64,
@@ -57,17 +57,17 @@ pub struct Transfer {
 impl Transfer {
     pub fn new(
         downloads: Arc<Downloads>,
-        order: Arc<Order>,
+        spec: Arc<DownloadSpec>,
         mut chain: UpstreamChain,
         position: u64,
     ) -> Self {
         let is_corrupt =
-            |route: &Route| downloads.suspicions.about(&order.digest, route) == Some(Suspicion::Corrupt);
+            |route: &Route| downloads.suspicions.about(&spec.digest, route) == Some(Suspicion::Corrupt);
         chain.routes.sort_by_key(is_corrupt);
         Self {
-            search: downloads.tiers.search(&order.name, &order.digest, order.described_size),
+            search: downloads.tiers.search(&spec.name, &spec.digest, spec.described_size),
             downloads,
-            order,
+            spec,
             chain,
             position,
             range_end: None,
@@ -98,7 +98,7 @@ impl Transfer {
             source: self.source.clone(),
             size: self.size,
             redirect_target: self.redirect_target.clone(),
-            ..Self::new(self.downloads.clone(), self.order.clone(), chain, range.start)
+            ..Self::new(self.downloads.clone(), self.spec.clone(), chain, range.start)
         }
     }
 
@@ -125,8 +125,8 @@ impl Transfer {
     }
 
     pub async fn connect(&mut self) -> Result<(), Failures> {
-        let (request, position, described) = (self.request(), self.position, self.order.described_size);
-        let (subject, send) = (Subject::blob(&self.order.digest), |client| request.clone().send(client));
+        let (request, position, described) = (self.request(), self.position, self.spec.described_size);
+        let (subject, send) = (Subject::blob(&self.spec.digest), |client| request.clone().send(client));
         let upstream = self.downloads.upstreams.first_success(&self.chain, Need::Miss, &subject, send);
         let (search, size) = (&mut self.search, self.size.or(described));
         let opened = match open_in_tiers(search, position, size, When::BeforeUpstream).await {
@@ -160,10 +160,10 @@ impl Transfer {
     }
 
     fn request(&self) -> Request {
-        let (downloads, order) = (self.downloads.clone(), self.order.clone());
+        let (downloads, spec) = (self.downloads.clone(), self.spec.clone());
         Request {
             downloads,
-            order,
+            spec,
             position: self.position,
             range_end: self.range_end,
             size: self.size,
@@ -224,7 +224,7 @@ impl Transfer {
             let mut length = connection.pending.len().min(usize::try_from(wanted).unwrap_or(usize::MAX));
             if let Some(bandwidth) = bandwidth {
                 length = length.min(bandwidth.step());
-                bandwidth.spend(length, &self.order.demand).await;
+                bandwidth.spend(length, &self.spec.demand).await;
             }
             connection.offset += length as u64;
             if is_repeat || length == 0 {
@@ -240,7 +240,7 @@ impl Transfer {
     /// Waits until the next try is due, or gives up with `trouble`.
     async fn prepare_to_resume(&mut self, trouble: Failures) -> Result<(), Failures> {
         if self.connection.take_if(|connection| connection.is_from_tier()).is_some() {
-            tracing::info!(digest = %self.order.digest, offset = self.position, error = %trouble, "resuming a download");
+            tracing::info!(digest = %self.spec.digest, offset = self.position, error = %trouble, "resuming a download");
             self.last_progress = Instant::now();
             return Ok(());
         }
@@ -267,7 +267,7 @@ impl Transfer {
             }
             return Err(trouble);
         };
-        tracing::info!(digest = %self.order.digest, offset = self.position, error = %trouble, "resuming a download");
+        tracing::info!(digest = %self.spec.digest, offset = self.position, error = %trouble, "resuming a download");
         if self.fruitless_tries > 0 || self.position == 0 || self.slow_connections > 0 {
             // This endpoint brought little or nothing, so the others go first.
             let last = self.source.as_ref().and_then(Source::route);
@@ -280,7 +280,7 @@ impl Transfer {
 
     /// Describes bytes that hashed to `found`.
     pub fn wrong_bytes(&self, found: &Digest) -> Failure {
-        let digest = &self.order.digest;
+        let digest = &self.spec.digest;
         let source = self.source.as_ref().map(|source| match source {
             Source::Upstream(route) => format!("{}/{}/blobs/", route.endpoint, route.repository),
             Source::Tier(place) => format!("{} for ", place.label),
@@ -292,7 +292,7 @@ impl Transfer {
     /// Notes that the bytes had the wrong digest. True if the same endpoint may yet give the right ones.
     pub fn blame_wrong_bytes(&self) -> bool {
         let Some(route) = self.route() else { return true };
-        let (suspicions, digest) = (&self.downloads.suspicions, &self.order.digest);
+        let (suspicions, digest) = (&self.downloads.suspicions, &self.spec.digest);
         let suspicion = match (self.decoding, suspicions.about(digest, route)) {
             (Some(decoded), None | Some(Suspicion::Corrupt)) => Suspicion::Decode(!decoded),
             _ if self.is_spliced => return true,

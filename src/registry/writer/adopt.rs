@@ -163,7 +163,7 @@ impl Adoption<'_> {
         match Box::pin(self.gather(&child, depth + 1)).await {
             Ok(()) => self.children.push(child),
             Err(PushError::Write(WriteError::Missing(_))) => {
-                name.into_iter().for_each(|name| reader.proxy.recent().withdraw(name, digest));
+                name.into_iter().for_each(|name| reader.proxy.cache.recent.withdraw(name, digest));
                 return Ok(false);
             }
             Err(error) => return Err(error),
@@ -180,12 +180,12 @@ impl Adoption<'_> {
         }
         // Where no HEAD can have found it, the client has simply left it out.
         let was_found = |(upstream, _): &&(Remote, Permit)| {
-            is_in_child || writer.reader.proxy.may_have_vouched_for(upstream, digest)
+            is_in_child || writer.reader.proxy.blob_heads.may_have_reported(upstream, digest)
         };
         let Some((_, name)) = self.upstream.filter(was_found) else { return Ok(false) };
         let is_downloaded = !self.is_upstream_down && self.download(name, part).await?;
         if !is_downloaded && !part.foreign {
-            writer.reader.proxy.recent().withdraw(name, digest);
+            writer.reader.proxy.cache.recent.withdraw(name, digest);
         }
         Ok(is_downloaded)
     }

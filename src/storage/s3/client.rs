@@ -19,14 +19,15 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 
 use super::format::Setup;
-use super::http::Carrier;
+use super::http::Connector;
 use super::throttle::Throttled;
 use super::transfer::MEMORY_BYTES;
 use super::{BucketError, Result};
 use crate::config::{BucketAddress, TlsSettings, read_certificates};
+use crate::net::outbound::{Dialer, Proxies};
 use crate::oci::{Algorithm, Digest, excerpt};
 use crate::telemetry::metrics::METRICS;
-use crate::upstream::{Proxies, Transport};
+use crate::util::task::Tasks;
 
 /// Well above the largest snapshot that a replica could hold in memory.
 const MAX_DOCUMENT_BYTES: u64 = 1 << 30;
@@ -38,6 +39,7 @@ pub struct Client {
     /// For parts on their way to the bucket.
     pub memory: Semaphore,
     pub setup: Setup,
+    pub tasks: Tasks,
 }
 
 /// An object's ETag.
@@ -66,12 +68,24 @@ pub struct Listed {
 }
 
 impl Client {
-    pub fn new(objects: Arc<dyn ObjectStore>, address: BucketAddress, time_limit: Duration) -> Self {
-        Self { objects, address, time_limit, memory: Semaphore::new(MEMORY_BYTES), setup: Setup::default() }
+    pub fn new(
+        objects: Arc<dyn ObjectStore>,
+        address: BucketAddress,
+        time_limit: Duration,
+        tasks: &Tasks,
+    ) -> Self {
+        Self {
+            objects,
+            address,
+            time_limit,
+            memory: Semaphore::new(MEMORY_BYTES),
+            setup: Setup::default(),
+            tasks: tasks.clone(),
+        }
     }
 
     /// Dials nothing.
-    pub fn from_env(address: &BucketAddress, time_limit: Duration) -> anyhow::Result<Self> {
+    pub fn from_env(address: &BucketAddress, time_limit: Duration, tasks: &Tasks) -> anyhow::Result<Self> {
         let mut builder = AmazonS3Builder::new();
         for (name, value) in std::env::vars_os() {
             let (name, value) = (name.to_string_lossy().to_lowercase(), value.to_string_lossy());
@@ -86,8 +100,8 @@ impl Client {
         let bundle = std::env::var_os("AWS_CA_BUNDLE").filter(|path| !path.is_empty());
         let authorities =
             bundle.map(|path| read_certificates(path.as_ref())).transpose().context("AWS_CA_BUNDLE")?;
-        let carrier = Carrier {
-            transport: Arc::new(Transport::new(Proxies::from_env()?, time_limit)),
+        let connector = Connector {
+            dialer: Arc::new(Dialer::new(Proxies::from_env()?, time_limit)),
             tls: authorities.map(|authorities| Arc::new(TlsSettings { authorities, ..Default::default() })),
             time_limit,
         };
@@ -98,13 +112,13 @@ impl Client {
         };
         let objects = builder
             .with_bucket_name(&address.name)
-            .with_http_connector(carrier)
+            .with_http_connector(connector)
             // Not every server has the bulk request, and MinIO garbles its reply if a key repeats.
             .with_disable_bulk_delete(true)
             .with_retry(RetryConfig { backoff, max_retries: 3, retry_timeout: time_limit })
             .build()
             .map_err(|error| anyhow!("the AWS_* variables are wrong: {}", describe(&error)))?;
-        Ok(Self::new(Arc::new(objects), address.clone(), time_limit))
+        Ok(Self::new(Arc::new(objects), address.clone(), time_limit, tasks))
     }
 
     pub fn path(&self, key: &str) -> Result<Path> {

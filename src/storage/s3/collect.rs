@@ -4,10 +4,12 @@
 //! past its birth. No later state can name it, because a commit checks the fence.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
+use super::journal::Journal;
 use super::layout::{self, KEPT, ObjectId, UPLOADS};
 use super::state::{Change, State};
-use super::{Bucket, Result, now};
+use super::{Result, now};
 use crate::oci::Digest;
 
 /// A replica that was away for longer keeps its copies of what `rm` removed, as a cache may.
@@ -26,14 +28,14 @@ fn garbage(state: &State, before: u64) -> Vec<Change> {
     let mut live: HashSet<&Digest> = state.images.values().flat_map(|image| image.content()).collect();
     for (repository, pushed) in &state.repositories {
         let needed: HashSet<&Digest> = pushed.manifests().values().flat_map(|it| &it.parts).collect();
-        let (kept, unused): (Vec<_>, Vec<_>) =
+        let (in_use, unused): (Vec<_>, Vec<_>) =
             pushed.blobs.iter().partition(|(digest, used)| needed.contains(digest) || **used >= before);
-        if kept.is_empty() && pushed.manifests().is_empty() && pushed.deleted.is_none_or(|at| at < before) {
+        if in_use.is_empty() && pushed.manifests().is_empty() && pushed.deleted.is_none_or(|at| at < before) {
             changes.push(Change::DeleteRepository(repository.clone()));
             continue;
         }
         changes.extend(unused.into_iter().map(|(it, _)| Change::Blob(repository.clone(), it.clone(), None)));
-        live.extend(kept.into_iter().map(|(digest, _)| digest).chain(pushed.manifests().keys()));
+        live.extend(in_use.into_iter().map(|(digest, _)| digest).chain(pushed.manifests().keys()));
     }
     let dead = state.objects.keys().filter(|digest| !live.contains(digest));
     changes.extend(dead.map(|digest| Change::Object(digest.clone(), None)));
@@ -54,31 +56,27 @@ fn unnamed(
     listed.iter().filter(|(id, _)| id.born < before && !named.contains(id)).copied().collect()
 }
 
-impl Bucket {
-    /// Leaves alone what has been uploaded or used since `before`, in milliseconds since 1970.
-    pub(super) async fn collect(&self, before: u64) -> Result<Collected> {
-        self.journal.commit(move |state| Ok(garbage(state, before))).await?;
+/// Leaves alone what has been uploaded or used since `before`, in milliseconds since 1970.
+pub(super) async fn collect(journal: &Arc<Journal>, before: u64) -> Result<Collected> {
+    journal.commit(move |state| Ok(garbage(state, before))).await?;
 
-        let listed = self.client.list(KEPT).await?.into_iter();
-        let listed: Vec<_> =
-            listed.filter_map(|it| Some((ObjectId::try_from(it.name).ok()?, it.size))).collect();
-        // The fence moves no further than it must, since it also stops uploads that are merely slow.
-        let old = self.journal.inspect(|state, snapshot| unnamed(state, snapshot, &listed, before)).await?;
-        let fence = old.iter().map(|(id, _)| id.born + 1).max().unwrap_or(0);
-        self.journal
-            .commit(move |state| Ok(Vec::from_iter((state.fence < fence).then_some(Change::Fence(fence)))))
-            .await?;
-        let dead =
-            self.journal.inspect(|state, snapshot| unnamed(state, snapshot, &old, state.fence)).await?;
-        self.client.delete(dead.iter().map(|(id, _)| id.key()).collect()).await?;
+    let listed = journal.client.list(KEPT).await?.into_iter();
+    let listed: Vec<_> = listed.filter_map(|it| Some((ObjectId::try_from(it.name).ok()?, it.size))).collect();
+    // The fence moves no further than it must, since it also stops uploads that are merely slow.
+    let old = journal.inspect(|state, snapshot| unnamed(state, snapshot, &listed, before)).await?;
+    let fence = old.iter().map(|(id, _)| id.born + 1).max().unwrap_or(0);
+    journal
+        .commit(move |state| Ok(Vec::from_iter((state.fence < fence).then_some(Change::Fence(fence)))))
+        .await?;
+    let dead = journal.inspect(|state, snapshot| unnamed(state, snapshot, &old, state.fence)).await?;
+    journal.client.delete(dead.iter().map(|(id, _)| id.key()).collect()).await?;
 
-        let idle = self.client.list(UPLOADS).await?.into_iter().filter(|upload| upload.written < before);
-        let idle: Vec<_> = idle.flat_map(|upload| upload.name.parse()).map(layout::upload).collect();
-        let collected = Collected {
-            objects: dead.len(),
-            bytes: dead.iter().map(|(_, size)| size).sum(),
-            uploads: idle.len(),
-        };
-        self.client.delete(idle).await.map(|()| collected)
-    }
+    let idle = journal.client.list(UPLOADS).await?.into_iter().filter(|upload| upload.written < before);
+    let idle: Vec<_> = idle.flat_map(|upload| upload.name.parse()).map(layout::upload).collect();
+    let collected = Collected {
+        objects: dead.len(),
+        bytes: dead.iter().map(|(_, size)| size).sum(),
+        uploads: idle.len(),
+    };
+    journal.client.delete(idle).await.map(|()| collected)
 }

@@ -14,7 +14,6 @@ use super::journal::{Journal, Latest};
 use super::state::{Change, State};
 use super::throttle::{self, random_pause};
 use super::{BucketError, Result};
-use crate::util::task::spawn;
 
 /// After losing a race to another writer.
 const CONFLICT_PAUSE_MILLISECONDS: std::ops::Range<u64> = 0..40;
@@ -57,7 +56,7 @@ impl Journal {
         waiting.push(commit);
         // Otherwise the task that the first one started has yet to take them.
         if waiting.len() == 1 {
-            spawn("journal commit", self.clone().write_waiting());
+            self.client.tasks.spawn("journal commit", self.clone().write_waiting());
         }
     }
 

@@ -5,20 +5,21 @@ use std::time::{Duration, Instant};
 use super::client::Client;
 use super::conditions::check_conditional_writes;
 use super::format::{self, Found};
+use super::health::PULL_TIMEOUT;
 use super::layout::{JOURNAL, UPLOADS};
 use super::state::State;
 use super::{BucketError, journal};
 use crate::config::BucketAddress;
 use crate::telemetry::diagnosis::Check;
-use crate::upstream::CHECK_DEADLINE;
+use crate::util::task::Tasks;
 
 /// Dials nothing.
 pub fn check_settings(address: &BucketAddress) -> anyhow::Result<()> {
-    Client::from_env(address, Duration::ZERO).map(drop)
+    Client::from_env(address, Duration::ZERO, &Tasks::default()).map(drop)
 }
 
 pub async fn examine(address: &BucketAddress, time_limit: Duration) -> Vec<Check> {
-    let client = match Client::from_env(address, time_limit) {
+    let client = match Client::from_env(address, time_limit, &Tasks::default()) {
         Ok(client) => client,
         Err(error) => return vec![Check::failed("settings", error, "correct that variable")],
     };
@@ -28,7 +29,7 @@ pub async fn examine(address: &BucketAddress, time_limit: Duration) -> Vec<Check
     }
     let took = began.elapsed();
     let answers = format!("it answers in {} ms", took.as_millis());
-    let mut checks = vec![match took > CHECK_DEADLINE {
+    let mut checks = vec![match took > PULL_TIMEOUT {
         true => {
             Check::warning("access", answers, "use a nearer server; pulls pass over one that is this slow")
         }

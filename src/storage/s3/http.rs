@@ -20,43 +20,43 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::throttle::with_backoff;
 use crate::config::TlsSettings;
-use crate::upstream::{Transport, chain};
+use crate::net::outbound::{Dialer, with_causes};
 
 /// A request's body is handed over in steps, so that its progress shows.
 const STEP_BYTES: usize = 256 << 10;
 
 #[derive(Clone)]
-pub struct Carrier {
-    pub transport: Arc<Transport>,
+pub struct Connector {
+    pub dialer: Arc<Dialer>,
     pub tls: Option<Arc<TlsSettings>>,
     /// How long a request may make no progress.
     pub time_limit: Duration,
 }
 
-impl std::fmt::Debug for Carrier {
+impl std::fmt::Debug for Connector {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Carrier")
+        f.write_str("Connector")
     }
 }
 
-impl HttpConnector for Carrier {
+impl HttpConnector for Connector {
     fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
         Ok(HttpClient::new(self.clone()))
     }
 }
 
 #[async_trait::async_trait]
-impl HttpService for Carrier {
+impl HttpService for Connector {
     async fn call(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
         with_backoff(request, self.time_limit, |request| self.send(request)).await
     }
 }
 
-impl Carrier {
+impl Connector {
     async fn send(&self, request: HttpRequest) -> Result<HttpResponse, HttpError> {
         let (head, body) = request.into_parts();
         let url = head.uri.to_string().parse().map_err(|error| failure(HttpErrorKind::Unknown, &error))?;
-        let client = self.transport.trusting_client(&url, self.tls.clone());
+        let client = self.dialer.client(&url, self.tls.as_ref(), false);
         let client = client.map_err(|error| failure(HttpErrorKind::Unknown, &*error))?;
         let progress = Arc::new(Mutex::new(Instant::now()));
         let mut request = client.request(head.method, url).headers(head.headers);
@@ -83,7 +83,7 @@ impl Carrier {
 }
 
 fn failure(kind: HttpErrorKind, error: &(dyn Error + 'static)) -> HttpError {
-    HttpError::new_boxed(kind, chain(error).into())
+    HttpError::new_boxed(kind, with_causes(error).into())
 }
 
 /// The client tries both kinds again. A conditional write that had arrived then fails its condition.

@@ -18,7 +18,7 @@ use super::layout::{JOURNAL, ObjectId};
 use super::state::{Change, State};
 use super::trial::Trial;
 use super::{BucketError, Result, now};
-use crate::storage::disk::Store;
+use crate::storage::disk::PinIndex;
 
 /// Every commit rewrites the journal, so beyond this many bytes of new entries a snapshot is made. So it
 /// is while one huge entry lingers.
@@ -91,7 +91,7 @@ pub struct View {
 
 pub struct Journal {
     pub client: Arc<Client>,
-    store: Arc<Store>,
+    pins: Arc<PinIndex>,
     view: RwLock<View>,
     /// What the view was made from. Held while the journal is read, so that the view never goes back.
     head: Mutex<Option<(Head, Version)>>,
@@ -103,10 +103,10 @@ pub struct Journal {
 }
 
 impl Journal {
-    pub fn new(client: Arc<Client>, store: Arc<Store>) -> Self {
+    pub fn new(client: Arc<Client>, pins: Arc<PinIndex>) -> Self {
         Self {
             client,
-            store,
+            pins,
             view: Default::default(),
             head: Default::default(),
             queue: Default::default(),
@@ -169,7 +169,7 @@ impl Journal {
     }
 
     pub fn install(&self, view: View) {
-        self.store.pins.replace_all(&view.state.images);
+        self.pins.replace_all(&view.state.images);
         *self.view.write() = view;
         self.changed.send_replace(());
     }
@@ -180,7 +180,7 @@ impl Journal {
         for change in entries.iter().flat_map(|entry| &entry.changes) {
             view.state.apply(change);
             if let Change::Image(name, image) = change {
-                self.store.pins.set(name, image.clone());
+                self.pins.set(name, image.clone());
             }
         }
         view.last = Some(last.id.clone());

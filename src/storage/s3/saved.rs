@@ -9,9 +9,8 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Bucket;
 use super::client::{seal, unseal};
-use super::journal::View;
+use super::journal::{Journal, View};
 use super::state::State;
 use crate::oci::{Digest, ImageName, Reference, Repository};
 use crate::storage::disk::PinnedImage;
@@ -54,18 +53,25 @@ impl LastKnown {
     }
 }
 
-impl Bucket {
-    fn saved_path(&self, name: &str) -> PathBuf {
-        self.store.dir.path().join(DIRECTORY).join(name)
+pub struct SavedFiles {
+    directory: PathBuf,
+    journal: Arc<Journal>,
+    /// Held while the state is saved, or an older one could be written last.
+    saving: tokio::sync::Mutex<()>,
+}
+
+impl SavedFiles {
+    pub(super) fn new(data_dir: &Path, journal: Arc<Journal>) -> Self {
+        Self { directory: data_dir.join(DIRECTORY), journal, saving: Default::default() }
     }
 
     pub async fn load<T: DeserializeOwned + Send + 'static>(&self, name: &str) -> Option<T> {
-        let path = self.saved_path(name);
+        let path = self.directory.join(name);
         blocking(move || unseal(&std::fs::read(path).ok()?)).await
     }
 
     pub fn save<T: Serialize>(&self, name: &str, value: &T) -> impl Future<Output = ()> + use<T> {
-        let (path, bytes) = (self.saved_path(name), seal(value).map_err(io::Error::other));
+        let (path, bytes) = (self.directory.join(name), seal(value).map_err(io::Error::other));
         blocking(move || {
             if let Err(error) = bytes.and_then(|bytes| write_private(&path, &bytes)) {
                 tracing::warn!(path = %path.display(), %error, "cannot save what is known of the bucket");
@@ -74,9 +80,9 @@ impl Bucket {
     }
 
     pub(super) async fn restore_state(&self) {
-        let address = self.client.address.to_string();
+        let address = self.journal.client.address.to_string();
         if self.load::<String>(ADDRESS).await.as_ref() != Some(&address) {
-            let directory = self.saved_path("");
+            let directory = self.directory.clone();
             let _ = blocking(move || std::fs::remove_dir_all(directory)).await;
             self.save(ADDRESS, &address).await;
         }
@@ -84,9 +90,8 @@ impl Bucket {
     }
 
     pub async fn save_state(self: &Arc<Self>) {
-        // Or an older state could be written last.
         let _alone = self.saving.lock().await;
-        let bucket = self.clone();
-        blocking(move || bucket.save(STATE, &*bucket.journal.view())).await.await;
+        let files = self.clone();
+        blocking(move || files.save(STATE, &*files.journal.view())).await.await;
     }
 }

@@ -2,13 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::client::seal;
+use super::client::{Client, seal};
 use super::layout::SECRETS;
-use super::{Bucket, BucketError, Result};
+use super::{BucketError, Result};
 
 /// One of them, by its name in the bucket.
 #[derive(Clone, Copy)]
-pub enum Secret {
+pub enum SharedKey {
     TokenKey,
     Authority,
 }
@@ -18,7 +18,7 @@ struct Stored {
     value: String,
 }
 
-impl Secret {
+impl SharedKey {
     fn name(self) -> &'static str {
         match self {
             Self::TokenKey => "token-key",
@@ -27,14 +27,14 @@ impl Secret {
     }
 }
 
-impl Bucket {
+impl Client {
     /// The value that all replicas use, which is `own` if the bucket had none.
-    pub async fn agree_on(&self, secret: Secret, own: &str) -> Result<String> {
+    pub async fn agree_on(&self, secret: SharedKey, own: &str) -> Result<String> {
         let key = format!("{SECRETS}/{}", secret.name());
-        let mut found = self.client.read_sealed::<Stored>(&key).await?;
+        let mut found = self.read_sealed::<Stored>(&key).await?;
         if found.is_none() {
-            self.client.replace(&key, None, seal(&Stored { value: own.into() })?).await?;
-            found = self.client.read_sealed(&key).await?;
+            self.replace(&key, None, seal(&Stored { value: own.into() })?).await?;
+            found = self.read_sealed(&key).await?;
         }
         found.and_then(|(stored, _)| stored).map(|stored| stored.value).ok_or(BucketError::Damaged(key))
     }

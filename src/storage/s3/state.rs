@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::layout::ObjectId;
-use super::repository::{Pushed, PushedManifest};
+use super::repository_state::{PushedManifest, RepositoryState};
 use crate::oci::{Digest, ImageName, Manifest, Part, Reference, RemoteName, Repository, Tag};
 use crate::storage::disk::PinnedImage;
 
@@ -16,7 +16,7 @@ pub struct State {
     /// No object that was born before this is added any more.
     pub fence: u64,
     pub objects: BTreeMap<Digest, Object>,
-    pub repositories: BTreeMap<Repository, Pushed>,
+    pub repositories: BTreeMap<Repository, RepositoryState>,
     pub images: HashMap<ImageName, Arc<PinnedImage>>,
     /// Oldest first.
     pub removals: Vec<Removal>,
@@ -86,7 +86,7 @@ impl State {
         }
     }
 
-    pub fn entry(&mut self, repository: &Repository) -> &mut Pushed {
+    pub fn entry(&mut self, repository: &Repository) -> &mut RepositoryState {
         self.repositories.entry(repository.clone()).or_default()
     }
 

@@ -14,13 +14,15 @@ use tempfile::TempDir;
 use tokio::time::sleep;
 
 use super::client::{Client, seal, unseal};
-use super::layout::{CACHE, JOURNAL, KEPT, ObjectId};
-use super::repository::PushedManifest;
+use super::collect::collect;
+use super::layout::{JOURNAL, KEPT, ObjectId};
+use super::repository_state::PushedManifest;
 use super::state::{Change, Object, Removal, State};
 use super::trial::Trial;
 use super::{Bucket, BucketError, Result, journal};
 use crate::oci::{Algorithm, Digest, IMAGE_CONFIG, Manifest, Reference, RemoteName, Repository};
 use crate::storage::disk::{Limits, Referrer, Store};
+use crate::util::task::Tasks;
 
 /// Everything counts as old: the collector is as eager as any clock could make it.
 const EVERYTHING: u64 = u64::MAX;
@@ -32,29 +34,31 @@ fn disk() -> Disk {
     Disk(Store::open(directory.path(), Limits::NONE).unwrap(), directory)
 }
 
-/// Each of its requests takes effect after `delay` milliseconds.
-fn client(objects: &Arc<InMemory>, delay: u64) -> Client {
-    let delay = Duration::from_millis(delay);
-    let config = ThrottleConfig {
-        wait_delete_per_call: delay,
-        wait_get_per_call: delay,
-        wait_list_per_call: delay,
-        wait_put_per_call: delay,
-        ..Default::default()
-    };
-    let objects = Arc::new(ThrottledStore::new(objects.clone(), config));
-    Client::new(objects, "s3://test/site".parse().unwrap(), Duration::from_secs(3600))
-}
-
 async fn replica(objects: &Arc<InMemory>, disk: &Disk, delay: u64) -> Arc<Bucket> {
-    let bucket = Bucket::join(client(objects, delay), &disk.0, 1 << 30, Duration::ZERO).await.unwrap();
+    let bucket = Bucket::join(Client::in_memory(objects, delay), &disk.0, Duration::ZERO).await.unwrap();
     bucket.journal.commit(|_| Ok(Vec::new())).await.unwrap();
     bucket
 }
 
+impl Client {
+    /// Each of its requests takes effect after `delay` milliseconds.
+    pub fn in_memory(objects: &Arc<InMemory>, delay: u64) -> Self {
+        let delay = Duration::from_millis(delay);
+        let config = ThrottleConfig {
+            wait_delete_per_call: delay,
+            wait_get_per_call: delay,
+            wait_list_per_call: delay,
+            wait_put_per_call: delay,
+            ..Default::default()
+        };
+        let objects = Arc::new(ThrottledStore::new(objects.clone(), config));
+        Self::new(objects, "s3://test/site".parse().unwrap(), Duration::from_secs(3600), &Tasks::default())
+    }
+}
+
 impl Bucket {
     pub async fn in_memory(store: &Arc<Store>) -> Arc<Self> {
-        Self::join(client(&Arc::default(), 0), store, 1 << 30, Duration::ZERO).await.unwrap()
+        Self::join(Client::in_memory(&Arc::default(), 0), store, Duration::ZERO).await.unwrap()
     }
 }
 
@@ -71,13 +75,13 @@ fn manifest_of(config: &str) -> Arc<Manifest> {
 
 async fn upload(bucket: &Arc<Bucket>, text: &str) -> Result<()> {
     let bytes = stream::iter([Ok::<_, ()>(Bytes::from(text.to_owned()))]);
-    let (piece, _) = bucket.receive(bytes, Algorithm::Sha256).await?;
-    bucket.put_blob(&app(), piece.unwrap()).await
+    let (piece, _) = bucket.uploads.receive(bytes, Algorithm::Sha256).await?;
+    bucket.uploads.put_blob(&app(), piece.unwrap()).await
 }
 
 /// Reads the bucket alone, as a new replica would.
 async fn is_whole(objects: &Arc<InMemory>, manifest: &Manifest) -> bool {
-    let client = client(objects, 0);
+    let client = Client::in_memory(objects, 0);
     let state = journal::read_state(&client).await.unwrap();
     for (digest, object) in &state.objects {
         let found = client.read(&object.id.key(), 1 << 20).await.unwrap();
@@ -109,16 +113,16 @@ async fn however_collection_and_a_push_interleave_the_push_is_whole_or_refused()
                     if uploads_again {
                         upload(&writer, "config").await?;
                     }
-                    writer.put_manifest(&app(), &manifest, None).await
+                    writer.repositories.put_manifest(&app(), &manifest, None).await
                 };
-                let collect = async {
+                let collection = async {
                     wait(1 - head_start).await;
-                    collector.collect(EVERYTHING).await.unwrap()
+                    collect(&collector.journal, EVERYTHING).await.unwrap()
                 };
-                let is_acknowledged = tokio::join!(biased; push, collect).0.is_ok();
+                let is_acknowledged = tokio::join!(biased; push, collection).0.is_ok();
                 let case = (uploads_again, push_step, collection_step, head_start);
                 assert_eq!(is_whole(&objects, &manifest).await, is_acknowledged, "{case:?}");
-                collector.collect(EVERYTHING).await.unwrap();
+                collect(&collector.journal, EVERYTHING).await.unwrap();
                 assert_eq!(is_whole(&objects, &manifest).await, is_acknowledged, "{case:?}");
                 outcomes[usize::from(is_acknowledged)] += 1;
             }
@@ -132,12 +136,15 @@ async fn an_upload_that_was_collected_before_its_commit_is_made_again_from_the_d
     let (objects, disks) = (Arc::new(InMemory::new()), [disk(), disk()]);
     let (writer, collector) = (replica(&objects, &disks[0], 0).await, replica(&objects, &disks[1], 0).await);
     let bytes = stream::iter([Ok::<_, ()>(Bytes::from("config"))]);
-    let piece = writer.receive(bytes, Algorithm::Sha256).await.unwrap().0.unwrap();
-    assert_eq!(collector.collect(EVERYTHING).await.unwrap().objects, 1);
+    let piece = writer.uploads.receive(bytes, Algorithm::Sha256).await.unwrap().0.unwrap();
+    assert_eq!(collect(&collector.journal, EVERYTHING).await.unwrap().objects, 1);
 
-    assert!(matches!(collector.put_blob(&app(), piece.clone()).await, Err(BucketError::Unavailable(_))));
-    writer.put_blob(&app(), piece).await.unwrap();
-    writer.put_manifest(&app(), &manifest_of("config"), None).await.unwrap();
+    assert!(matches!(
+        collector.uploads.put_blob(&app(), piece.clone()).await,
+        Err(BucketError::Unavailable(_))
+    ));
+    writer.uploads.put_blob(&app(), piece).await.unwrap();
+    writer.repositories.put_manifest(&app(), &manifest_of("config"), None).await.unwrap();
     assert!(is_whole(&objects, &manifest_of("config")).await);
 }
 
@@ -151,34 +158,19 @@ async fn snapshots_keep_the_journal_short_and_lose_nothing_of_racing_writers() {
     let tag_often = async |bucket: &Bucket, prefix: &str| {
         for number in 0..100 {
             let tag = format!("{prefix}{number}").parse().unwrap();
-            bucket.put_manifest(&app(), &manifest, Some(&tag)).await.unwrap();
+            bucket.repositories.put_manifest(&app(), &manifest, Some(&tag)).await.unwrap();
         }
     };
     tokio::join!(tag_often(&one, "a"), tag_often(&other, "b"));
-    one.collect(EVERYTHING).await.unwrap();
+    collect(&one.journal, EVERYTHING).await.unwrap();
 
     for bucket in [&one, &other, &absent] {
-        bucket.refresh().await.unwrap();
-        assert_eq!(bucket.pushed_tags(&app()).len(), 200);
+        bucket.follower.refresh().await.unwrap();
+        assert_eq!(bucket.repositories.tags(&app()).len(), 200);
     }
     assert!(one.client.size_of(JOURNAL).await.unwrap().unwrap() < 80 << 10);
     assert_eq!(one.client.list(KEPT).await.unwrap().len(), 3, "a blob, a manifest and one snapshot");
     assert!(is_whole(&objects, &manifest).await);
-}
-
-#[tokio::test(start_paused = true)]
-async fn writes_that_are_on_their_way_count_against_the_bound() {
-    const BOUND: u64 = 1000;
-    let (objects, disk) = (Arc::new(InMemory::new()), disk());
-    let bucket = Bucket::join(client(&objects, 1), &disk.0, BOUND, Duration::ZERO).await.unwrap();
-    let (slow_link, onlooker) = (client(&objects, 500), client(&objects, 0));
-    let write = async |number| {
-        let _room = bucket.make_room(300).await.unwrap().unwrap();
-        slow_link.write(&format!("{CACHE}/blobs/{number}"), vec![0; 300].into()).await.unwrap();
-        onlooker.list(CACHE).await.unwrap().iter().map(|object| object.size).sum::<u64>()
-    };
-    let totals = join_all((0..12).map(write)).await;
-    assert!(totals.iter().all(|total| (300..=BOUND).contains(total)), "{totals:?}");
 }
 
 #[tokio::test(start_paused = true)]
@@ -189,18 +181,18 @@ async fn a_settled_write_is_seen_by_a_replica_whenever_it_last_read() {
         let (writer, reader) = (replica(&objects, &disks[0], 2).await, replica(&objects, &disks[1], 1).await);
         upload(&writer, "config").await.unwrap();
         let write = async {
-            writer.put_manifest(&app(), &manifest, None).await.unwrap();
-            writer.settle().await;
+            writer.repositories.put_manifest(&app(), &manifest, None).await.unwrap();
+            writer.follower.settle().await;
         };
         let read = async {
             sleep(Duration::from_millis(read_after)).await;
-            reader.refresh().await.unwrap();
+            reader.follower.refresh().await.unwrap();
         };
         tokio::join!(write, read);
-        if !reader.is_current() {
-            reader.catch_up().await;
+        if !reader.follower.is_current() {
+            reader.follower.catch_up().await;
         }
-        assert!(reader.is_pushed(&app()), "{read_after}");
+        assert!(reader.repositories.contains(&app()), "{read_after}");
     }
 }
 
@@ -213,14 +205,14 @@ async fn without_a_sound_journal_nothing_is_collected_and_no_new_one_is_begun() 
     let altered = String::from_utf8_lossy(&sound).replace("app", "apq");
 
     bucket.client.write(JOURNAL, altered.into()).await.unwrap();
-    assert!(matches!(bucket.collect(EVERYTHING).await, Err(BucketError::Damaged(_))));
+    assert!(matches!(collect(&bucket.journal, EVERYTHING).await, Err(BucketError::Damaged(_))));
     bucket.client.delete(vec![JOURNAL.into()]).await.unwrap();
-    let newcomer = Bucket::join(client(&objects, 0), &disks[1].0, 0, Duration::ZERO).await.unwrap();
-    assert!(matches!(newcomer.collect(EVERYTHING).await, Err(BucketError::Damaged(_))));
+    let newcomer = Bucket::join(Client::in_memory(&objects, 0), &disks[1].0, Duration::ZERO).await.unwrap();
+    assert!(matches!(collect(&newcomer.journal, EVERYTHING).await, Err(BucketError::Damaged(_))));
     assert_eq!(bucket.client.list(KEPT).await.unwrap().len(), 1);
 
     bucket.client.write(JOURNAL, sound).await.unwrap();
-    newcomer.put_manifest(&app(), &manifest_of("config"), None).await.unwrap();
+    newcomer.repositories.put_manifest(&app(), &manifest_of("config"), None).await.unwrap();
 }
 
 #[tokio::test(start_paused = true)]

@@ -13,7 +13,7 @@ use tokio::sync::{SemaphorePermit, watch};
 
 use super::client::{Client, count, count_bytes, failed};
 use super::{BucketError, Result};
-use crate::util::task::blocking;
+use crate::util::task::{Tasks, blocking};
 
 const PART_BYTES: u64 = 8 << 20;
 /// S3's limit.
@@ -30,12 +30,14 @@ pub struct Extent {
 }
 
 /// The bucket keeps the parts of an upload that is neither completed nor aborted.
-struct Unfinished(Option<Box<dyn MultipartUpload>>);
+struct Unfinished<'a>(Option<Box<dyn MultipartUpload>>, &'a Tasks);
 
-impl Drop for Unfinished {
+impl Drop for Unfinished<'_> {
     fn drop(&mut self) {
-        if let (Some(mut upload), Ok(runtime)) = (self.0.take(), tokio::runtime::Handle::try_current()) {
-            runtime.spawn(async move { upload.abort().await });
+        if let Some(mut upload) = self.0.take()
+            && tokio::runtime::Handle::try_current().is_ok()
+        {
+            self.1.spawn_to_completion("aborting an upload", async move { upload.abort().await });
         }
     }
 }
@@ -67,7 +69,7 @@ impl Client {
             return sign_and_send(async move { client.write(&key, bytes).await }.boxed()).await;
         }
         let part_bytes = PART_BYTES.max(first.length.div_ceil(MAX_PARTS));
-        let mut unfinished = Unfinished(None);
+        let mut unfinished = Unfinished(None, &self.tasks);
         let upload = self.objects.put_multipart_opts(&self.path(key)?, Default::default()).await;
         let upload = unfinished.0.insert(upload.map_err(failed)?);
         let (mut sending, mut offset) = (FuturesUnordered::new(), 0);

@@ -1,6 +1,6 @@
 //! Tries changes out on the state and takes them back, which costs far less than a copy of it.
 
-use super::repository::Pushed;
+use super::repository_state::RepositoryState;
 use super::state::{Change, State};
 use crate::oci::Repository;
 
@@ -90,6 +90,6 @@ fn by(change: Change) -> Undo {
 }
 
 /// A change to a repository that does not exist creates it.
-fn within(state: &State, repository: Repository, undo: impl FnOnce(&Pushed) -> Undo) -> Undo {
+fn within(state: &State, repository: Repository, undo: impl FnOnce(&RepositoryState) -> Undo) -> Undo {
     state.repositories.get(&repository).map_or_else(|| by(Change::DeleteRepository(repository)), undo)
 }

@@ -11,15 +11,19 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use uuid::Uuid;
 
+use super::client::Client;
 use super::client::{Version, seal};
-use super::content::{own_provenance, secure};
+use super::journal::Journal;
 use super::layout::{self, ObjectId};
-use super::pushed::outlasted_grace;
+use super::objects::{add_objects, own_provenance};
+use super::repositories::Repositories;
+use super::repositories::outlasted_grace;
 use super::state::{Change, Object, State};
 use super::transfer::Extent;
-use super::{Bucket, BucketError, Result, now};
+use super::{BucketError, Result, now};
 use crate::oci::{Algorithm, Digest, Repository};
 use crate::storage::disk::StagedBlob;
+use crate::storage::disk::Store;
 use crate::util::task::{PumpError, Sink, blocking, pump};
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,13 +43,13 @@ pub(super) struct Session {
 }
 
 /// An upload as it stood when it was read.
-pub struct Upload {
+pub struct UploadSession {
     pub id: Uuid,
     session: Session,
     version: Option<Version>,
 }
 
-impl Upload {
+impl UploadSession {
     pub fn length(&self) -> u64 {
         self.session.pieces.iter().map(|piece| piece.size).sum()
     }
@@ -69,31 +73,38 @@ impl Sink for Followed {
     }
 }
 
-impl Bucket {
-    pub async fn start_upload(&self, repository: &Repository, algorithm: Algorithm) -> Result<Upload> {
+pub struct Uploads {
+    pub(super) client: Arc<Client>,
+    pub(super) journal: Arc<Journal>,
+    pub(super) repositories: Arc<Repositories>,
+    pub(super) store: Arc<Store>,
+}
+
+impl Uploads {
+    pub async fn start(&self, repository: &Repository, algorithm: Algorithm) -> Result<UploadSession> {
         let sha512 = algorithm == Algorithm::Sha512;
         let session = Session { repository: repository.clone(), sha512, pieces: Vec::new() };
         let id = Uuid::new_v4();
         self.client.write(&layout::upload(id), seal(&session)?).await?;
-        Ok(Upload { id, session, version: None })
+        Ok(UploadSession { id, session, version: None })
     }
 
-    pub async fn upload(&self, repository: &Repository, id: Uuid) -> Result<Option<Upload>> {
+    pub async fn get(&self, repository: &Repository, id: Uuid) -> Result<Option<UploadSession>> {
         let found = self.client.read_sealed::<Session>(&layout::upload(id)).await?;
         let upload =
-            found.and_then(|(session, it)| Some(Upload { id, session: session?, version: Some(it) }));
+            found.and_then(|(session, it)| Some(UploadSession { id, session: session?, version: Some(it) }));
         Ok(upload.filter(|upload| upload.session.repository == *repository))
     }
 
     /// Adds a piece. False if another request has changed the upload, which is then left as that made it.
-    pub async fn extend_upload(&self, upload: &mut Upload, piece: Piece) -> Result<bool> {
+    pub async fn extend(&self, upload: &mut UploadSession, piece: Piece) -> Result<bool> {
         upload.session.pieces.push(piece.clone());
         let key = layout::upload(upload.id);
         upload.version = self.client.replace(&key, upload.version.as_ref(), seal(&upload.session)?).await?;
         if upload.version.is_some() {
             return Ok(true);
         }
-        let Some(current) = self.upload(&upload.session.repository, upload.id).await? else {
+        let Some(current) = self.get(&upload.session.repository, upload.id).await? else {
             return Ok(false);
         };
         *upload = current;
@@ -101,7 +112,7 @@ impl Bucket {
     }
 
     /// Its pieces are left to collection, since another request may be committing one.
-    pub async fn end_upload(&self, upload: &Upload) -> Result<()> {
+    pub async fn end(&self, upload: &UploadSession) -> Result<()> {
         self.client.delete(vec![layout::upload(upload.id)]).await
     }
 
@@ -118,32 +129,32 @@ impl Bucket {
             Ok(Some(first)) => first,
             end => return Ok((None, end.map(drop))),
         };
-        let intake = self.store.run(move |store| StagedBlob::new(&store.blobs, algorithm)).await?;
-        let (id, file) = (self.journal.new_object(), intake.file.clone());
+        let staged = self.store.run(move |store| StagedBlob::new(&store.blobs, algorithm)).await?;
+        let (id, file) = (self.journal.new_object(), staged.file.clone());
         let (extent, followed) = watch::channel(Extent::default());
         let take_in = async {
-            let (Followed(intake, extent), ended) =
-                pump(stream::iter([Ok(first)]).chain(bytes), Followed(intake, extent)).await;
+            let (Followed(staged, extent), ended) =
+                pump(stream::iter([Ok(first)]).chain(bytes), Followed(staged, extent)).await;
             let ended = match ended {
                 Err(PumpError::Sink(error)) => return Err(error.into()),
                 Err(PumpError::Source(error)) => Err(error),
                 Ok(()) => Ok(()),
             };
             extent.send_modify(|extent| extent.is_whole = true);
-            Ok((intake, ended))
+            Ok((staged, ended))
         };
         let key = id.key();
-        let ((intake, ended), ()) =
+        let ((staged, ended), ()) =
             tokio::try_join!(take_in, self.client.send_growing(&key, file, followed))?;
-        let piece = Piece { id, size: intake.length, digest: intake.digest() };
+        let piece = Piece { id, size: staged.length, digest: staged.digest() };
         if ended.is_ok() {
-            let _ = blocking(move || intake.cache(&own_provenance(None))).await;
+            let _ = blocking(move || staged.cache(&own_provenance(None))).await;
         }
         Ok((Some(piece), ended))
     }
 
     /// The upload's bytes as one piece, hashed by `algorithm`. `None` if a piece is lost or damaged.
-    pub async fn join_pieces(&self, upload: &Upload, algorithm: Algorithm) -> Result<Option<Piece>> {
+    pub async fn join_pieces(&self, upload: &UploadSession, algorithm: Algorithm) -> Result<Option<Piece>> {
         match &upload.session.pieces[..] {
             [] => self.empty_piece(algorithm).await.map(Some),
             [only] if only.digest.algorithm() == algorithm => Ok(Some(only.clone())),
@@ -170,17 +181,20 @@ impl Bucket {
     }
 
     /// Makes a piece a blob of the repository. It replaces any other copy, which may have rotted unseen.
-    pub async fn put_blob(self: &Arc<Self>, repository: &Repository, piece: Piece) -> Result<()> {
+    pub async fn put_blob(&self, repository: &Repository, piece: Piece) -> Result<()> {
         let Piece { id, size, digest } = piece;
         let uploaded = HashMap::from([(digest.clone(), Object { id, size, damaged: false })]);
         let link = Change::Blob(repository.clone(), digest.clone(), Some(now()));
         let put = move |state: &State| {
-            Ok([secure(state, uploaded.keys(), &uploaded)?, vec![link.clone()]].concat())
+            Ok([add_objects(state, uploaded.keys(), &uploaded)?, vec![link.clone()]].concat())
         };
         match self.journal.commit(put).await {
-            Err(BucketError::Missing(_)) => {
-                self.adopt_blob(repository, &digest).await?.then_some(()).ok_or_else(outlasted_grace)
-            }
+            Err(BucketError::Missing(_)) => self
+                .repositories
+                .link_blob(repository, &digest)
+                .await?
+                .then_some(())
+                .ok_or_else(outlasted_grace),
             result => result.map(drop),
         }
     }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout};
 
@@ -16,6 +17,7 @@ use super::members::Subject;
 use super::wire::{BlobQuestion, Lack, Question, Refusal};
 use super::{BlobKey, HEARTBEAT, Peers, WAVE, place_of};
 use crate::tiers::{Place, Search, Supply, When};
+use crate::util::task::logging_panic;
 
 /// Owners that are well but do not deliver. After these, the trouble is the upstream's.
 const MAX_FRUITLESS_OWNERS: usize = 3;
@@ -30,7 +32,7 @@ type Found = (Supply, Place);
 pub struct BlobSearch {
     quest: Arc<Quest>,
     /// Requests that have not begun to deliver. A slow one is not given up for the next: they race.
-    pending: JoinSet<Result<Offer, PeerError>>,
+    pending: JoinSet<Option<Result<Offer, PeerError>>>,
     /// Whom the bytes so far have come from.
     senders: Vec<SocketAddr>,
     /// Set while all of them have come in one answer.
@@ -110,7 +112,7 @@ impl BlobSearch {
             else {
                 return self.ask_next_in_rank(offset).await;
             };
-            self.pending.spawn(quest.clone().ask(owner, offset, true));
+            self.pending.spawn(logging_panic("peer request", quest.clone().ask(owner, offset, true)));
             // An owner that cannot reach the upstream says so. One that waits for slow headers gets all its time.
             let time_left = give_up.saturating_duration_since(Instant::now());
             let limit = if self.owners_left == MAX_FRUITLESS_OWNERS {
@@ -120,10 +122,10 @@ impl BlobSearch {
             };
             match timeout(limit, self.pending.join_next()).await {
                 Err(_) if limit == time_left => self.owners_left = 0,
-                Ok(Some(Ok(Ok(offer)))) => return Some(offer),
-                Ok(Some(Ok(Err(PeerError::Silent)))) => peers.call_roll(&quest.subject).await,
-                Ok(Some(Ok(Err(PeerError::Broken(_) | PeerError::Circular)))) => {}
-                Ok(Some(Ok(Err(PeerError::Refused(Refusal { lack: Some(lack), .. }))))) => match lack {
+                Ok(Some(Ok(Some(Ok(offer))))) => return Some(offer),
+                Ok(Some(Ok(Some(Err(PeerError::Silent))))) => peers.call_roll(&quest.subject).await,
+                Ok(Some(Ok(Some(Err(PeerError::Broken(_) | PeerError::Circular))))) => {}
+                Ok(Some(Ok(Some(Err(PeerError::Refused(Refusal { lack: Some(lack), .. })))))) => match lack {
                     Lack::Upstream => self.owners_left = 0,
                     Lack::Here => {}
                 },
@@ -139,20 +141,21 @@ impl BlobSearch {
             return None;
         }
         let quest = &self.quest;
-        let mut holders: JoinSet<_> = (quest.peers.members.up(&quest.subject).into_iter().take(WAVE))
-            .map(|peer| quest.clone().if_it_holds(peer))
-            .collect();
-        let mut offer = None;
-        while offer.is_none()
-            && let Ok(Some(answer)) = timeout(2 * HEARTBEAT, holders.join_next()).await
-        {
-            if let Ok(Some(holder)) = answer {
-                offer = quest.clone().ask(holder, offset, false).await.ok();
+        let (found, mut answers) = mpsc::unbounded_channel();
+        for peer in quest.peers.members.up(&quest.subject).into_iter().take(WAVE) {
+            let (asking, found) = (quest.clone().if_it_holds(peer), found.clone());
+            // Left to finish, it marks a silent peer, so that it is not waited for again.
+            quest.peers.tasks.spawn("peer lookup", async move { found.send(asking.await) });
+        }
+        drop(found);
+        while let Ok(Some(answer)) = timeout(2 * HEARTBEAT, answers.recv()).await {
+            if let Some(holder) = answer
+                && let Ok(offer) = quest.clone().ask(holder, offset, false).await
+            {
+                return Some(offer);
             }
         }
-        // Left to finish, they mark a silent peer, so that it is not waited for again.
-        holders.detach_all();
-        offer
+        None
     }
 
     async fn in_outage(&mut self, offset: u64) -> Option<Offer> {
@@ -162,7 +165,7 @@ impl BlobSearch {
         let mut holders = pin!(quest.peers.canvass(&quest.subject, ask));
         loop {
             let offer = tokio::select! {
-                Some(Ok(offer)) = self.pending.join_next() => offer,
+                Some(Ok(Some(offer))) = self.pending.join_next() => offer,
                 Some(holder) = holders.next() => quest.clone().ask(holder, offset, false).await,
                 else => return None,
             };

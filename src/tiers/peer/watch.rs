@@ -14,7 +14,7 @@ use super::members::{Members, Subject};
 use super::wire::Question;
 use super::{Peers, WAVE};
 use crate::config::{PeerAddress, PeerFlags};
-use crate::upstream::Dns;
+use crate::net::outbound::Dns;
 
 /// Answers are cached for their time to live, so most rounds ask nobody.
 const LOOKUP_INTERVAL: Duration = Duration::from_secs(2);

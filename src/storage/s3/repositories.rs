@@ -1,41 +1,59 @@
 //! Pushed repositories. Reads use the state as it is. Writes return when the bucket has them, and
-//! deletes also wait to be seen everywhere, which for the rest takes [`Bucket::settle`].
+//! deletes also wait to be seen everywhere, which for the rest takes [`Follower::settle`].
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::content::{own_provenance, secure};
+use super::client::Client;
+use super::follower::Follower;
+use super::health::{Health, PULL_TIMEOUT};
+use super::journal::Journal;
+use super::objects::Objects;
+use super::objects::{add_objects, own_provenance};
 use super::state::{Change, Object, State};
-use super::{Bucket, BucketError, Result, now};
+use super::{BucketError, Result, now};
 use crate::oci::{
     Descriptor, Digest, Manifest, NamesQuery, Part, Reference, ReferrersQuery, Repository, Tag,
 };
+use crate::storage::disk::Store;
 
-impl Bucket {
-    pub fn is_pushed(&self, repository: &Repository) -> bool {
+pub struct Repositories {
+    pub(super) client: Arc<Client>,
+    pub(super) journal: Arc<Journal>,
+    pub(super) health: Arc<Health>,
+    pub(super) follower: Arc<Follower>,
+    pub(super) objects: Arc<Objects>,
+    pub(super) store: Arc<Store>,
+    /// How long what nothing refers to is left.
+    pub(super) grace: Duration,
+}
+
+impl Repositories {
+    pub fn contains(&self, repository: &Repository) -> bool {
         self.journal.state().is_pushed(repository)
     }
 
     /// The repositories that have a manifest, sorted.
-    pub fn catalog(&self) -> Vec<Repository> {
-        self.catalog_page(&NamesQuery::ALL)
+    pub fn names(&self) -> Vec<Repository> {
+        self.names_page(&NamesQuery::ALL)
     }
 
-    pub fn catalog_page(&self, query: &NamesQuery) -> Vec<Repository> {
+    pub fn names_page(&self, query: &NamesQuery) -> Vec<Repository> {
         query.repositories(&self.journal.state().repositories, |it| !it.manifests().is_empty())
     }
 
     /// Sorted.
-    pub fn pushed_tags(&self, repository: &Repository) -> Vec<Tag> {
-        self.pushed_tags_page(repository, &NamesQuery::ALL)
+    pub fn tags(&self, repository: &Repository) -> Vec<Tag> {
+        self.tags_page(repository, &NamesQuery::ALL)
     }
 
-    pub fn pushed_tags_page(&self, repository: &Repository, query: &NamesQuery) -> Vec<Tag> {
+    pub fn tags_page(&self, repository: &Repository, query: &NamesQuery) -> Vec<Tag> {
         self.journal.state().repositories.get(repository).map(|it| query.tags(it.tags())).unwrap_or_default()
     }
 
     /// Those on the page, and the one after them.
-    pub fn pushed_referrers(
+    pub fn referrers(
         &self,
         repository: &Repository,
         subject: &Digest,
@@ -49,11 +67,7 @@ impl Bucket {
     }
 
     /// The manifest's digest and media type.
-    pub fn pushed_manifest(
-        &self,
-        repository: &Repository,
-        reference: &Reference,
-    ) -> Option<(Digest, String)> {
+    pub fn manifest(&self, repository: &Repository, reference: &Reference) -> Option<(Digest, String)> {
         let state = self.journal.state();
         state.manifest(repository, reference).map(|(digest, it)| (digest.clone(), it.media_type.clone()))
     }
@@ -62,7 +76,7 @@ impl Bucket {
         self.journal.state().blob(repository, digest).is_some()
     }
 
-    pub fn lacking(&self, repository: &Repository, manifest: &Manifest) -> Vec<Part> {
+    pub fn missing_parts(&self, repository: &Repository, manifest: &Manifest) -> Vec<Part> {
         self.journal.state().lacking(repository, manifest)
     }
 
@@ -77,15 +91,15 @@ impl Bucket {
         };
         if self.health.is_good() && !renew(&self.journal.state()).is_empty() {
             let commit = self.journal.commit(move |state| Ok(renew(state)));
-            let _ = tokio::time::timeout(crate::upstream::CHECK_DEADLINE, commit).await;
+            let _ = tokio::time::timeout(PULL_TIMEOUT, commit).await;
         }
     }
 
     /// Adds a blob that the bucket keeps or this disk has to a repository. False if neither does.
-    pub async fn adopt_blob(&self, repository: &Repository, digest: &Digest) -> Result<bool> {
+    pub async fn link_blob(&self, repository: &Repository, digest: &Digest) -> Result<bool> {
         let key = (repository.clone(), digest.clone());
         let link = move |_: &State| Ok(vec![Change::Blob(key.0.clone(), key.1.clone(), Some(now()))]);
-        match self.publish(&[digest.clone()].into(), |it| self.file_on_disk(it), link).await {
+        match self.objects.publish(&[digest.clone()].into(), |it| self.objects.file_on_disk(it), link).await {
             Err(BucketError::Missing(_)) => Ok(false),
             result => result.map(|()| true),
         }
@@ -110,7 +124,7 @@ impl Bucket {
             {
                 return Err(BucketError::Missing(missing.digest));
             }
-            let mut changes = secure(state, [digest], &uploaded).map_err(|_| outlasted_grace())?;
+            let mut changes = add_objects(state, [digest], &uploaded).map_err(|_| outlasted_grace())?;
             changes.push(Change::Manifest(
                 repository.clone(),
                 digest.clone(),
@@ -148,7 +162,7 @@ impl Bucket {
     async fn delete(&self, change: Change, exists: impl Fn(&State) -> bool + Send + 'static) -> Result<bool> {
         let delete = move |state: &State| Ok(Vec::from_iter(exists(state).then(|| change.clone())));
         let existed = self.journal.commit(delete).await?;
-        self.settle().await;
+        self.follower.settle().await;
         Ok(existed)
     }
 }

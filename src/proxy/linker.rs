@@ -9,124 +9,101 @@ use std::time::{Duration, Instant};
 
 use dashmap::DashSet;
 use futures_util::future::join_all;
-use http::HeaderValue;
-use parking_lot::Mutex;
 use quick_cache::sync::Cache;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, mpsc};
 use tokio::time::{sleep, timeout};
 
-use super::prefetch::PULL_TIME;
-use super::{Proxy, PullError};
+use super::PullError;
+use super::download::Downloads;
+use super::manifest_cache::ManifestCache;
+use super::manifests::Manifests;
+use super::mentions::Mentions;
+use super::mentions::{MAX_BATCHES, MAX_PARTS, Mention, mentions_in};
+use super::parts::ProxyParts;
+use super::recent::PULL_TIME;
+use super::router::Router;
+use super::shared_cache::SharedReads;
 use crate::oci::{Digest, Manifest, Part, RemoteName};
-use crate::proxy::download::Order;
-use crate::routing::Permit;
+use crate::proxy::download::DownloadSpec;
+use crate::storage::disk::Store;
+use crate::upstream::Upstreams;
 use crate::upstream::{Cause, Failure, Failures};
-use crate::util::memo::Memo;
-use crate::util::task::spawn;
+use crate::util::task::Tasks;
 
-/// A manifest is looked into at most this often, so that hits stay cheap.
-const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 /// Requests to a bucket cost money.
 const SHARED_CACHE_INTERVAL: Duration = Duration::from_secs(60);
 /// Time for the client to ask for the part itself, and for other replicas to write what they have fetched.
 const SHARED_CACHE_DELAY: Duration = Duration::from_secs(2);
-const MAX_REVIEWS: usize = 256;
 const MAX_CONCURRENT_FETCHES: usize = 8;
 const MIN_BACKOFF: Duration = Duration::from_secs(1);
 const MAX_TURN: Duration = Duration::from_secs(1);
-/// More than any real image has, with all its platforms.
-const MAX_PARTS: usize = 512;
-const MAX_REPOSITORIES_PER_PART: usize = 64;
 const RETRY_PAUSES: [Duration; 3] =
     [Duration::from_secs(1), Duration::from_secs(10), Duration::from_secs(60)];
 
-/// A part of an image that was lately served.
-#[derive(Clone)]
-struct Mention {
-    name: RemoteName,
-    part: Part,
-    via: HeaderValue,
-    at: Instant,
-}
-
-pub struct SkippedParts {
-    reviewed: Cache<(RemoteName, Digest), Instant>,
-    /// For content that arrives only after the manifest, as when a client pulls two images at once.
-    mentions: Cache<Digest, Arc<Mutex<Vec<Mention>>>>,
+pub struct Linker {
+    store: Arc<Store>,
+    upstreams: Arc<Upstreams>,
+    downloads: Arc<Downloads>,
+    router: Arc<Router>,
+    cache: Arc<ManifestCache>,
+    tasks: Tasks,
+    shared: Arc<SharedReads>,
+    mentions: Arc<Mentions>,
+    manifests: Arc<Manifests>,
     /// For a part that the upstream refuses or the disk does not save: when it was last asked for, and the wait.
     backoff: Cache<(RemoteName, Digest), (Instant, Duration)>,
     asked_shared_cache: Cache<(RemoteName, Digest), Instant>,
     /// Parts for which a task is already waiting on a download.
     awaited: DashSet<(RemoteName, Digest)>,
-    tasks: Arc<Semaphore>,
+    batches: Arc<Semaphore>,
     retries: Semaphore,
     fetches: Semaphore,
 }
 
-impl Default for SkippedParts {
-    fn default() -> Self {
+impl Linker {
+    pub(super) fn new(
+        parts: &ProxyParts,
+        shared: &Arc<SharedReads>,
+        mentions: &Arc<Mentions>,
+        manifests: &Arc<Manifests>,
+    ) -> Self {
         Self {
-            reviewed: Cache::new(1024),
-            mentions: Cache::new(4096),
+            store: parts.store.clone(),
+            upstreams: parts.upstreams.clone(),
+            downloads: parts.downloads.clone(),
+            router: parts.router.clone(),
+            cache: parts.cache.clone(),
+            tasks: parts.tasks.clone(),
+            shared: shared.clone(),
+            mentions: mentions.clone(),
+            manifests: manifests.clone(),
             backoff: Cache::new(4096),
-            tasks: Arc::new(Semaphore::new(MAX_REVIEWS)),
             asked_shared_cache: Cache::new(4096),
             awaited: DashSet::new(),
-            retries: Semaphore::new(MAX_REVIEWS),
+            batches: Arc::new(Semaphore::new(MAX_BATCHES)),
+            retries: Semaphore::new(MAX_BATCHES),
             fetches: Semaphore::new(MAX_CONCURRENT_FETCHES),
         }
     }
-}
 
-impl SkippedParts {
-    fn note(&self, mention: &Mention) {
-        let mentions = self.mentions.get_or_make(&mention.part.digest, Arc::default);
-        let mut mentions = mentions.lock();
-        mentions.retain(|other| other.name != mention.name && other.at.elapsed() < PULL_TIME);
-        mentions.truncate(MAX_REPOSITORIES_PER_PART - 1);
-        mentions.insert(0, mention.clone());
-    }
-}
-
-impl Proxy {
-    /// A client has been given `manifest`. Never waits.
-    pub fn link_skipped_parts(
-        self: &Arc<Self>,
-        permit: &Permit,
-        manifest: &Arc<Manifest>,
-        via: &HeaderValue,
-    ) {
-        let name = permit.name();
-        let key = (name.clone(), manifest.digest.clone());
-        if !self.router.is_offline
-            && self.skipped.reviewed.get(&key).is_none_or(|at| at.elapsed() > REVIEW_INTERVAL)
-        {
-            self.skipped.reviewed.insert(key, Instant::now());
-            self.complete_in_background(mentions_in(manifest, name, via).collect());
+    /// Starts on each batch that [`Mentions`] hands over, for ever.
+    pub(super) async fn run(self: Arc<Self>, mut batches: mpsc::Receiver<Vec<Mention>>) {
+        while let Some(mentions) = batches.recv().await {
+            self.link_in_background(mentions);
         }
     }
 
-    /// `digest` is being fetched for `name`. Other repositories' images may be waiting for it. Never waits.
-    pub(super) fn link_for_others(self: &Arc<Self>, name: &RemoteName, digest: &Digest) {
-        let Some(mentions) = self.skipped.mentions.get(digest) else { return };
-        let is_waiting = |other: &&Mention| other.name != *name && other.at.elapsed() < PULL_TIME;
-        let others = mentions.lock().iter().filter(is_waiting).cloned().collect();
-        self.complete_in_background(others);
-    }
-
-    fn complete_in_background(self: &Arc<Self>, mentions: Vec<Mention>) {
-        if !mentions.is_empty()
-            && let Ok(place) = self.skipped.tasks.clone().try_acquire_owned()
-        {
-            let proxy = self.clone();
-            spawn("linking", async move {
-                let mut failed = proxy.complete(mentions).await;
+    fn link_in_background(self: &Arc<Self>, mentions: Vec<Mention>) {
+        if let Ok(place) = self.batches.clone().try_acquire_owned() {
+            let linker = self.clone();
+            self.tasks.spawn("linking", async move {
+                let mut failed = linker.complete(mentions).await;
                 drop(place);
-                let Ok(_place) = proxy.skipped.retries.try_acquire() else { return };
+                let Ok(_place) = linker.retries.try_acquire() else { return };
                 for pause in RETRY_PAUSES {
                     if !failed.is_empty() {
                         sleep(pause).await;
-                        failed = proxy.complete(failed).await;
+                        failed = linker.complete(failed).await;
                     }
                 }
             });
@@ -134,13 +111,13 @@ impl Proxy {
     }
 
     /// Links each part whose bytes are here, and in turn the parts of each child. Returns those worth another try.
-    async fn complete(self: &Arc<Self>, mut mentions: Vec<Mention>) -> Vec<Mention> {
+    async fn complete(&self, mut mentions: Vec<Mention>) -> Vec<Mention> {
         let (mut failed, mut budget) = (Vec::new(), MAX_PARTS);
         while !mentions.is_empty() {
             mentions.truncate(budget);
             budget -= mentions.len();
             // Noted first, so that a download which begins after the look finds it.
-            mentions.iter().for_each(|mention| self.skipped.note(mention));
+            mentions.iter().for_each(|mention| self.mentions.note(mention));
             let link = async |mention: Mention| (self.link_if_stored(&mention).await, mention);
             for (result, mention) in join_all(mentions.split_off(0).into_iter().map(link)).await {
                 match result {
@@ -155,15 +132,15 @@ impl Proxy {
     }
 
     /// Returns the part, if it is a manifest that the repository now has.
-    async fn link_if_stored(self: &Arc<Self>, mention: &Mention) -> Result<Option<Arc<Manifest>>, PullError> {
+    async fn link_if_stored(&self, mention: &Mention) -> Result<Option<Arc<Manifest>>, PullError> {
         let Mention { name, part: Part { digest, is_manifest, .. }, .. } = mention;
         let key = (name.clone(), digest.clone());
         if self.downloads.is_running(digest) {
-            if !self.skipped.awaited.insert(key.clone()) {
+            if !self.awaited.insert(key.clone()) {
                 return Ok(None);
             }
             self.downloads.wait_for_all(digest).await;
-            self.skipped.awaited.remove(&key);
+            self.awaited.remove(&key);
         }
         // Finding it counts as a use, so the parts of an image are evicted together.
         let own = key.clone();
@@ -172,14 +149,14 @@ impl Proxy {
         });
         match look.await {
             Ok(Some(true)) => {
-                self.skipped.backoff.remove(&key);
+                self.backoff.remove(&key);
                 return Ok(if *is_manifest { self.cache.manifest(name, digest).await } else { None });
             }
             Ok(Some(false)) => {}
             Ok(None) if self.is_shared_for_others(name, digest).await => {}
             _ => return Ok(None),
         }
-        let backoff = self.skipped.backoff.get(&key);
+        let backoff = self.backoff.get(&key);
         match backoff.map(|(at, wait)| wait.saturating_sub(at.elapsed())) {
             Some(left) if left > MIN_BACKOFF => return Ok(None),
             Some(left) => sleep(left).await,
@@ -187,8 +164,8 @@ impl Proxy {
         }
         // Set first, because this fetch links for other repositories, whose fetches would link for this one.
         let wait = backoff.map_or(MIN_BACKOFF, |(_, wait)| (2 * wait).min(PULL_TIME));
-        self.skipped.backoff.insert(key.clone(), (Instant::now(), wait));
-        let turn = self.skipped.fetches.acquire().await;
+        self.backoff.insert(key.clone(), (Instant::now(), wait));
+        let turn = self.fetches.acquire().await;
         let mut fetch = pin!(self.fetch_part(mention));
         // A long download must not hold up the confirmations behind it.
         let quick = timeout(MAX_TURN, &mut fetch).await;
@@ -199,43 +176,38 @@ impl Proxy {
         };
         // An outage has its own retries, and must not delay the link once it is over.
         if result.as_ref().is_err_and(|error| !error.is_absence()) {
-            self.skipped.backoff.remove(&key);
+            self.backoff.remove(&key);
         }
         result
     }
 
     /// The client may have had the bytes from another replica.
     async fn is_shared_for_others(&self, name: &RemoteName, digest: &Digest) -> bool {
-        let (Some(cache), key) = (self.shared_cache(), (name.clone(), digest.clone())) else { return false };
-        if self.skipped.asked_shared_cache.get(&key).is_some_and(|at| at.elapsed() < SHARED_CACHE_INTERVAL) {
+        let (Some(cache), key) = (self.shared.tier(), (name.clone(), digest.clone())) else { return false };
+        if self.asked_shared_cache.get(&key).is_some_and(|at| at.elapsed() < SHARED_CACHE_INTERVAL) {
             return false;
         }
-        self.skipped.asked_shared_cache.insert(key.clone(), Instant::now());
+        self.asked_shared_cache.insert(key.clone(), Instant::now());
         sleep(SHARED_CACHE_DELAY).await;
         let is_there = cache.has_only_for_others(name, digest).await;
         if is_there {
             // So that a retry asks again.
-            self.skipped.asked_shared_cache.remove(&key);
+            self.asked_shared_cache.remove(&key);
         }
         is_there
     }
 
-    async fn fetch_part(self: &Arc<Self>, mention: &Mention) -> Result<Option<Arc<Manifest>>, PullError> {
+    async fn fetch_part(&self, mention: &Mention) -> Result<Option<Arc<Manifest>>, PullError> {
         let Mention { name, part: Part { digest, is_manifest, .. }, via, .. } = mention;
         let chain = self.router.chain(name, via)?;
         if self.upstreams.are_all_down(&chain) {
             return Err(Failures::from(Failure::new(Cause::Broken, name, "its endpoints are down")).into());
         }
         if *is_manifest {
-            return Ok(Some(self.fetch_manifest(&chain, name, digest)?.answer().await?.manifest));
+            return Ok(Some(self.manifests.fetch(&chain, name, digest)?.answer().await?.manifest));
         }
-        let order = Order::new(name, digest, chain, self.described_size(name, digest));
-        let (download, _) = self.downloads.join(order).map_err(|_| PullError::Busy)?;
+        let spec = DownloadSpec::new(name, digest, chain, self.cache.described_size(name, digest));
+        let (download, _) = self.downloads.join(spec).map_err(|_| PullError::Busy)?;
         Ok(download.outcome().await.map(|()| None)?)
     }
-}
-
-fn mentions_in(manifest: &Manifest, name: &RemoteName, via: &HeaderValue) -> impl Iterator<Item = Mention> {
-    let parts = manifest.distinct_parts().map(|(part, _)| part).filter(|part| !part.foreign).take(MAX_PARTS);
-    parts.map(|part| Mention { name: name.clone(), part, via: via.clone(), at: Instant::now() })
 }

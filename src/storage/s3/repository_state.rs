@@ -9,7 +9,7 @@ use crate::storage::disk::Referrer;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(from = "Stored")]
-pub struct Pushed {
+pub struct RepositoryState {
     /// With when each was last uploaded, asked about, or named by a manifest that was deleted.
     pub blobs: BTreeMap<Digest, u64>,
     manifests: BTreeMap<Digest, PushedManifest>,
@@ -48,7 +48,7 @@ fn items<'a, T: Ord>(index: &'a Index<T>, key: &'a Digest) -> impl Iterator<Item
     index.range((key.clone(), None)..).take_while(move |(it, _)| it == key).flat_map(|(_, item)| item)
 }
 
-impl Pushed {
+impl RepositoryState {
     pub fn manifests(&self) -> &BTreeMap<Digest, PushedManifest> {
         &self.manifests
     }
@@ -105,7 +105,7 @@ impl Pushed {
     }
 }
 
-impl From<Stored> for Pushed {
+impl From<Stored> for RepositoryState {
     fn from(Stored { blobs, manifests, tags, deleted }: Stored) -> Self {
         let mut pushed = Self { blobs, deleted, ..Default::default() };
         manifests.into_iter().for_each(|(digest, manifest)| _ = pushed.set_manifest(&digest, Some(manifest)));

@@ -7,23 +7,20 @@ use async_trait::async_trait;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 
-use super::cache::place;
-use super::client::Reading;
-use super::content::own_name;
-use super::{Bucket, Result, layout};
+use super::cache::{BucketCache, place};
 use crate::oci::{Digest, RemoteName};
+use crate::storage::s3::{Reading, Result, layout, own_name};
 use crate::tiers::{Place, Search, Supply, When};
-use crate::util::task::spawn;
 
 /// Connections in a row that may bring no byte.
 const FRUITLESS_TRIES: usize = 2;
 
 pub struct BucketSearch {
-    bucket: Arc<Bucket>,
+    cache: Arc<BucketCache>,
     name: RemoteName,
     digest: Digest,
     /// Whether the journal names the blob, as opposed to the cache having it.
-    is_kept: bool,
+    is_hosted: bool,
     /// Where the last connection began, and how many have begun there.
     tried: Option<(u64, usize)>,
     has_supplied: bool,
@@ -31,15 +28,15 @@ pub struct BucketSearch {
 }
 
 impl BucketSearch {
-    pub fn new(bucket: Arc<Bucket>, name: &RemoteName, digest: &Digest) -> Self {
+    pub fn new(cache: Arc<BucketCache>, name: &RemoteName, digest: &Digest) -> Self {
         Self {
-            is_kept: *name == own_name()
-                || bucket
+            is_hosted: *name == own_name()
+                || cache
                     .store
                     .pins
                     .image_with(name, digest)
                     .is_some_and(|image| image.blobs.contains(digest)),
-            bucket,
+            cache,
             name: name.clone(),
             digest: digest.clone(),
             tried: None,
@@ -48,31 +45,35 @@ impl BucketSearch {
         }
     }
 
-    async fn open_kept(&self, offset: u64) -> Result<Option<(Reading, Place)>> {
-        let (bucket, mut tried) = (&self.bucket, None);
+    async fn open_hosted(&self, offset: u64) -> Result<Option<(Reading, Place)>> {
+        let (bucket, mut tried) = (&self.cache.bucket, None);
         // Another upload may have replaced the object since the journal was read.
-        while let Some(object) = bucket.object(&self.digest).filter(|object| tried != Some(object.id)) {
+        while let Some(object) = bucket.objects.get(&self.digest).filter(|object| tried != Some(object.id)) {
             match bucket.client.open(&object.id.key(), offset).await? {
                 Some(reading) if reading.size == object.size => return Ok(Some((reading, place(None)))),
                 _ => tried = Some(object.id),
             }
-            bucket.refresh().await?;
+            bucket.follower.refresh().await?;
         }
-        self.check_kept();
+        self.check_hosted();
         Ok(None)
     }
 
-    fn check_kept(&self) {
-        let (bucket, digest) = (self.bucket.clone(), self.digest.clone());
-        if bucket.kept_size(&digest).is_some() {
-            spawn("bucket object check", async move { bucket.check_object(&digest).await });
+    fn check_hosted(&self) {
+        let (bucket, digest) = (self.cache.bucket.clone(), self.digest.clone());
+        if bucket.objects.size(&digest).is_some() {
+            self.cache
+                .bucket
+                .client
+                .tasks
+                .spawn("bucket object check", async move { bucket.objects.check(&digest).await });
         }
     }
 
     async fn open_cached(&self, offset: u64) -> Result<Option<(Reading, Place)>> {
-        let (bucket, key) = (&self.bucket, layout::cached_blob(&self.digest));
+        let (bucket, key) = (&self.cache.bucket, layout::cached_blob(&self.digest));
         let (link, reading) =
-            tokio::try_join!(bucket.link(&self.name, &self.digest), bucket.client.open(&key, offset))?;
+            tokio::try_join!(self.cache.link(&self.name, &self.digest), bucket.client.open(&key, offset))?;
         let found = reading.zip(link).filter(|(reading, link)| link.is_blob() && reading.size == link.size);
         Ok(found.map(|(reading, link)| (reading, place(link.supplier))))
     }
@@ -90,10 +91,10 @@ impl Search for BucketSearch {
             return None;
         }
         self.tried = Some((offset, tries + 1));
-        let found = match (self.is_kept, when) {
-            (true, When::InOutage) => self.open_kept(offset).await.ok()?,
-            (true, _) => self.bucket.if_prompt(self.open_kept(offset)).await?,
-            (false, _) => self.bucket.attempt(when, self.open_cached(offset)).await?,
+        let found = match (self.is_hosted, when) {
+            (true, When::InOutage) => self.open_hosted(offset).await.ok()?,
+            (true, _) => self.cache.bucket.health.if_prompt(self.open_hosted(offset)).await?,
+            (false, _) => self.cache.attempt(when, self.open_cached(offset)).await?,
         };
         self.is_exhausted = found.is_none();
         let (reading, place) = found?;
@@ -107,7 +108,7 @@ impl Search for BucketSearch {
     fn blame(&mut self) {
         if std::mem::take(&mut self.has_supplied) {
             self.is_exhausted = true;
-            if self.is_kept { self.check_kept() } else { self.bucket.suspect_cached(&self.digest) }
+            if self.is_hosted { self.check_hosted() } else { self.cache.mark_damaged(&self.digest) }
         }
     }
 }

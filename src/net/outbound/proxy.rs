@@ -28,7 +28,7 @@ impl Proxies {
             Self { https: proxy("HTTPS_PROXY")?, http: proxy("HTTP_PROXY")?, exempt: NoProxy::new(&exempt) };
         for (scheme, proxy) in [("https", &proxies.https), ("http", &proxies.http)] {
             if let Some(proxy) = proxy {
-                let proxy = label(proxy);
+                let proxy = proxy_label(proxy);
                 tracing::info!(scheme, proxy, except = exempt, "using an outbound proxy");
             }
         }
@@ -69,7 +69,7 @@ fn parse(text: &str) -> Option<Url> {
 }
 
 /// A proxy's URL without its login.
-pub fn label(proxy: &Url) -> String {
+pub fn proxy_label(proxy: &Url) -> String {
     format!("{}://{}", proxy.scheme(), &proxy[Position::BeforeHost..Position::AfterPort])
 }
 
@@ -122,7 +122,7 @@ mod tests {
             ("socks5://", None),
             ("ftp://proxy.test", None),
         ] {
-            assert_eq!(parse(text).as_ref().map(label).as_deref(), expected, "{text}");
+            assert_eq!(parse(text).as_ref().map(proxy_label).as_deref(), expected, "{text}");
         }
     }
 

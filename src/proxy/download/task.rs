@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout};
 use super::progress::{Attempt, Backing, End, Overflow, Progress};
 use super::transfer::Transfer;
 use super::writer::DownloadWriter;
-use super::{Download, Downloads, Order, parallel};
+use super::{Download, DownloadSpec, Downloads, parallel};
 use crate::oci::Hasher;
 use crate::storage::disk::{Partial, Provenance};
 use crate::telemetry::metrics::METRICS;
@@ -29,7 +29,7 @@ const COMMIT_WAIT: Duration = Duration::from_millis(100);
 /// Tries at an endpoint whose wrong bytes may not have been its fault.
 const SECOND_CHANCES: usize = 2;
 
-pub struct Job {
+pub struct DownloadTask {
     downloads: Arc<Downloads>,
     download: Arc<Download>,
     end: Option<End>,
@@ -42,20 +42,20 @@ struct WrongBytes {
     failure: Failure,
 }
 
-impl Drop for Job {
+impl Drop for DownloadTask {
     /// Also after a panic, so that no reader waits for ever.
     fn drop(&mut self) {
         METRICS.downloads.dec();
         let abandoned = || {
             End::Failed(
-                Failure::new(Cause::Broken, &self.download.order.digest, "the download was abandoned").into(),
+                Failure::new(Cause::Broken, &self.download.spec.digest, "the download was abandoned").into(),
             )
         };
         self.downloads.finish(&self.download, self.end.take().unwrap_or_else(abandoned));
     }
 }
 
-impl Job {
+impl DownloadTask {
     pub fn new(downloads: Arc<Downloads>, download: Arc<Download>, slot: OwnedSemaphorePermit) -> Self {
         METRICS.downloads.inc();
         Self { downloads, download, end: None, _slot: slot }
@@ -71,13 +71,13 @@ impl Job {
         self.end = Some(end);
     }
 
-    fn order(&self) -> &Order {
-        &self.download.order
+    fn spec(&self) -> &DownloadSpec {
+        &self.download.spec
     }
 
     fn provenance(&self, source: Option<&Source>) -> Provenance {
         Provenance {
-            name: self.order().name.clone(),
+            name: self.spec().name.clone(),
             supplier: source.and_then(Source::supplier),
             media_type: None,
         }
@@ -95,18 +95,18 @@ impl Job {
         match filed {
             Err(error) => self.warn_not_cached(&error),
             Ok(_) => self.downloads.tiers.note_content(
-                &self.order().name,
-                Content::Blob(&self.order().digest),
+                &self.spec().name,
+                Content::Blob(&self.spec().digest),
                 source,
             ),
         }
     }
 
     async fn download(&self) -> End {
-        let (name, digest) = (self.order().name.clone(), self.order().digest.clone());
+        let (name, digest) = (self.spec().name.clone(), self.spec().digest.clone());
         let mut resumed =
             self.downloads.store.run(move |store| store.partials.resume(&name, &digest)).await.ok().flatten();
-        let mut chain = self.order().chain.clone();
+        let mut chain = self.spec().chain.clone();
         let (mut wrong, mut second_chances) = (Vec::new(), SECOND_CHANCES);
         let mut search = None;
         loop {
@@ -117,7 +117,7 @@ impl Job {
                     Err(wrong_bytes) => wrong_bytes,
                 };
             self.download.progress.send_replace(Progress::default());
-            tracing::warn!(name = %self.order().name, error = %failure, "discarded a download");
+            tracing::warn!(name = %self.spec().name, error = %failure, "discarded a download");
             wrong.push(failure);
             search = transfer.search.take();
             search.iter_mut().for_each(|search| search.blame());
@@ -142,7 +142,7 @@ impl Job {
         search_so_far: Option<Box<dyn Search>>,
         may_split: bool,
     ) -> Result<End, WrongBytes> {
-        let digest = &self.order().digest;
+        let digest = &self.spec().digest;
         let (partial, length, hasher) = match resumed {
             Some((partial, length, hasher)) => (Some(Arc::new(partial)), length, hasher),
             None => (None, 0, Hasher::new(digest.algorithm())),
@@ -154,7 +154,7 @@ impl Job {
             return Ok(self.commit(partial.clone(), None).await);
         }
         let mut transfer =
-            Transfer::new(self.downloads.clone(), self.download.order.clone(), chain.clone(), length);
+            Transfer::new(self.downloads.clone(), self.download.spec.clone(), chain.clone(), length);
         if search_so_far.is_some() {
             transfer.search = search_so_far;
         }
@@ -166,7 +166,7 @@ impl Job {
         }
 
         let (name, key, size, earlier) =
-            (self.order().name.clone(), digest.clone(), transfer.size, partial.clone());
+            (self.spec().name.clone(), digest.clone(), transfer.size, partial.clone());
         let room = self.downloads.store.run(move |store| match earlier {
             Some(partial) => partial.reserve(size.unwrap_or(0)).map(|()| partial),
             None => store.partials.begin(&name, &key, size).map(Arc::new),
@@ -208,7 +208,7 @@ impl Job {
                 })
             }
             Err(PumpError::Source(failures)) => {
-                tracing::warn!(name = %self.order().name, %digest, offset = length, error = %failures, "a download failed");
+                tracing::warn!(name = %self.spec().name, %digest, offset = length, error = %failures, "a download failed");
                 blocking(move || partial.suspend(length)).await;
                 Ok(End::Failed(failures))
             }
@@ -231,7 +231,7 @@ impl Job {
     }
 
     async fn commit(&self, partial: Arc<Partial>, source: Option<&Source>) -> End {
-        let (digest, provenance) = (self.order().digest.clone(), self.provenance(source));
+        let (digest, provenance) = (self.spec().digest.clone(), self.provenance(source));
         let mut filing =
             pin!(blocking(move || partial.commit(&digest, &provenance).inspect_err(|_| partial.discard())));
         let filed = match timeout(COMMIT_WAIT, &mut filing).await {
@@ -261,6 +261,6 @@ impl Job {
 
     fn warn_not_cached(&self, error: &std::io::Error) {
         METRICS.uncached_blobs.inc();
-        tracing::warn!(name = %self.order().name, digest = %self.order().digest, %error, "serving a blob without caching it");
+        tracing::warn!(name = %self.spec().name, digest = %self.spec().digest, %error, "serving a blob without caching it");
     }
 }

@@ -1,21 +1,39 @@
 //! The bucket's cache as a tier between the disk and the upstream.
 
+mod backlog;
+mod cache;
+mod quota;
+mod search;
+mod write_behind;
+
 use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::search::BucketSearch;
-use super::write_behind::Task;
-use super::{Bucket, Result};
+use self::backlog::Write;
+use self::cache::BucketCache;
+use self::search::BucketSearch;
+use self::write_behind::CacheWriter;
 use crate::oci::MutableRef;
 use crate::oci::{Digest, Manifest, RemoteName, Repository, Tag};
 use crate::storage::StorageError;
+use crate::storage::disk::Store;
 use crate::storage::disk::TagRecord;
+use crate::storage::s3::{Bucket, Result};
 use crate::tiers::{CacheTier, Content, Place, Search, SharedCache, Source, Tagged, When};
 
-pub struct BucketTier(pub Arc<Bucket>);
+pub struct BucketTier {
+    cache: Arc<BucketCache>,
+    pub writer: Arc<CacheWriter>,
+}
 
 impl BucketTier {
+    /// `bound` is the most bytes that the bucket's cache may have.
+    pub fn new(bucket: Arc<Bucket>, store: Arc<Store>, bound: u64) -> Self {
+        let cache = Arc::new(BucketCache::new(bucket, store));
+        Self { writer: Arc::new(CacheWriter::new(cache.clone(), bound)), cache }
+    }
+
     async fn read<T: Default>(
         &self,
         when: When,
@@ -23,7 +41,7 @@ impl BucketTier {
     ) -> Result<T, StorageError> {
         match when {
             When::Only => Ok(read.await?),
-            _ => Ok(self.0.attempt(when, read).await.unwrap_or_default()),
+            _ => Ok(self.cache.attempt(when, read).await.unwrap_or_default()),
         }
     }
 }
@@ -31,7 +49,7 @@ impl BucketTier {
 #[async_trait]
 impl CacheTier for BucketTier {
     fn search(self: Arc<Self>, name: &RemoteName, digest: &Digest, _: Option<u64>) -> Box<dyn Search> {
-        Box::new(BucketSearch::new(self.0.clone(), name, digest))
+        Box::new(BucketSearch::new(self.cache.clone(), name, digest))
     }
 
     async fn manifest(&self, name: &RemoteName, digest: &Digest, when: When) -> Option<(Manifest, Place)> {
@@ -57,14 +75,14 @@ impl CacheTier for BucketTier {
 
     fn note_content(&self, name: &RemoteName, content: Content<'_>, source: Option<&Source>) {
         let (name, supplier) = (name.clone(), source.and_then(Source::supplier));
-        self.0.backlog.add(match content {
-            Content::Blob(digest) => Task::Blob { name, digest: digest.clone(), supplier },
-            Content::Manifest(manifest) => Task::Manifest { name, manifest: manifest.clone(), supplier },
+        self.writer.backlog.add(match content {
+            Content::Blob(digest) => Write::Blob { name, digest: digest.clone(), supplier },
+            Content::Manifest(manifest) => Write::Manifest { name, manifest: manifest.clone(), supplier },
         });
     }
 
     fn note_tag(&self, name: &RemoteName, reference: &MutableRef, tag: Option<(&TagRecord, &Arc<Manifest>)>) {
-        self.0.backlog.add_tag(name, reference, tag);
+        self.writer.backlog.add_tag(name, reference, tag, self.cache.bucket.removals.applied());
     }
 
     fn shared_cache(&self) -> Option<&dyn SharedCache> {
@@ -80,7 +98,7 @@ impl SharedCache for BucketTier {
         digest: &Digest,
         when: When,
     ) -> Result<Option<u64>, StorageError> {
-        self.read(when, self.0.size_of(name, digest)).await
+        self.read(when, self.cache.size_of(name, digest)).await
     }
 
     async fn stored_manifest(
@@ -89,7 +107,7 @@ impl SharedCache for BucketTier {
         digest: &Digest,
         when: When,
     ) -> Result<Option<(Manifest, Place)>, StorageError> {
-        self.read(when, self.0.cached_manifest(name, digest)).await
+        self.read(when, self.cache.manifest(name, digest)).await
     }
 
     async fn stored_tag(
@@ -98,18 +116,18 @@ impl SharedCache for BucketTier {
         reference: &MutableRef,
         when: When,
     ) -> Result<Option<TagRecord>, StorageError> {
-        self.read(when, self.0.cached_tag(name, reference)).await
+        self.read(when, self.cache.tag(name, reference)).await
     }
 
     async fn stored_tags(&self, name: &RemoteName, when: When) -> Result<Vec<Tag>, StorageError> {
-        self.read(when, self.0.cached_tags(name)).await
+        self.read(when, self.cache.tags(name)).await
     }
 
     async fn has_only_for_others(&self, name: &RemoteName, digest: &Digest) -> bool {
-        self.0.if_prompt(self.0.has_only_for_others(name, digest)).await == Some(true)
+        self.cache.bucket.health.if_prompt(self.cache.has_only_for_others(name, digest)).await == Some(true)
     }
 
     async fn flush(&self) -> bool {
-        self.0.flush().await
+        self.writer.backlog.flush().await
     }
 }

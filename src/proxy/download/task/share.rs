@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
-use super::Job;
+use super::DownloadTask;
 use crate::proxy::download::Download;
 use crate::proxy::download::progress::{Attempt, Backing, End, Progress};
 use crate::routing::Route;
@@ -15,13 +15,13 @@ use crate::upstream::{Cause, EndpointClient, Failures, Need, Subject, UpstreamCh
 /// How long to wait for another repository's download to say where its bytes come from.
 const LEADER_WAIT: Duration = Duration::from_secs(2);
 
-impl Job {
+impl DownloadTask {
     /// `None` if the blob must be downloaded.
     pub(super) async fn share(&self, earlier: Vec<Arc<Download>>) -> Result<Option<End>, Failures> {
-        let digest = self.order().digest.clone();
+        let digest = self.spec().digest.clone();
         if let Ok(Some(blob)) = self.downloads.store.run(move |store| store.blobs.find(&digest)).await {
             let mut source = None;
-            if !blob.is_linked_to(&self.order().name) {
+            if !blob.is_linked_to(&self.spec().name) {
                 let confirmed = self.confirm(|supplier| blob.came_from(supplier), Some(blob.size)).await?;
                 let Some(confirmed) = confirmed else { return Ok(None) };
                 self.link(&confirmed).await;
@@ -34,10 +34,10 @@ impl Job {
             );
             return Ok(Some(End::Verified));
         }
-        let ours: Vec<String> = self.order().chain.routes.iter().map(Route::supplier).collect();
+        let ours: Vec<String> = self.spec().chain.routes.iter().map(Route::supplier).collect();
         match earlier
             .iter()
-            .find(|other| other.order.chain.routes.iter().any(|route| ours.contains(&route.supplier())))
+            .find(|other| other.spec.chain.routes.iter().any(|route| ours.contains(&route.supplier())))
         {
             Some(leader) => self.follow(leader).await,
             None => Ok(None),
@@ -51,13 +51,13 @@ impl Job {
         supplied: impl Fn(&str) -> bool,
         size: Option<u64>,
     ) -> Result<Option<Source>, Failures> {
-        let all = &self.order().chain;
+        let all = &self.spec().chain;
         let chain = UpstreamChain {
             routes: all.routes.iter().filter(|route| supplied(&route.supplier())).cloned().collect(),
             via: all.via.clone(),
         };
-        let ask = |client: EndpointClient| async move { client.blob_size(&self.order().digest).await };
-        let subject = Subject::blob_size(&self.order().digest);
+        let ask = |client: EndpointClient| async move { client.blob_size(&self.spec().digest).await };
+        let subject = Subject::blob_size(&self.spec().digest);
         let asking = self.downloads.upstreams.first_success(&chain, Need::Miss, &subject, ask);
         match unless_out(asking, !self.downloads.tiers.is_empty()).await {
             Ok(Some((confirmed, route))) => {
@@ -76,7 +76,7 @@ impl Job {
     }
 
     async fn link(&self, confirmed_by: &Source) {
-        let (digest, provenance) = (self.order().digest.clone(), self.provenance(None));
+        let (digest, provenance) = (self.spec().digest.clone(), self.provenance(None));
         let linked = self.downloads.store.run(move |store| store.blobs.link(&digest, &provenance)).await;
         self.note_filed(linked, Some(confirmed_by));
     }
@@ -92,7 +92,7 @@ impl Job {
         let Some(confirmed) = self.confirm(|it| supplier.as_deref() == Some(it), attempt.size).await? else {
             return Ok(None);
         };
-        let _following = leader.order.add_reader();
+        let _following = leader.spec.add_reader();
         loop {
             let progress = news.borrow_and_update().clone();
             let end = progress.end.clone();

@@ -1,15 +1,15 @@
 //! Keeps the bucket's cache under its bound, by deleting what was used least recently.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use super::client::Listed;
-use super::layout::CACHE;
-use super::{Bucket, Result, now};
+use crate::storage::s3::layout::CACHE;
+use crate::storage::s3::{Client, Listed, Result, now};
 use crate::telemetry::metrics::{METRICS, level};
 
 /// A blob is written before its link, so one without any is given this long to get it.
@@ -18,7 +18,8 @@ const LINK_TIME_MILLISECONDS: u64 = 10 * 60 * 1000;
 const LISTING_RARITY: u32 = 100;
 const SENDING_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-pub struct Space {
+pub struct Quota {
+    client: Arc<Client>,
     pub bound: u64,
     count: Mutex<Count>,
     /// Bytes on their way, which a listing does not show.
@@ -34,7 +35,7 @@ struct Count {
 }
 
 /// Room for one write.
-pub struct Room<'a>(&'a Space, u64);
+pub struct Room<'a>(&'a Quota, u64);
 
 impl Drop for Room<'_> {
     fn drop(&mut self) {
@@ -42,10 +43,10 @@ impl Drop for Room<'_> {
     }
 }
 
-impl Space {
-    pub fn new(bound: u64) -> Self {
+impl Quota {
+    pub fn new(client: Arc<Client>, bound: u64) -> Self {
         METRICS.bucket_cache_limit_bytes.get_or_create(&[]).set(level(bound));
-        Self { bound, count: Default::default(), sending: 0.into() }
+        Self { client, bound, count: Default::default(), sending: 0.into() }
     }
 
     /// How much a replica writes before it counts again, and how much more than needed it evicts.
@@ -96,43 +97,41 @@ fn choose(listing: Vec<Listed>, limit: u64, target: u64, now: u64) -> (Vec<Strin
     (doomed, left)
 }
 
-impl Bucket {
+impl Quota {
     /// `None` for what could never fit.
     pub(super) async fn make_room(&self, bytes: u64) -> Result<Option<Room<'_>>> {
-        let space = &self.space;
-        if bytes > space.bound {
+        if bytes > self.bound {
             return Ok(None);
         }
-        let mut count = space.count.lock().await;
+        let mut count = self.count.lock().await;
         // What is on its way cannot be evicted, so it alone must fit.
-        while (space.bound - space.slack()).saturating_sub(bytes) < space.sending.load(SeqCst) {
+        while (self.bound - self.slack()).saturating_sub(bytes) < self.sending.load(SeqCst) {
             tokio::time::sleep(SENDING_POLL_INTERVAL).await;
         }
         let after = count.written_since + bytes;
-        if count.listed.is_none_or(|listed| listed + after > space.bound)
-            || count.written_since > space.slack()
+        if count.listed.is_none_or(|listed| listed + after > self.bound) || count.written_since > self.slack()
         {
             self.trim(&mut count, bytes).await?;
         }
         count.written_since += bytes;
-        space.sending.fetch_add(bytes, SeqCst);
-        Ok(Some(Room(space, bytes)))
+        self.sending.fetch_add(bytes, SeqCst);
+        Ok(Some(Room(self, bytes)))
     }
 
     /// Counts again if this replica has written since it last did, or in any case if `forced`.
     pub(super) async fn trim_if_due(&self, forced: bool) -> Result<()> {
-        let mut count = self.space.count.lock().await;
+        let mut count = self.count.lock().await;
         let is_due = count.written_since > 0 && count.due.is_none_or(|due| due <= Instant::now());
         if forced || is_due { self.trim(&mut count, 0).await } else { Ok(()) }
     }
 
     async fn trim(&self, count: &mut Count, wanted: u64) -> Result<()> {
-        let (began, sending) = (Instant::now(), self.space.sending.load(SeqCst));
+        let (began, sending) = (Instant::now(), self.sending.load(SeqCst));
         let listing = self.client.list(CACHE).await?;
         let due = Instant::now() + (began.elapsed() * LISTING_RARITY).min(Duration::from_secs(600));
-        let limit = self.space.bound.saturating_sub(wanted + sending);
+        let limit = self.bound.saturating_sub(wanted + sending);
         let before: u64 = listing.iter().map(|object| object.size).sum();
-        let (doomed, left) = choose(listing, limit, limit.saturating_sub(self.space.slack()), now());
+        let (doomed, left) = choose(listing, limit, limit.saturating_sub(self.slack()), now());
         if !doomed.is_empty() {
             self.client.delete(doomed).await?;
             METRICS.bucket_evicted_bytes.get_or_create(&[]).inc_by(before - left);
@@ -168,5 +167,20 @@ mod tests {
         assert_eq!(choose(407, 0), (vec!["cache/blobs/unlinked".into()], 307));
         assert_eq!(choose(300, 250).0, ["cache/blobs/unlinked", "cache/blobs/idle", "cache/links/idle.x"]);
         assert_eq!(choose(100, 50).1, 5);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn writes_that_are_on_their_way_count_against_the_bound() {
+        const BOUND: u64 = 1000;
+        let objects = Arc::default();
+        let quota = Quota::new(Client::in_memory(&objects, 1).into(), BOUND);
+        let (slow_link, onlooker) = (Client::in_memory(&objects, 500), Client::in_memory(&objects, 0));
+        let write = async |number| {
+            let _room = quota.make_room(300).await.unwrap().unwrap();
+            slow_link.write(&format!("{CACHE}/blobs/{number}"), vec![0; 300].into()).await.unwrap();
+            onlooker.list(CACHE).await.unwrap().iter().map(|object| object.size).sum::<u64>()
+        };
+        let totals = futures_util::future::join_all((0..12).map(write)).await;
+        assert!(totals.iter().all(|total| (300..=BOUND).contains(total)), "{totals:?}");
     }
 }
