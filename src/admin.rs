@@ -18,7 +18,7 @@ use tokio::net::UnixListener;
 use tokio::runtime::Handle;
 
 use self::wire::{Message, Receiver, Sender};
-use crate::images::{Export, Import, Job, Notice, Request};
+use crate::images::{CommandContext, Export, ImageRequest, Import, Notice};
 use crate::oci::ImageName;
 use crate::registry::Reader;
 use crate::storage::disk::Store;
@@ -30,8 +30,8 @@ const SOCKET: &str = "admin.sock";
 #[serde(tag = "command", rename_all = "kebab-case")]
 pub enum Command {
     Verify,
-    Warm(Request),
-    Pin(Request),
+    Warm(ImageRequest),
+    Pin(ImageRequest),
     Unpin { images: Vec<ImageName> },
     Remove { images: Vec<ImageName> },
     List,
@@ -104,7 +104,7 @@ impl Service {
     fn perform(&self, command: Command, input: impl Read, output: &Sender) -> Result<Value> {
         let Self { store, reader, runtime, cache_size } = self;
         let notify = &|notice| output.send(&Message::Notice(notice));
-        let job = Job { store, reader, runtime, cache_size: *cache_size, notify };
+        let job = CommandContext { store, reader, runtime, cache_size: *cache_size, notify };
         Ok(match command {
             Command::Verify => {
                 let mut report = store.verify(|_| Ok(()))?;

@@ -155,7 +155,7 @@ impl Api {
                 let purpose = if notes.kind == Kind::Push { Purpose::Push } else { Purpose::Pull };
                 // Before the login, so that a loop is found even when it would be asked for one.
                 let via = self.via(head)?;
-                notes.user = self.admit(head, client, purpose).await?;
+                notes.user = self.authenticate(head, client, purpose).await?;
                 if self.reader.hosted.is_behind() {
                     Box::pin(self.reader.catch_up()).await;
                 }
@@ -194,7 +194,7 @@ impl Api {
         match route {
             Route::Metrics => Ok(self.metrics().await),
             Route::Catalog => {
-                self.admit(head, client, Purpose::Pull).await?;
+                self.authenticate(head, client, Purpose::Pull).await?;
                 self.catalog(&Query::of(head)).await
             }
             Route::Authority => self
@@ -212,7 +212,7 @@ impl Api {
                 }),
             _ => {
                 self.via(head)?;
-                self.admit(head, client, Purpose::Ping).await.map(|_| document(JSON, "{}"))
+                self.authenticate(head, client, Purpose::Ping).await.map(|_| document(JSON, "{}"))
             }
         }
     }

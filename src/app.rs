@@ -95,7 +95,7 @@ async fn serve(
         Replica { bucket, api: api.clone(), authority }.start(tasks).await;
         tasks.spawn("bucket cache reconciliation", tier.writer.clone().reconcile());
     }
-    let options = net::Options {
+    let options = net::ServerOptions {
         other_protocol: answers.map(|answers| Arc::new(answers) as Arc<dyn Protocol>),
         tls,
         client_timeout: flags.client_timeout,

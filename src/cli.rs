@@ -12,7 +12,6 @@ mod images;
 mod import;
 mod listings;
 mod man;
-mod node;
 mod reference;
 mod serve;
 mod setup;
@@ -37,16 +36,16 @@ enum Command {
     /// Serve the registry API
     Serve(Box<serve::Args>),
     /// Print the configuration that sends a client's pulls through pullgate
-    Setup(setup::Args),
+    Setup(crate::node::setup::SetupArgs),
     /// Read the configuration as serve would, and report its mistakes
     Check(Box<check::Args>),
-    /// Show where an image would be pulled from, why, and what is held of it
+    /// Show where an image would be pulled from, why, and what is stored of it
     Explain(Box<explain::Args>),
     /// Test each endpoint, the disk and this node's runtime, and say what to try
     Doctor(Box<doctor::Args>),
     /// Fetch whole images into the cache
     Warm(Box<images::FetchArgs>),
-    /// List the images held
+    /// List the stored images
     Ls(StoreArgs),
     /// Fetch whole images, and keep them as they are, outside the cache's cap
     Pin(Box<images::FetchArgs>),
@@ -58,7 +57,7 @@ enum Command {
     Export(Box<export::Args>),
     /// Add the images of a bundle or other archive, to be served under their original names
     Import(import::Args),
-    /// Print what this site holds, for `export --without`
+    /// Print what this site has, for `export --without`
     Inventory(StoreFlags),
     /// List the images that clients asked for and did not get
     Missing(StoreArgs),

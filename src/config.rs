@@ -27,7 +27,7 @@ pub use bucket::{BucketAddress, BucketFlags};
 pub use docker_config::{DockerConfig, DockerLogin};
 pub use endpoint::{Endpoint, Scheme};
 pub use env_file::EnvFile;
-pub use finding::{Finding, Place, Severity};
+pub use finding::{Finding, Location, Severity};
 pub use pattern::{ImagePattern, Pattern};
 pub use peers::{PeerAddress, PeerFlags, read_peer_secrets};
 pub use registries::{Credentials, HostConfig, Mirror, Registries};

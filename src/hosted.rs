@@ -120,7 +120,7 @@ pub trait Repositories: Send + Sync {
     async fn upload(&self, repository: &Repository, id: Uuid) -> Result<Option<Box<dyn Upload>>, WriteError>;
 }
 
-/// Imported and pinned images. [`crate::storage::disk::Store::kept`] lists them, wherever their bytes are.
+/// Imported and pinned images. The `PinIndex` lists them, wherever their bytes are.
 ///
 /// The methods that are not `async` block, and are for a command's own thread.
 #[async_trait]
@@ -132,12 +132,7 @@ pub trait Images: Send + Sync {
         lookup: Lookup,
     ) -> Result<Option<Arc<Manifest>>, StorageError>;
 
-    fn add_image(
-        &self,
-        name: &ImageName,
-        image: &PinnedImage,
-        arrivals: &StagedContent,
-    ) -> anyhow::Result<()>;
+    fn add_image(&self, name: &ImageName, image: &PinnedImage, staged: &StagedContent) -> anyhow::Result<()>;
 
     /// Their content is left to collection.
     fn drop_images(&self, names: &[ImageName]) -> anyhow::Result<()>;

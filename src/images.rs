@@ -6,14 +6,12 @@
 mod archive;
 mod catalog;
 mod content;
-mod docker_save;
 mod export;
 mod fetch;
 mod gather;
 mod import;
 mod inventory;
 mod list;
-mod names;
 mod parts;
 mod remove;
 mod report;
@@ -24,25 +22,22 @@ mod tree;
 use std::io;
 use std::sync::Arc;
 
-pub use self::catalog::{Listed, Miss};
+#[cfg(any(test, fuzzing))]
+pub use self::archive::{name_for, oci_layout::entries as layout_entries, read as read_archive};
+pub use self::catalog::{ListedImage, Miss};
 pub use self::export::{Export, Selection};
-pub use self::gather::{Platforms, Request};
+pub use self::gather::{ImageRequest, Platforms};
 pub use self::import::Import;
 pub use self::inventory::Inventory;
 pub use self::list::parse_list;
 pub use self::parts::Output;
-pub use self::report::{Notice, Report};
-pub use self::source::Source;
-#[cfg(any(test, fuzzing))]
-pub use self::{
-    archive::read as read_archive,
-    names::{in_layout as layout_entries, name_for},
-};
+pub use self::report::{CommandReport, Notice};
+pub use self::source::ImportSource;
 use crate::registry::Reader;
 use crate::storage::disk::Store;
 
 /// One command's view of the process that runs it.
-pub struct Job<'a> {
+pub struct CommandContext<'a> {
     pub store: &'a Arc<Store>,
     pub reader: &'a Arc<Reader>,
     pub runtime: &'a tokio::runtime::Handle,
@@ -52,7 +47,7 @@ pub struct Job<'a> {
     pub notify: &'a (dyn Fn(Notice) -> io::Result<()> + Sync),
 }
 
-impl Job<'_> {
+impl CommandContext<'_> {
     fn warn(&self, message: impl std::fmt::Display) {
         let _ = (self.notify)(Notice::Warning(message.to_string()));
     }

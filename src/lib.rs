@@ -13,6 +13,7 @@ mod images;
 #[doc(hidden)]
 pub mod invariants;
 mod net;
+mod node;
 mod oci;
 mod proxy;
 mod registry;

@@ -80,7 +80,7 @@ pub trait Protocol: Send + Sync {
     fn serve<'a>(&'a self, stream: &'a mut dyn Duplex) -> BoxFuture<'a, ()>;
 }
 
-pub struct Options {
+pub struct ServerOptions {
     pub other_protocol: Option<Arc<dyn Protocol>>,
     pub tls: Option<Arc<Watched<Tls>>>,
     pub client_timeout: Duration,
@@ -90,7 +90,7 @@ pub struct Options {
 
 pub struct Server<A> {
     application: Arc<A>,
-    options: Options,
+    options: ServerOptions,
     /// Beyond these, a connection is refused.
     places: Arc<Semaphore>,
     /// Beyond these, a connection waits in the kernel's queue.
@@ -102,7 +102,11 @@ pub struct Server<A> {
 }
 
 impl<A: Application> Server<A> {
-    pub fn start(application: Arc<A>, listeners: Vec<Listener>, options: Options) -> io::Result<Arc<Self>> {
+    pub fn start(
+        application: Arc<A>,
+        listeners: Vec<Listener>,
+        options: ServerOptions,
+    ) -> io::Result<Arc<Self>> {
         let descriptors = bind::raise_descriptor_limit().min(1 << 25) as usize;
         let server = Arc::new(Self {
             application,

@@ -48,7 +48,7 @@ use crate::routing::{Resolver, Route};
 use crate::util::memo::Memo;
 use crate::util::task::Tasks;
 
-/// How long a tag check may take while a held copy could be served instead.
+/// How long a tag check may take while a cached copy could be served instead.
 pub const CHECK_DEADLINE: Duration = Duration::from_secs(2);
 /// How long a client that may be about to push waits to hear whether the upstream has a blob.
 pub const PROBE_DEADLINE: Duration = Duration::from_secs(1);
@@ -87,7 +87,7 @@ impl UpstreamChain {
 pub enum Need {
     /// There is nothing else to give the client.
     Miss,
-    /// A held copy will do, so endpoints that are down are left alone.
+    /// A cached copy will do, so endpoints that are down are left alone.
     Check,
     /// "Not found" will do, so only endpoints that are likely to answer at once are asked.
     Probe,

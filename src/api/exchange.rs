@@ -8,7 +8,7 @@ use http::{Method, StatusCode};
 use tracing::Level;
 
 use super::route::{Resource, Route, split_last};
-use super::status::{Board, Name, Pull};
+use super::status::{Board, RecentPull, ShownName};
 use crate::proxy::{Outcome, RequestContext, Trace};
 use crate::routing::Target;
 use crate::telemetry::log;
@@ -143,9 +143,9 @@ impl Exchange {
     }
 
     fn level(&self) -> Level {
-        let is_our_trouble =
+        let is_our_fault =
             |status: StatusCode| status.is_server_error() && status != StatusCode::LOOP_DETECTED;
-        if self.stale_reason().is_some() || self.status.is_some_and(is_our_trouble) {
+        if self.stale_reason().is_some() || self.status.is_some_and(is_our_fault) {
             Level::WARN
         } else if self.notes.kind == Kind::Monitoring && self.notes.error.is_none() {
             Level::DEBUG
@@ -154,7 +154,7 @@ impl Exchange {
         }
     }
 
-    fn log(&self, name: Option<Name<'_>>, took: Duration) {
+    fn log(&self, name: Option<ShownName<'_>>, took: Duration) {
         let Some(mut line) = log::line(self.level()) else { return };
         let trace = self.trace();
         let route = trace.source.as_ref().and_then(Source::route);
@@ -198,10 +198,10 @@ impl Exchange {
         }
     }
 
-    fn show(&self, board: &Board, name @ (registry, repository): Name<'_>, now: Instant) {
+    fn show(&self, board: &Board, name @ (registry, repository): ShownName<'_>, now: Instant) {
         let reference = split_last(&self.path).unwrap_or_default().1;
         let source = self.trace().source.as_ref();
-        let describe = || Pull {
+        let describe = || RecentPull {
             when: now,
             client: self.client.clone(),
             name: if registry.is_empty() { repository.into() } else { format!("{registry}/{repository}") },

@@ -30,7 +30,7 @@ pub enum Purpose {
 
 impl Api {
     /// The user's name, if the request gave one and it mattered.
-    pub(super) async fn admit(
+    pub(super) async fn authenticate(
         &self,
         head: &Parts,
         client: &Client,

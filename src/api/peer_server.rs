@@ -22,9 +22,9 @@ use crate::registry::{ForPeer, Reader};
 use crate::storage::disk::{Store, StoredBlob};
 use crate::telemetry::metrics::METRICS;
 use crate::tiers::Tagged;
-use crate::tiers::peer::members::Subject;
+use crate::tiers::peer::members::RankKey;
 use crate::tiers::peer::wire::{
-    self, About, Answer, BlobQuestion, Frame, Lack, PROTOCOL, Question, Refusal, Request,
+    self, About, Answer, BlobQuestion, Frame, Lack, PROTOCOL, PeerRequest, Question, Refusal,
 };
 use crate::tiers::peer::{BlobKey, HEARTBEAT, Peers, SILENCE};
 use crate::upstream::Cause;
@@ -84,7 +84,7 @@ impl Protocol for Answers {
 
     fn serve<'a>(&'a self, stream: &'a mut dyn Duplex) -> BoxFuture<'a, ()> {
         async move {
-            let request = timeout(2 * SILENCE, wire::receive::<Request>(stream)).await;
+            let request = timeout(2 * SILENCE, wire::receive::<PeerRequest>(stream)).await;
             let mut out = Out { peers: &self.peers, stream, blob: None };
             let ended = match request {
                 Ok(Ok(Frame::Message(request))) => self.answer(&mut out, request).await,
@@ -104,23 +104,27 @@ impl Answers {
         Self { peers, reader, store, trees: Trees::default() }
     }
 
-    async fn answer(&self, out: &mut Out<'_>, Request { from, question }: Request) -> Result<(), Stop> {
+    async fn answer(
+        &self,
+        out: &mut Out<'_>,
+        PeerRequest { from, question }: PeerRequest,
+    ) -> Result<(), Stop> {
         match question {
             Question::Ping => out.say(Answer::Yes).await,
             Question::HoldsBlob(name, digest) => {
-                let mut asked = self.admit(from, name, None)?;
+                let mut asked = self.reader_for(from, name, None)?;
                 out.while_waiting(asked.stored_blob(&digest)).await??;
                 out.say(Answer::Yes).await
             }
             Question::Blob(question) => self.blob(out, from, question).await,
             Question::Manifest { name, digest, may_fetch } => {
-                let mut asked = self.admit(from, name, may_fetch.then(|| Subject::content(&digest)))?;
+                let mut asked = self.reader_for(from, name, may_fetch.then(|| RankKey::content(&digest)))?;
                 let manifest = out.while_waiting(asked.manifest(&digest)).await??;
                 out.manifest(&manifest, asked.supplier(), None).await
             }
             Question::Tag { name, mutable_ref, rewritten, may_fetch } => {
-                let subject = may_fetch.then(|| Subject::mutable_ref(&name, &mutable_ref));
-                let mut asked = self.admit(from, name, subject)?;
+                let subject = may_fetch.then(|| RankKey::mutable_ref(&name, &mutable_ref));
+                let mut asked = self.reader_for(from, name, subject)?;
                 let tagged = out.while_waiting(asked.tag(mutable_ref, &rewritten)).await??;
                 out.manifest(&tagged.manifest, asked.supplier(), Some(&tagged)).await
             }
@@ -128,11 +132,11 @@ impl Answers {
     }
 
     /// `to_fetch` is set if the asker takes this node for its owner.
-    fn admit(
+    fn reader_for(
         &self,
         from: SocketAddr,
         name: RemoteName,
-        to_fetch: Option<Subject>,
+        to_fetch: Option<RankKey>,
     ) -> Result<ForPeer<'_>, Stop> {
         let members = &self.peers.members;
         // It has ranked this node under another address. Two such nodes could each wait for the other.
@@ -146,7 +150,7 @@ impl Answers {
     async fn blob(&self, out: &mut Out<'_>, from: SocketAddr, question: BlobQuestion) -> Result<(), Stop> {
         let BlobQuestion { name, digest, size, offset, may_fetch, follows_any_but } = question;
         let key = (name.clone(), digest.clone());
-        let mut asked = self.admit(from, name, may_fetch.then(|| Subject::content(&digest)))?;
+        let mut asked = self.reader_for(from, name, may_fetch.then(|| RankKey::content(&digest)))?;
         let found = out.while_waiting(asked.find_blob(&digest, size, offset == 0)).await??;
         if let Some(failed_by) = &follows_any_but {
             let members = &self.peers.members;

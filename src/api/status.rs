@@ -9,7 +9,7 @@ use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, REFERRER_POLICY, X_CO
 use http::request::Parts;
 use http::{HeaderValue, StatusCode};
 
-pub use self::board::{Board, Name, Pull};
+pub use self::board::{Board, RecentPull, ShownName};
 use self::page::{Details, Page};
 use super::error::ApiError;
 use super::gate::{Purpose, public_host, scheme_of};
@@ -33,7 +33,7 @@ impl Api {
         let (mut notice, mut offers_login, mut details) =
             (refusal.map(|refusal| refusal.to_string()), false, None);
         if notice.is_none() {
-            match self.admit(head, client, Purpose::Look).await {
+            match self.authenticate(head, client, Purpose::Look).await {
                 Ok(_) => details = Some(self.details(head, client, &query).await),
                 Err(challenge) if query.has("login") => return Err(challenge),
                 Err(refusal) => {

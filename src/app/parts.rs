@@ -19,7 +19,7 @@ use crate::registry::Reader;
 use crate::registry::writer::{Writer, Writes};
 use crate::routing::Resolver;
 use crate::storage::disk::Store;
-use crate::tiers::peer::{Identity, Peers};
+use crate::tiers::peer::{PeerIdentity, Peers};
 use crate::util::task::Tasks;
 
 pub fn api(
@@ -124,6 +124,6 @@ pub async fn peers(
     let (Some(secret_file), Some(&first)) = (flags.peers.peer_secret_file.clone(), listening.first()) else {
         return Ok(None);
     };
-    let identity = Watched::new("peer-secret", move || Ok((Identity::load(&secret_file)?, Vec::new())))?;
+    let identity = Watched::new("peer-secret", move || Ok((PeerIdentity::load(&secret_file)?, Vec::new())))?;
     Peers::start(&flags.peers, identity, first, flags.dial.upstream_timeout, tasks).await.map(Some)
 }

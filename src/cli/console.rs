@@ -9,7 +9,7 @@ use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use parking_lot::Mutex;
 
 use crate::app::admin_client::Client;
-use crate::images::{Notice, Report};
+use crate::images::{CommandReport, Notice};
 
 const BAR: &str = "{msg:40!} {wide_bar} {bytes:>10} of {total_bytes:10} {bytes_per_sec:>12}";
 const COUNTER: &str = "{msg:40!} {bytes:>10} {bytes_per_sec:>12}";
@@ -53,7 +53,13 @@ impl Console {
     }
 
     /// Prints the images that were `done`, and fails if any was not.
-    pub fn conclude(&self, report: &Report, done: &str, json: bool, mut out: impl Write) -> Result<()> {
+    pub fn conclude(
+        &self,
+        report: &CommandReport,
+        done: &str,
+        json: bool,
+        mut out: impl Write,
+    ) -> Result<()> {
         self.bars.lock().clear();
         let (all, failed) = (report.images.len(), report.failures());
         if json {

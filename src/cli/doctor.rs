@@ -1,7 +1,6 @@
 //! `pullgate doctor`: tries what pulls depend on, and says what to do about each failure.
 
 mod disk;
-mod engines;
 mod server;
 
 use std::io::{self, Write};
@@ -12,9 +11,9 @@ use anyhow::{Result, ensure};
 use futures_util::{StreamExt, stream};
 use serde::Serialize;
 
-use super::node::{self, KubeletRuntime, Node, containerd, rancher};
-use super::setup::Address;
 use crate::config::{CacheFlags, DialFlags, Endpoint, ListenFlags, PeerFlags, RoutingFlags};
+use crate::node::setup::Address;
+use crate::node::{self, KubeletRuntime, Node, containerd, engines, rancher};
 use crate::oci::Host;
 use crate::routing::{Resolver, Route};
 use crate::telemetry::diagnosis::{Check, Verdict};
@@ -73,9 +72,9 @@ pub fn run(args: &Args) -> Result<()> {
 #[tokio::main(flavor = "current_thread")]
 async fn examine(args: &Args) -> Result<Vec<Section>> {
     let (resolver, upstreams) = super::load_upstreams(&args.routing, &args.dial)?;
-    let visits =
+    let examined =
         endpoints(args, &resolver)?.into_iter().map(|endpoint| examine_endpoint(&upstreams, endpoint));
-    let mut sections: Vec<_> = stream::iter(visits).buffered(ENDPOINTS_AT_ONCE).collect().await;
+    let mut sections: Vec<_> = stream::iter(examined).buffered(ENDPOINTS_AT_ONCE).collect().await;
     if sections.is_empty() {
         let why = if args.dial.offline { "--offline is set" } else { "the configuration lists none" };
         let check = Check::skipped("all", format!("{why}; name one, as in `pullgate doctor docker.io`"));

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
 
-use self::explanation::{AppliedRule, Attempt, Explanation, Held, Live};
+use self::explanation::{AppliedRule, EndpointAttempt, Explanation, Live, StoredCopy};
 use crate::config::{DialFlags, Endpoint, RoutingFlags, StoreFlags};
 use crate::oci::{Digest, Host, ImageName, Name, Reference, Repository};
 use crate::routing::Caller;
@@ -72,14 +72,14 @@ pub async fn run(args: &Args) -> Result<()> {
         )
     })?;
     let bucket = LastKnown::read(&data_dir);
-    store.iter().zip(&bucket).for_each(|(store, bucket)| store.kept().replace_all(bucket.images()));
+    store.iter().zip(&bucket).for_each(|(store, bucket)| store.pins().replace_all(bucket.images()));
     let explanation =
         Explanation { data_dir, ..Explainer { args, resolver, upstreams, store, bucket }.explain().await? };
 
     let text = if args.json { serde_json::to_string(&explanation)? + "\n" } else { explanation.to_string() };
     io::stdout().write_all(text.as_bytes())?;
     ensure!(explanation.refusal.is_none(), "a pull of this name would be refused");
-    let has_failed = |attempt: &Attempt| matches!(attempt.live, Some(Live::Error(_)));
+    let has_failed = |attempt: &EndpointAttempt| matches!(attempt.live, Some(Live::Error(_)));
     let attempts = &explanation.endpoints;
     ensure!(attempts.is_empty() || !attempts.iter().all(has_failed), "no endpoint delivered the image");
     Ok(())
@@ -128,8 +128,8 @@ impl Explainer<'_> {
     fn local(&self, repository: &Repository, reference: &Reference) -> Result<Explanation> {
         let reason =
             if self.is_pushed(repository) { "the repository was pushed to it" } else { "--local matches" };
-        let holding = self.pushed(repository, reference)?;
-        Ok(Explanation { reason, held: holding.map(|holding| held(holding, None)), ..Explanation::default() })
+        let image = self.pushed(repository, reference)?;
+        Ok(Explanation { reason, held: image.map(|image| held(image, None)), ..Explanation::default() })
     }
 
     async fn remote(&self, remote: &Remote, reference: &Reference) -> Result<Explanation> {
@@ -141,11 +141,11 @@ impl Explainer<'_> {
             false => self.resolver.routes(name, self),
         };
         let attempts = routes.iter().flatten().map(|route| self.attempt(route, reference));
-        let mut holding = self.look(|store| store.upstream(name, reference))?;
+        let mut image = self.look(|store| store.upstream(name, reference))?;
         for stand_in in self.resolver.stand_ins(name).filter(|it| is_offline && self.is_pushed(it)) {
-            holding = holding.or(self.pushed(&stand_in, reference)?);
+            image = image.or(self.pushed(&stand_in, reference)?);
         }
-        // Offline, a held tag is served whatever the rules now say.
+        // Offline, a cached tag is served whatever the rules now say.
         let rewritten = self.resolver.rewritten(name).ok().filter(|_| !is_offline);
         let mirror = self.resolver.mirror(&name.registry);
         let rule = mirror.and_then(|mirror| mirror.rewrites.rule_for(name.repository.as_str()));
@@ -164,12 +164,12 @@ impl Explainer<'_> {
                 place: format!("{}:{}", file.display(), rule.line),
             }),
             endpoints: join_all(attempts).await,
-            held: holding.map(|holding| held(holding, rewritten.as_ref())),
+            held: image.map(|image| held(image, rewritten.as_ref())),
             ..Explanation::default()
         })
     }
 
-    async fn attempt(&self, route: &Route, reference: &Reference) -> Attempt {
+    async fn attempt(&self, route: &Route, reference: &Reference) -> EndpointAttempt {
         let client = self.upstreams.client(route, &self.upstreams.loops.own_via());
         let mut url = format!("{}/{}/manifests/{reference}", route.endpoint, route.repository);
         if let Some(namespace) = &route.namespace {
@@ -183,7 +183,12 @@ impl Explainer<'_> {
             ),
             false => None,
         };
-        Attempt { url, credentials: self.upstreams.credential_source(route), guarded: route.guarded, live }
+        EndpointAttempt {
+            url,
+            credentials: self.upstreams.credential_source(route),
+            guarded: route.guarded,
+            live,
+        }
     }
 
     fn look(
@@ -205,9 +210,9 @@ async fn ask(client: &EndpointClient, reference: &Reference) -> Result<Digest, F
 }
 
 /// `current` is what the rewrite rules make of the name now.
-fn held(holding: StoredImage, current: Option<&Repository>) -> Held {
-    let StoredImage { digest, source, since, rewritten, manifests, blobs } = holding;
+fn held(image: StoredImage, current: Option<&Repository>) -> StoredCopy {
+    let StoredImage { digest, source, since, rewritten, manifests, blobs } = image;
     let outdated_rewrite = rewritten.filter(|old| current.is_some_and(|current| current != old));
     let since = humantime::format_rfc3339_seconds(since).to_string();
-    Held { digest, source, since, outdated_rewrite, manifests, blobs }
+    StoredCopy { digest, source, since, outdated_rewrite, manifests, blobs }
 }

@@ -13,7 +13,7 @@ use super::images::{ImageFlags, PlatformFlags, read_input};
 use crate::admin::Command;
 use crate::app::admin_client::Client;
 use crate::config::{FetchFlags, Size, StoreFlags, duration};
-use crate::images::{Export, Inventory, Output, Report, Selection};
+use crate::images::{CommandReport, Export, Inventory, Output, Selection};
 
 /// Anything less is a size whose unit was left out.
 const MIN_PART_BYTES: u64 = 64 << 10;
@@ -22,7 +22,7 @@ const MIN_PART_BYTES: u64 = 64 << 10;
 pub struct Args {
     #[command(flatten)]
     images: ImageFlags,
-    /// Every image that `ls` shows, with the platforms that are held
+    /// Every image that `ls` shows, with the platforms that are stored
     #[arg(long, conflicts_with = "pulled_since")]
     all: bool,
     /// Every image that clients pulled within this time, such as 2h, with the platforms that they pulled
@@ -79,7 +79,7 @@ pub fn run(args: &Args) -> Result<()> {
         return console.conclude(&report, "exported", false, sink());
     }
     let mut output = Output::create(&args.output, args.split.map(|size| size.0))?;
-    let report: Report = client.run_into(&command, &mut output)?;
+    let report: CommandReport = client.run_into(&command, &mut output)?;
     let files = if report.error.is_none() { output.finish()? } else { Vec::new() };
     console.conclude(&report, "exported", args.json, stdout())?;
     for file in files {

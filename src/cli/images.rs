@@ -11,7 +11,7 @@ use super::console::Console;
 use crate::admin::Command;
 use crate::app::admin_client::Client;
 use crate::config::{FetchFlags, StoreFlags, decode_text};
-use crate::images::{Platforms, Request, parse_list};
+use crate::images::{ImageRequest, Platforms, parse_list};
 use crate::oci::{ImageName, Invalid, Platform};
 
 /// For a chart with many custom resource definitions, or the inventory of a million blobs.
@@ -115,8 +115,8 @@ fn run(client: Client, command: &Command, done: &str, json: bool) -> Result<()> 
 }
 
 /// Lists are read before the store is opened, since they may be piped from a command that has it open.
-pub fn fetch(all: &FetchArgs, command: fn(Request) -> Command, done: &str) -> Result<()> {
-    let request = Request { images: all.args.images.read_some()?, platforms: all.platforms.platforms() };
+pub fn fetch(all: &FetchArgs, command: fn(ImageRequest) -> Command, done: &str) -> Result<()> {
+    let request = ImageRequest { images: all.args.images.read_some()?, platforms: all.platforms.platforms() };
     run(Client::creating(&all.args.store, Some(&all.fetch))?, &command(request), done, all.args.json)
 }
 

@@ -9,7 +9,7 @@ use super::console::Console;
 use crate::admin::Command;
 use crate::app::admin_client::Client;
 use crate::config::StoreFlags;
-use crate::images::{Import, Report, Source};
+use crate::images::{CommandReport, Import, ImportSource};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,17 +27,17 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let sources = Source::group(&args.files)?;
+    let sources = ImportSource::group(&args.files)?;
     let console = Console::default();
     let client = console.attach(Client::creating(&args.store, None)?);
-    let (mut all, mut errors) = (Report::default(), Vec::new());
+    let (mut all, mut errors) = (CommandReport::default(), Vec::new());
     for source in sources {
         let label = source.name();
         let command = Command::Import(Import { source: label.clone(), name: args.name.clone() });
         let bar = console.bar(&label, source.size());
         let report = client.run_from(&command, move |output| source.send(output, |bytes| bar.inc(bytes)));
-        let report =
-            report.unwrap_or_else(|error| Report { images: Vec::new(), error: Some(format!("{error:#}")) });
+        let report = report
+            .unwrap_or_else(|error| CommandReport { images: Vec::new(), error: Some(format!("{error:#}")) });
         all.images.extend(report.images);
         errors.extend(report.error.map(|error| format!("{label}: {error}")));
     }

@@ -11,7 +11,7 @@ use super::console::Console;
 use crate::admin::Command;
 use crate::app::admin_client::Client;
 use crate::config::{Size, StoreFlags};
-use crate::images::{Inventory, Listed, Miss};
+use crate::images::{Inventory, ListedImage, Miss};
 use crate::storage::disk::PinReason;
 
 fn print<T: Serialize + DeserializeOwned>(
@@ -29,15 +29,15 @@ pub(super) fn ls(args: &StoreArgs) -> Result<()> {
     print(args, &Command::List, table)
 }
 
-fn table(images: &[Listed]) -> String {
-    let row = |image: &Listed| {
+fn table(images: &[ListedImage]) -> String {
+    let row = |image: &ListedImage| {
         let platforms: Vec<String> = image.platforms.iter().map(ToString::to_string).collect();
         [
             image.name.clone(),
             Size(image.size).to_string(),
             platforms.join(","),
             if image.complete { "yes" } else { "no" }.into(),
-            image.kept.map_or("cached", PinReason::as_str).into(),
+            image.pinned.map_or("cached", PinReason::as_str).into(),
             image.last_pull.clone().unwrap_or_default(),
             image.source.clone().unwrap_or_default(),
         ]

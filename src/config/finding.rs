@@ -20,12 +20,12 @@ pub enum Severity {
 pub struct Finding {
     pub severity: Severity,
     #[serde(flatten)]
-    pub place: Option<Place>,
+    pub place: Option<Location>,
     pub message: String,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Place {
+pub struct Location {
     pub file: PathBuf,
     pub line: u64,
     /// As much of the line as is known to be no secret.

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use anyhow::bail;
 
-use self::report::Report;
+use self::report::FileReport;
 use super::text::read_text;
 use super::tls::read_certificates;
 use super::yaml::{self, Entry, Node, Remark, Value};
@@ -56,8 +56,11 @@ impl Registries {
 }
 
 fn read(registries: Registries, text: &str, path: &Path) -> (Registries, Vec<Finding>) {
-    let mut reader =
-        Reader { directory: path.parent().unwrap_or(path).to_owned(), registries, ..Reader::default() };
+    let mut reader = FileParser {
+        directory: path.parent().unwrap_or(path).to_owned(),
+        registries,
+        ..FileParser::default()
+    };
     let (document, later) = yaml::first_document(text);
     if let Some(line) = later {
         reader
@@ -71,18 +74,18 @@ fn read(registries: Registries, text: &str, path: &Path) -> (Registries, Vec<Fin
 }
 
 #[derive(Default)]
-struct Reader {
+struct FileParser {
     /// Relative paths start here.
     directory: PathBuf,
     registries: Registries,
     endpoint_lines: logins::Lines,
     mirror_lines: logins::Lines,
     config_lines: logins::Lines,
-    search: names::Search,
-    report: Report,
+    search: names::NameSearch,
+    report: FileReport,
 }
 
-impl Reader {
+impl FileParser {
     /// The values of the `known` keys of a mapping. k3s ignores other keys, so they only get a warning.
     fn fields<'n, const N: usize>(
         &mut self,

@@ -109,7 +109,7 @@ pub struct ServeFlags {
     /// How long a tag is trusted without asking the upstream
     #[arg(long, value_name = "TIME", default_value = "0s", value_parser = duration)]
     pub tag_ttl: Duration,
-    /// Do not serve a held tag that the upstream now denies or has deleted
+    /// Do not serve a cached tag that the upstream now denies or has deleted
     #[arg(long)]
     pub strict_tags: bool,
     #[command(flatten)]

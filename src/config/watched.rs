@@ -26,7 +26,7 @@ const SETTLING_TIME: Duration = Duration::from_millis(100);
 pub type Loaded<T> = Result<(T, Vec<String>)>;
 
 #[derive(Clone, PartialEq)]
-struct Source {
+struct SourceFile {
     path: PathBuf,
     limit: u64,
     /// `None` if it could not be read.
@@ -35,7 +35,7 @@ struct Source {
 
 thread_local! {
     /// What the load in progress on this thread has read. Files name other files, so only a load knows.
-    static SOURCES: RefCell<Option<Vec<Source>>> = const { RefCell::new(None) };
+    static SOURCES: RefCell<Option<Vec<SourceFile>>> = const { RefCell::new(None) };
 }
 
 /// Reads up to `limit` bytes of a configuration file, and has it watched.
@@ -65,13 +65,13 @@ fn read_file(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn read_source(path: &Path, limit: u64) -> (io::Result<Vec<u8>>, Source) {
+fn read_source(path: &Path, limit: u64) -> (io::Result<Vec<u8>>, SourceFile) {
     let bytes = read_file(path, limit);
     let content = bytes.as_ref().ok().map(|bytes| Digest::of(Algorithm::Sha256, bytes));
-    (bytes, Source { path: path.to_owned(), limit, content })
+    (bytes, SourceFile { path: path.to_owned(), limit, content })
 }
 
-fn recording<T>(load: impl FnOnce() -> T) -> (T, Vec<Source>) {
+fn recording<T>(load: impl FnOnce() -> T) -> (T, Vec<SourceFile>) {
     SOURCES.set(Some(Vec::new()));
     (load(), SOURCES.take().unwrap_or_default())
 }
@@ -81,7 +81,7 @@ pub struct Watched<T> {
     name: &'static str,
     current: ArcSwap<T>,
     load: Box<dyn Fn() -> Loaded<T> + Send + Sync>,
-    sources: Mutex<Vec<Source>>,
+    sources: Mutex<Vec<SourceFile>>,
     problem: Mutex<Option<String>>,
 }
 

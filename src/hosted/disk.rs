@@ -217,13 +217,8 @@ impl Images for DiskStore {
         Ok(self.image_manifests.get_or_read(&self.store, name, digest).await)
     }
 
-    fn add_image(
-        &self,
-        name: &ImageName,
-        image: &PinnedImage,
-        arrivals: &StagedContent,
-    ) -> anyhow::Result<()> {
-        Ok(self.store.pin_files.add(name, image, arrivals)?)
+    fn add_image(&self, name: &ImageName, image: &PinnedImage, staged: &StagedContent) -> anyhow::Result<()> {
+        Ok(self.store.pin_files.add(name, image, staged)?)
     }
 
     fn drop_images(&self, names: &[ImageName]) -> anyhow::Result<()> {

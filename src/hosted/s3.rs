@@ -241,13 +241,8 @@ impl Images for S3Store {
         }
     }
 
-    fn add_image(
-        &self,
-        name: &ImageName,
-        image: &PinnedImage,
-        arrivals: &StagedContent,
-    ) -> anyhow::Result<()> {
-        Ok(self.runtime.block_on(self.bucket.images.add(name, image, arrivals))?)
+    fn add_image(&self, name: &ImageName, image: &PinnedImage, staged: &StagedContent) -> anyhow::Result<()> {
+        Ok(self.runtime.block_on(self.bucket.images.add(name, image, staged))?)
     }
 
     fn drop_images(&self, names: &[ImageName]) -> anyhow::Result<()> {

@@ -1,257 +1,43 @@
-//! Reads a tar archive of images, of any format, in one pass.
-//!
-//! A path in the archive only says what an entry is. Content is stored under its own digest.
+//! Archives of images. Each format has a file, which says which paths it needs (`role_of`) and finds the
+//! images among them (`entries`).
 
-use std::cell::Cell;
-use std::collections::{BTreeSet, HashMap, HashSet};
-use std::io::{self, Read};
+pub mod bundle;
+mod compression;
+mod contents;
+mod docker_save;
+mod entry;
+pub mod oci_layout;
+mod registry_storage;
+mod tar_stream;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use serde::{Deserialize, Serialize};
-use tar::EntryType;
+use anyhow::{Result, ensure};
 
-use super::tap::Tap;
-use crate::oci::{Algorithm, Digest, excerpt};
+pub use self::compression::decompress;
+pub use self::contents::Contents;
+pub use self::entry::{ArchiveEntry, name_for};
+pub use self::tar_stream::{file_header, read, role_of};
+use crate::storage::disk::StagedContent;
 
-/// The version of the bundle format.
-pub const FORMAT: u64 = 1;
-pub const SEAL_FILE: &str = "pullgate-bundle.json";
-
-/// An index of some fifty thousand images.
-const MAX_DOCUMENT_BYTES: u64 = 16 << 20;
-/// For one entry's headers, which the tar reader holds in memory.
-const MAX_HEADER_BYTES: u64 = 1 << 20;
-/// For all that is remembered of the entries. It allows about a million.
-const MAX_REMEMBERED_BYTES: usize = 256 << 20;
-
-/// The first file of a bundle. It lets an import tell a platform that was left out from one that was lost.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Seal {
-    pub format: u64,
-    /// Of `index.json`, which nothing else protects.
-    pub index: Digest,
-    pub manifests: BTreeSet<Digest>,
-}
-
-/// A header that says nothing of who wrote the archive, or when.
-pub fn file_header(size: u64) -> tar::Header {
-    let mut header = tar::Header::new_gnu();
-    header.set_entry_type(EntryType::Regular);
-    header.set_mode(0o644);
-    header.set_uid(0);
-    header.set_gid(0);
-    header.set_mtime(0);
-    header.set_size(size);
-    header
-}
-
-/// What a file is for.
-pub enum Role {
-    /// With its digest, where the path gives that.
-    Content(Option<Digest>),
-    Seal,
-    Index,
-    /// The `manifest.json` of `docker save`.
-    DockerList,
-    /// Only Docker's own image store writes `repositories`.
-    DockerMark,
-    /// In a registry's storage, a tag or else a manifest of a repository.
-    Link {
-        repository: String,
-        tag: Option<String>,
-    },
-}
-
-pub fn role_of(path: &str) -> Option<Role> {
-    let digest = |algorithm: &str, hex: &str| format!("{algorithm}:{hex}").parse::<Digest>().ok();
-    if let Some((before, link)) = path.split_once("/_manifests/") {
-        let repository = before.split_once("repositories/")?.1.to_owned();
-        return match link.split('/').collect::<Vec<_>>()[..] {
-            ["tags", tag, "current", "link"] => Some(Role::Link { repository, tag: Some(tag.into()) }),
-            ["revisions", _, _, "link"] => Some(Role::Link { repository, tag: None }),
-            _ => None,
-        };
+/// The images in an archive of any format.
+pub fn entries(
+    contents: &Contents,
+    staged: &StagedContent,
+    warn: impl Fn(&str),
+) -> Result<Vec<ArchiveEntry>> {
+    let mut entries = oci_layout::entries(contents)?;
+    entries.extend(registry_storage::entries(contents));
+    let is_remade = entries.is_empty() || (contents.has_docker_mark && contents.docker_list.is_some());
+    if entries.is_empty() {
+        entries = docker_save::entries(contents, staged)?;
     }
-    match path.split('/').collect::<Vec<_>>()[..] {
-        [.., "blobs", algorithm, hex] | [.., "blobs", algorithm, _, hex, "data"] => {
-            Some(Role::Content(Some(digest(algorithm, hex)?)))
-        }
-        [SEAL_FILE] | [_, SEAL_FILE] => Some(Role::Seal),
-        ["index.json"] | [_, "index.json"] => Some(Role::Index),
-        ["manifest.json"] => Some(Role::DockerList),
-        ["repositories"] => Some(Role::DockerMark),
-        [_, "layer.tar"] => Some(Role::Content(None)),
-        // Docker, skopeo and crane name configs and layers after their digests.
-        [file] => {
-            let hex = file.trim_start_matches("sha256:").split('.').next()?;
-            Some(Role::Content(Some(digest("sha256", hex)?)))
-        }
-        _ => None,
+    ensure!(!entries.is_empty(), "it has no images in an OCI layout, `docker save` or registry format");
+    if is_remade {
+        warn(
+            "`docker save` archives do not keep the original digests: these images can be pulled by tag, \
+                 but not by the digests that their registries gave them, and their signatures will not verify",
+        );
+    } else if contents.index.as_ref().is_some_and(|(path, _)| path == oci_layout::ZARF_INDEX) {
+        warn("Zarf keeps one platform's manifest, so a multi-platform image loses its original digest");
     }
-}
-
-/// Without `.` and `..`. Only ever compared, never opened.
-pub fn normalise(path: &str) -> String {
-    let mut kept = Vec::new();
-    for segment in path.split('/') {
-        match segment {
-            "" | "." => {}
-            ".." => drop(kept.pop()),
-            _ => kept.push(segment),
-        }
-    }
-    kept.join("/")
-}
-
-pub struct Link {
-    pub repository: String,
-    pub tag: Option<String>,
-    pub target: String,
-}
-
-#[derive(Default)]
-pub struct Contents {
-    pub seal: Option<Seal>,
-    /// With its path.
-    pub index: Option<(String, Vec<u8>)>,
-    pub docker_list: Option<Vec<u8>>,
-    pub has_docker_mark: bool,
-    pub links: Vec<Link>,
-    pub files: HashMap<String, Digest>,
-    symlinks: HashMap<String, String>,
-    /// Content whose bytes were not those of the digest in its path.
-    pub damaged: HashSet<Digest>,
-    /// Why the archive could not be read to its end.
-    pub error: Option<anyhow::Error>,
-}
-
-/// Stores content that is claimed to have a digest, and returns the digest that it has.
-pub type Receive<'a> = dyn FnMut(&mut dyn Read, Option<&Digest>) -> io::Result<Digest> + 'a;
-
-pub fn read(mut input: impl Read, receive: &mut Receive<'_>) -> Contents {
-    let mut contents = Contents::default();
-    let (allowance, ended) = (Cell::new(0_u64), Cell::new(false));
-    let watch = |bytes: &[u8]| {
-        ended.set(bytes.is_empty());
-        let left = allowance.get().checked_sub(bytes.len() as u64);
-        // The tar reader would take an end between two entries for the proper one.
-        let left = left.filter(|_| !bytes.is_empty());
-        left.map(|left| allowance.set(left)).ok_or_else(|| io::Error::other("an entry's header is too long"))
-    };
-    let read = contents.read_entries(Tap(&mut input, watch), &allowance, receive);
-    contents.error = match read {
-        Err(_) if ended.get() => Some(anyhow!("the archive is cut short, or its last part is missing")),
-        Err(error) => Some(error),
-        Ok(()) => read_padding(input).err(),
-    };
-    contents
-}
-
-/// A compressed archive's checksum comes after this, and a header that was zeroed looks like the end.
-fn read_padding(input: impl Read) -> Result<()> {
-    let only_zeros = |bytes: &[u8]| match bytes.iter().all(|&byte| byte == 0) {
-        true => Ok(()),
-        false => Err(io::Error::other("there is data after the end of the archive")),
-    };
-    Ok(io::copy(&mut Tap(input, only_zeros), &mut io::sink()).map(drop)?)
-}
-
-impl Contents {
-    /// The content at a path, or at the end of the links from it.
-    pub fn file(&self, path: &str) -> Option<&Digest> {
-        let path = normalise(path);
-        let hops = std::iter::successors(Some(&path), |path| self.symlinks.get(*path));
-        hops.take(8).find_map(|path| self.files.get(path))
-    }
-
-    fn read_entries(
-        &mut self,
-        input: impl Read,
-        allowance: &Cell<u64>,
-        receive: &mut Receive<'_>,
-    ) -> Result<()> {
-        let mut archive = tar::Archive::new(input);
-        let (mut entries, mut remembered) = (archive.entries()?, 0);
-        loop {
-            allowance.set(MAX_HEADER_BYTES);
-            let Some(entry) = entries.next() else { return Ok(()) };
-            let mut entry =
-                entry.map_err(|error| match error.get_ref().and_then(|it| it.downcast_ref()) {
-                    Some(crate::images::InputError(message)) => anyhow!("{message}"),
-                    None if remembered == 0 => anyhow!("it is not a tar archive, plain or with gzip or zstd"),
-                    None => anyhow!("the archive is damaged: {}", excerpt(&error.to_string())),
-                })?;
-            allowance.set(u64::MAX);
-            let path = normalise(&String::from_utf8_lossy(&entry.path_bytes()));
-            let target = String::from_utf8_lossy(&entry.link_name_bytes().unwrap_or_default()).into_owned();
-            remembered += path.len() + target.len() + 128;
-            ensure!(remembered <= MAX_REMEMBERED_BYTES, "the archive has too many entries");
-            match (entry.header().entry_type(), role_of(&path)) {
-                // A few bytes could stand for any amount.
-                (EntryType::GNUSparse, _) => {
-                    bail!("{} is a sparse file; pack it without tar -S", excerpt(&path))
-                }
-                (EntryType::Symlink, _) => {
-                    self.symlinks.insert(path.clone(), normalise(&format!("{path}/../{target}")));
-                }
-                (EntryType::Link, _) => drop(self.symlinks.insert(path, normalise(&target))),
-                (EntryType::Regular | EntryType::Continuous, Some(role)) => {
-                    self.take(&path, role, &mut entry, receive).with_context(|| excerpt(&path))?;
-                }
-                _ => {}
-            }
-            io::copy(&mut entry, &mut io::sink())?;
-        }
-    }
-
-    fn take(
-        &mut self,
-        path: &str,
-        role: Role,
-        entry: &mut dyn Read,
-        receive: &mut Receive<'_>,
-    ) -> Result<()> {
-        let document = |entry: &mut dyn Read, limit: u64| {
-            let mut bytes = Vec::new();
-            entry.take(limit + 1).read_to_end(&mut bytes)?;
-            ensure!(bytes.len() as u64 <= limit, "it is larger than the limit of {limit} bytes");
-            Ok(bytes)
-        };
-        match role {
-            Role::Content(claimed) => {
-                let found = receive(entry, claimed.as_ref())?;
-                self.files.insert(path.into(), claimed.clone().unwrap_or(found.clone()));
-                self.damaged.extend(claimed.filter(|claimed| *claimed != found));
-            }
-            Role::Seal => self.seal = Some(parse_seal(&document(entry, MAX_DOCUMENT_BYTES)?)?),
-            Role::Index if self.index.as_ref().is_some_and(|(other, _)| other.len() < path.len()) => {}
-            Role::Index => self.index = Some((path.into(), document(entry, MAX_DOCUMENT_BYTES)?)),
-            Role::DockerList => self.docker_list = Some(document(entry, MAX_DOCUMENT_BYTES)?),
-            Role::DockerMark => self.has_docker_mark = true,
-            Role::Link { repository, tag } => {
-                let target = String::from_utf8_lossy(&document(entry, 256)?).trim().into();
-                self.links.push(Link { repository, tag, target });
-            }
-        }
-        if let (Some(seal), Some((index_path, index))) = (&self.seal, &self.index)
-            && (path == index_path || path.ends_with(SEAL_FILE))
-            && seal.index != Digest::of(Algorithm::Sha256, index)
-        {
-            bail!("the bundle's list of images has been altered");
-        }
-        Ok(())
-    }
-}
-
-fn parse_seal(bytes: &[u8]) -> Result<Seal> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        format: u64,
-    }
-    if let Some(format) =
-        serde_json::from_slice(bytes).ok().map(|it: Versioned| it.format).filter(|&it| it != FORMAT)
-    {
-        bail!("the bundle has format {format}, and this pullgate reads format {FORMAT}; use a newer one");
-    }
-    serde_json::from_slice(bytes).context("it is damaged")
+    Ok(entries)
 }

@@ -8,28 +8,29 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::tree::{Image, Tree};
-use super::{Inventory, Job};
+use super::{CommandContext, Inventory};
 use crate::oci::MutableRef;
 use crate::oci::{Digest, ImageName, Index, Manifest, Platform, Reference, RemoteName};
 use crate::storage::disk::PinReason;
 
 /// An image whose top manifest is here, with those of its platforms whose manifests are.
-pub struct Held {
+pub struct CatalogEntry {
     pub image: Image,
-    pub kept: Option<PinReason>,
+    pub pinned: Option<PinReason>,
     pub source: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Listed {
+pub struct ListedImage {
     pub name: String,
     pub digest: Digest,
-    /// Of what is held.
+    /// Of what is stored.
     pub size: u64,
     pub platforms: BTreeSet<Platform>,
     pub complete: bool,
-    pub kept: Option<PinReason>,
+    #[serde(rename = "kept")]
+    pub pinned: Option<PinReason>,
     pub last_pull: Option<String>,
     pub source: Option<String>,
 }
@@ -62,15 +63,15 @@ pub fn drop_contained<T>(items: &mut Vec<T>, image: impl Fn(&T) -> Option<&Image
     items.retain(|item| image(item).is_none_or(|image| !contained.contains(&image.name)));
 }
 
-impl Job<'_> {
+impl CommandContext<'_> {
     fn peek_manifest(&self, name: &RemoteName, digest: &Digest) -> Option<Arc<Manifest>> {
         Manifest::parse(self.peek(name, digest)?, digest.clone(), None).ok().map(Arc::new)
     }
 
-    pub(super) fn held(&self, image: &ImageName) -> Option<Held> {
-        let (name, kept) = (&image.name, self.store.pins.image(image));
-        let (digest, source) = match (&kept, &image.reference) {
-            (Some(kept), _) => (kept.digest.clone(), kept.source.clone()),
+    pub(super) fn stored(&self, image: &ImageName) -> Option<CatalogEntry> {
+        let (name, pinned) = (&image.name, self.store.pins.image(image));
+        let (digest, source) = match (&pinned, &image.reference) {
+            (Some(pinned), _) => (pinned.digest.clone(), pinned.source.clone()),
             (None, Reference::Digest(digest)) => (digest.clone(), String::new()),
             (None, Reference::Tag(tag)) => {
                 let record = self.store.tags.get(name, &MutableRef::Tag(tag.clone())).ok()??;
@@ -79,31 +80,35 @@ impl Job<'_> {
         };
         let root = self.peek_manifest(name, &digest)?;
         let tree = Tree::walk(root, &mut |child| Ok(self.peek_manifest(name, &child.digest))).ok()?;
-        Some(Held { image: Image { name: image.clone(), tree }, kept: kept.map(|it| it.reason), source })
+        Some(CatalogEntry {
+            image: Image { name: image.clone(), tree },
+            pinned: pinned.map(|it| it.reason),
+            source,
+        })
     }
 
     /// Attachments included, sorted by name.
-    pub(super) fn catalog(&self) -> Result<Vec<Held>> {
-        let kept = self.store.pins.images().into_iter().map(|(name, _)| name);
-        let names: HashSet<ImageName> = kept.chain(self.store.cached_names()?).collect();
-        let mut catalog: Vec<Held> = names.iter().filter_map(|name| self.held(name)).collect();
-        catalog.retain(|Held { image, kept, .. }| {
-            let is_named = kept.is_some() || matches!(image.name.reference, Reference::Tag(_));
+    pub(super) fn catalog(&self) -> Result<Vec<CatalogEntry>> {
+        let pinned = self.store.pins.images().into_iter().map(|(name, _)| name);
+        let names: HashSet<ImageName> = pinned.chain(self.store.cached_names()?).collect();
+        let mut catalog: Vec<CatalogEntry> = names.iter().filter_map(|name| self.stored(name)).collect();
+        catalog.retain(|CatalogEntry { image, pinned, .. }| {
+            let is_named = pinned.is_some() || matches!(image.name.reference, Reference::Tag(_));
             is_named || !is_list_of_referrers(image.tree.root())
         });
-        let by_digest = |held: &Held| matches!(held.image.name.reference, Reference::Digest(_));
-        let kept_by_digest = catalog.iter().filter(|held| held.kept.is_some() && by_digest(held));
-        let kept_by_digest: HashSet<_> = kept_by_digest.map(|held| held.image.name.clone()).collect();
-        drop_contained(&mut catalog, |held| Some(&held.image));
-        // What is kept is always shown, or nobody would know to remove it.
-        let shown: HashSet<_> = catalog.iter().map(|held| held.image.name.clone()).collect();
-        catalog.extend(kept_by_digest.difference(&shown).filter_map(|name| self.held(name)));
-        catalog.sort_by_cached_key(|held| held.image.name.to_string());
+        let by_digest = |stored: &CatalogEntry| matches!(stored.image.name.reference, Reference::Digest(_));
+        let pinned_by_digest = catalog.iter().filter(|stored| stored.pinned.is_some() && by_digest(stored));
+        let pinned_by_digest: HashSet<_> = pinned_by_digest.map(|stored| stored.image.name.clone()).collect();
+        drop_contained(&mut catalog, |stored| Some(&stored.image));
+        // What is pinned is always shown, or nobody would know to remove it.
+        let shown: HashSet<_> = catalog.iter().map(|stored| stored.image.name.clone()).collect();
+        catalog.extend(pinned_by_digest.difference(&shown).filter_map(|name| self.stored(name)));
+        catalog.sort_by_cached_key(|stored| stored.image.name.to_string());
         Ok(catalog)
     }
 
     fn is_complete(&self, Image { name, tree }: &Image) -> bool {
-        !tree.is_hollow() && tree.blobs().keys().all(|it| self.held_size(&name.name, it).is_some())
+        !tree.is_hollow() && tree.blobs().keys().all(|it| self.stored_size(&name.name, it).is_some())
     }
 
     /// Those on offer, each with its manifest.
@@ -124,27 +129,32 @@ impl Job<'_> {
         pulls.filter(|pull| pull.digest == *digest).map(|pull| pull.time).max()
     }
 
-    pub fn list(&self) -> Result<Vec<Listed>> {
-        let describe = |Held { image, kept, source }: Held| {
+    pub fn list(&self) -> Result<Vec<ListedImage>> {
+        let describe = |CatalogEntry { image, pinned, source }: CatalogEntry| {
             let content: HashSet<&Digest> = image.tree.content().collect();
-            Listed {
+            ListedImage {
                 name: image.name.to_string(),
                 digest: image.tree.root().digest.clone(),
-                size: content.iter().filter_map(|digest| self.held_size(&image.name.name, digest)).sum(),
+                size: content.iter().filter_map(|digest| self.stored_size(&image.name.name, digest)).sum(),
                 platforms: self.platforms_taken(&image),
                 complete: self.is_complete(&image),
-                kept,
+                pinned,
                 last_pull: self.last_pull(&image).map(timestamp),
                 source: Some(source).filter(|source| !source.is_empty()),
             }
         };
-        Ok(self.catalog()?.into_iter().filter(|held| held.image.subject().is_none()).map(describe).collect())
+        Ok(self
+            .catalog()?
+            .into_iter()
+            .filter(|stored| stored.image.subject().is_none())
+            .map(describe)
+            .collect())
     }
 
     /// What has arrived since it was asked for is left out.
     pub fn missing(&self) -> Vec<Miss> {
         let mut misses = self.store.history.misses();
-        misses.retain(|(name, _)| self.held(name).is_none_or(|held| !self.is_complete(&held.image)));
+        misses.retain(|(name, _)| self.stored(name).is_none_or(|stored| !self.is_complete(&stored.image)));
         misses.sort_by_cached_key(|(name, _)| name.to_string());
         misses
             .iter()
@@ -154,9 +164,11 @@ impl Job<'_> {
 
     /// The site's platforms are those that its clients have asked for, or until then those that it holds.
     pub fn inventory(&self) -> Result<Inventory> {
-        let (mut asked, mut held) = (BTreeSet::new(), BTreeSet::new());
-        for Held { image, .. } in self.catalog()?.iter().filter(|held| held.image.subject().is_none()) {
-            held.extend(self.platforms_taken(image));
+        let (mut asked, mut stored) = (BTreeSet::new(), BTreeSet::new());
+        for CatalogEntry { image, .. } in
+            self.catalog()?.iter().filter(|stored| stored.image.subject().is_none())
+        {
+            stored.extend(self.platforms_taken(image));
             for (platform, digest) in self.platforms(image) {
                 let is_asked = match digest == image.tree.root().digest {
                     true => self.last_pull(image).is_some(),
@@ -169,6 +181,6 @@ impl Job<'_> {
         }
         let mut digests = self.store.blobs.digests()?;
         digests.extend(self.reader.hosted.remote_digests());
-        Ok(Inventory::new(if asked.is_empty() { held } else { asked }, &digests))
+        Ok(Inventory::new(if asked.is_empty() { stored } else { asked }, &digests))
     }
 }

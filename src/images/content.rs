@@ -6,26 +6,26 @@ use std::sync::Arc;
 use anyhow::Result;
 use bytes::Bytes;
 
-use super::Job;
+use super::CommandContext;
 use super::tree::{Image, Tree};
 use crate::oci::MutableRef;
 use crate::oci::{Digest, ImageName, Manifest, Reference, RemoteName};
 use crate::storage::disk::StagedContent;
 use crate::tiers::When;
 
-impl Job<'_> {
-    pub(super) fn arrivals(&self) -> StagedContent {
+impl CommandContext<'_> {
+    pub(super) fn staged(&self) -> StagedContent {
         let hosted = self.reader.hosted.clone();
         StagedContent::new(&self.store.blobs, Box::new(move |digest| hosted.remote_size(digest)))
     }
 
-    /// The size of what is held for this name.
-    pub(super) fn held_size(&self, name: &RemoteName, digest: &Digest) -> Option<u64> {
+    /// The size of what is stored for this name.
+    pub(super) fn stored_size(&self, name: &RemoteName, digest: &Digest) -> Option<u64> {
         let remote = || self.store.pins.image_with(name, digest).and(self.reader.hosted.remote_size(digest));
         self.store.blobs.size(name, digest).or_else(remote)
     }
 
-    /// The verified bytes of a manifest or config that is held for this name.
+    /// The verified bytes of a manifest or config that is stored for this name.
     pub(super) fn peek(&self, name: &RemoteName, digest: &Digest) -> Option<Bytes> {
         self.store.blobs.peek(name, digest).or_else(|| {
             self.store.pins.image_with(name, digest)?;

@@ -9,14 +9,15 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::archive::{FORMAT, SEAL_FILE, Seal, file_header};
+use super::archive::bundle::{ATTACHMENT_NAME, ATTACHMENT_SUBJECT, FORMAT, SEAL_FILE, Seal};
+use super::archive::file_header;
+use super::archive::oci_layout::{CONTAINERD_NAME, REF_NAME};
 use super::catalog::drop_contained;
-use super::gather::{Family, Platforms, Wanted};
-use super::names::{ATTACHMENT_NAME, ATTACHMENT_SUBJECT, CONTAINERD_NAME, REF_NAME};
-use super::report::{Meter, Report, some_of};
+use super::gather::{Family, Platforms, WantedImage};
+use super::report::{CommandReport, Meter, some_of};
 use super::tap::Tap;
 use super::tree::Image;
-use super::{Inventory, Job};
+use super::{CommandContext, Inventory};
 use crate::oci::{Algorithm, Digest, Hasher, INDEX, ImageName, RemoteName};
 use crate::util::clock::seconds_now;
 
@@ -40,9 +41,9 @@ fn blob_path(digest: &Digest) -> String {
     format!("blobs/{}/{}", digest.algorithm().as_str(), digest.hex())
 }
 
-impl Job<'_> {
+impl CommandContext<'_> {
     /// Writes nothing if an image is known not to be whole.
-    pub fn export(&self, export: &Export, output: impl Write) -> Result<Report> {
+    pub fn export(&self, export: &Export, output: impl Write) -> Result<CommandReport> {
         let _naming = self.reader.router.name_registries(&export.images);
         let mut wanted = match export.selection {
             Selection::Named => Vec::new(),
@@ -50,10 +51,10 @@ impl Job<'_> {
             Selection::PulledWithin(time) => self.pulled_since(seconds_now().saturating_sub(time.as_secs())),
         };
         wanted.retain(|it| !export.images.contains(&it.name));
-        wanted.extend(export.images.iter().map(Wanted::from));
+        wanted.extend(export.images.iter().map(WantedImage::from));
         wanted.sort_by_cached_key(|it| it.name.to_string());
         let families = self.gather(&wanted, export.platforms.as_ref());
-        let mut gathered: Vec<(&Wanted, Result<Family>)> = wanted.iter().zip(families).collect();
+        let mut gathered: Vec<(&WantedImage, Result<Family>)> = wanted.iter().zip(families).collect();
         // A runtime asks for a tag, and then for its index and its platform by their digests.
         let named: Vec<_> = gathered.extract_if(.., |(it, _)| it.digest.is_none()).collect();
         drop_contained(&mut gathered, |(_, family)| family.as_ref().ok()?.first());
@@ -66,7 +67,7 @@ impl Job<'_> {
         if self.fits(&stock) {
             self.fetch(&mut stock, None);
         }
-        let mut report = Report::default();
+        let mut report = CommandReport::default();
         for (wanted, family) in &gathered {
             let whole = family.as_ref().map_err(|error| anyhow!("{error:#}"));
             let whole = whole.and_then(|family| stock.check(family).map(|()| family.first()));
@@ -84,16 +85,16 @@ impl Job<'_> {
         Ok(report)
     }
 
-    fn everything(&self) -> Result<Vec<Wanted>> {
-        let want = |Image { name, tree }: Image| Wanted {
+    fn everything(&self) -> Result<Vec<WantedImage>> {
+        let want = |Image { name, tree }: Image| WantedImage {
             name,
             digest: Some(tree.root().digest.clone()),
             used: Arc::new(tree.manifests.iter().map(|it| it.digest.clone()).collect()),
         };
-        Ok(self.catalog()?.into_iter().map(|held| want(held.image)).collect())
+        Ok(self.catalog()?.into_iter().map(|stored| want(stored.image)).collect())
     }
 
-    fn pulled_since(&self, time: u64) -> Vec<Wanted> {
+    fn pulled_since(&self, time: u64) -> Vec<WantedImage> {
         let history = &self.store.history;
         if !history.is_whole_since(time) {
             self.warn("the record of pulls has overflowed, and no longer reaches that far back");
@@ -104,7 +105,7 @@ impl Job<'_> {
         }
         let want = |pulls: Vec<(ImageName, Digest)>| {
             let used = Arc::new(pulls.iter().map(|(_, digest)| digest.clone()).collect::<HashSet<_>>());
-            pulls.into_iter().map(move |(name, digest)| Wanted {
+            pulls.into_iter().map(move |(name, digest)| WantedImage {
                 name,
                 digest: Some(digest),
                 used: used.clone(),

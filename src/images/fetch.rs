@@ -8,10 +8,10 @@ use bytes::{Buf, Bytes};
 use futures_util::StreamExt;
 use futures_util::stream::BoxStream;
 
-use super::gather::{Family, Request, Wanted, in_parallel};
-use super::report::{Meter, Report, some_of};
+use super::gather::{Family, ImageRequest, WantedImage, in_parallel};
+use super::report::{CommandReport, Meter, some_of};
 use super::tap::Tap;
-use super::{Job, tree::Image};
+use super::{CommandContext, tree::Image};
 use crate::config::Size;
 use crate::oci::{Digest, ImageName, RemoteName};
 use crate::storage::disk::{Lease, PinReason, StagedContent, cache_cost};
@@ -19,8 +19,8 @@ use crate::storage::disk::{Lease, PinReason, StagedContent, cache_cost};
 /// The room for a manifest's tag and list of referrers.
 const MUTABLE_REF_BYTES: u64 = 16 << 10;
 
-/// A blob that is not held for the image's repository.
-struct Lack<'a> {
+/// A blob that is not stored for the image's repository.
+struct MissingBlob<'a> {
     image: &'a ImageName,
     digest: &'a Digest,
     size: u64,
@@ -28,8 +28,8 @@ struct Lack<'a> {
 
 /// The content of a set of images, of which nothing that is here is evicted while this lives.
 pub struct Stock<'a> {
-    holds: Vec<Lease>,
-    lacks: Vec<Lack<'a>>,
+    leases: Vec<Lease>,
+    lacks: Vec<MissingBlob<'a>>,
     /// What the whole set takes under the cap.
     cost: u64,
     failures: HashMap<(&'a RemoteName, &'a Digest), String>,
@@ -54,7 +54,7 @@ impl Stock<'_> {
 
 /// A blob from the store or from behind its download.
 pub struct BlobReader<'a> {
-    job: &'a Job<'a>,
+    context: &'a CommandContext<'a>,
     pub size: Option<u64>,
     chunks: BoxStream<'static, io::Result<Bytes>>,
     chunk: Bytes,
@@ -63,30 +63,30 @@ pub struct BlobReader<'a> {
 impl Read for BlobReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.chunk.is_empty() {
-            self.chunk = self.job.runtime.block_on(self.chunks.next()).transpose()?.unwrap_or_default();
+            self.chunk = self.context.runtime.block_on(self.chunks.next()).transpose()?.unwrap_or_default();
         }
         (&mut self.chunk).reader().read(buffer)
     }
 }
 
-impl Job<'_> {
-    pub fn warm(&self, request: &Request) -> Report {
+impl CommandContext<'_> {
+    pub fn warm(&self, request: &ImageRequest) -> CommandReport {
         self.fetch_images(request, None)
     }
 
-    pub fn pin(&self, request: &Request) -> Report {
-        self.fetch_images(request, Some(&self.arrivals()))
+    pub fn pin(&self, request: &ImageRequest) -> CommandReport {
+        self.fetch_images(request, Some(&self.staged()))
     }
 
-    fn fetch_images(&self, request: &Request, to_keep: Option<&StagedContent>) -> Report {
+    fn fetch_images(&self, request: &ImageRequest, to_pin: Option<&StagedContent>) -> CommandReport {
         let _naming = self.reader.router.name_registries(&request.images);
-        let wanted: Vec<Wanted> = request.images.iter().map(Wanted::from).collect();
+        let wanted: Vec<WantedImage> = request.images.iter().map(WantedImage::from).collect();
         let families = self.gather(&wanted, request.platforms.as_ref());
         let mut stock = self.take_stock(families.iter().flatten().flatten());
         let fits = self.fits(&stock);
-        let mut report = Report::default();
-        if fits || to_keep.is_some() {
-            self.fetch(&mut stock, to_keep.filter(|_| !fits));
+        let mut report = CommandReport::default();
+        if fits || to_pin.is_some() {
+            self.fetch(&mut stock, to_pin.filter(|_| !fits));
         } else {
             report.error = Some(format!(
                 "these images take {} and --cache-size is {}, so no layer was fetched; raise it, or use `pin`",
@@ -98,7 +98,7 @@ impl Job<'_> {
             let finish = |family: &Family| {
                 ensure!(report.error.is_none(), "the set does not fit the cache");
                 stock.check(family)?;
-                to_keep.map(|arrivals| self.keep_family(family, arrivals)).transpose()?;
+                to_pin.map(|staged| self.pin_family(family, staged)).transpose()?;
                 Ok(family.first().map(|image| image.tree.root().digest.clone()))
             };
             let result = family.as_ref().map_err(|error| anyhow!("{error:#}")).and_then(finish);
@@ -108,35 +108,35 @@ impl Job<'_> {
     }
 
     /// The image goes last, so that it is never there without its signatures.
-    fn keep_family(&self, family: &Family, arrivals: &StagedContent) -> Result<()> {
+    fn pin_family(&self, family: &Family, staged: &StagedContent) -> Result<()> {
         for Image { name, tree } in family.iter().rev() {
             for manifest in &tree.manifests {
-                arrivals.receive(&manifest.bytes[..], Some(&manifest.digest))?;
+                staged.receive(&manifest.bytes[..], Some(&manifest.digest))?;
             }
-            let source = self.held(name).map(|held| held.source).unwrap_or_default();
-            self.reader.hosted.add_image(name, &tree.to_kept(PinReason::Pinned, &source), arrivals)?;
+            let source = self.stored(name).map(|stored| stored.source).unwrap_or_default();
+            self.reader.hosted.add_image(name, &tree.to_pinned(PinReason::Pinned, &source), staged)?;
         }
         Ok(())
     }
 
     pub(super) fn take_stock<'a>(&self, images: impl Iterator<Item = &'a Image>) -> Stock<'a> {
-        let mut stock = Stock { holds: Vec::new(), lacks: Vec::new(), cost: 0, failures: HashMap::new() };
+        let mut stock = Stock { leases: Vec::new(), lacks: Vec::new(), cost: 0, failures: HashMap::new() };
         let (mut counted, mut linked) = (HashSet::new(), HashSet::new());
         for Image { name, tree } in images {
             let blobs = tree.blobs();
             let manifests =
                 tree.manifests.iter().map(|it| (&it.digest, it.bytes.len() as u64 + MUTABLE_REF_BYTES));
             for (digest, size) in manifests.chain(blobs.clone()).filter(|(it, _)| counted.insert(*it)) {
-                let hold = self.store.blobs.lease(digest);
-                if !hold.as_ref().is_some_and(|hold| hold.is_kept) {
+                let lease = self.store.blobs.lease(digest);
+                if !lease.as_ref().is_some_and(|lease| lease.is_durable) {
                     stock.cost = stock.cost.saturating_add(cache_cost(size));
                 }
-                stock.holds.extend(hold);
+                stock.leases.extend(lease);
             }
             for (digest, size) in blobs {
                 if linked.insert((&name.name, digest)) && self.store.blobs.size(&name.name, digest).is_none()
                 {
-                    stock.lacks.push(Lack { image: name, digest, size });
+                    stock.lacks.push(MissingBlob { image: name, digest, size });
                 }
             }
         }
@@ -154,7 +154,7 @@ impl Job<'_> {
         let results = in_parallel(&stock.lacks, |lack| self.fetch_blob(lack, &meter, past_the_cache));
         for (lack, result) in stock.lacks.iter().zip(results) {
             match result {
-                Ok(hold) => stock.holds.extend(hold),
+                Ok(lease) => stock.leases.extend(lease),
                 Err(error) => {
                     drop(stock.failures.insert((&lack.image.name, lack.digest), format!("{error:#}")))
                 }
@@ -164,17 +164,17 @@ impl Job<'_> {
 
     fn fetch_blob(
         &self,
-        lack: &Lack<'_>,
+        lack: &MissingBlob<'_>,
         all: &Meter<'_>,
-        arrivals: Option<&StagedContent>,
+        staged: Option<&StagedContent>,
     ) -> Result<Option<Lease>> {
         all.add(0)?;
         let (name, digest) = (&lack.image.name, lack.digest);
         let own = Meter::new(self, format_args!("{:.12} {}", digest.hex(), name.repository), lack.size);
         let count = |bytes: &[u8]| [all, &own].iter().try_for_each(|meter| meter.add(bytes.len() as u64));
         let mut blob = Tap(self.open_blob(name, digest)?, count);
-        if let Some(arrivals) = arrivals {
-            return Ok(arrivals.receive(blob, Some(digest)).map(|_| None)?);
+        if let Some(staged) = staged {
+            return Ok(staged.receive(blob, Some(digest)).map(|_| None)?);
         }
         if self.store.dir.is_read_only() {
             // It can be had, and passes through when it is needed.
@@ -182,13 +182,13 @@ impl Job<'_> {
         }
         io::copy(&mut blob, &mut io::sink())?;
         self.runtime.block_on(self.reader.proxy.blobs.wait_until_stored(name, digest));
-        let hold = self.store.blobs.lease(digest).filter(|_| self.store.blobs.size(name, digest).is_some());
-        hold.map(Some).context("it could not be stored; check --cache-size, --min-free and the disk")
+        let lease = self.store.blobs.lease(digest).filter(|_| self.store.blobs.size(name, digest).is_some());
+        lease.map(Some).context("it could not be stored; check --cache-size, --min-free and the disk")
     }
 
     pub(super) fn open_blob(&self, name: &RemoteName, digest: &Digest) -> Result<BlobReader<'_>> {
         let blob = self.runtime.block_on(self.reader.image_blob(name, digest))?;
         let (size, whole) = (blob.size, blob.whole());
-        Ok(BlobReader { job: self, size, chunks: blob.read(whole).fuse().boxed(), chunk: Bytes::new() })
+        Ok(BlobReader { context: self, size, chunks: blob.read(whole).fuse().boxed(), chunk: Bytes::new() })
     }
 }

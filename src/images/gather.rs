@@ -9,7 +9,7 @@ use dashmap::DashSet;
 use futures_util::TryStreamExt;
 use serde::{Deserialize, Serialize};
 
-use super::Job;
+use super::CommandContext;
 use super::report::{Notice, some_of};
 use super::tree::{Child, Image, Tree};
 use crate::oci::{Digest, Host, ImageName, Manifest, Platform, RemoteName};
@@ -26,13 +26,13 @@ pub enum Platforms {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Request {
+pub struct ImageRequest {
     pub images: Vec<ImageName>,
     /// `None` for the default.
     pub platforms: Option<Platforms>,
 }
 
-pub struct Wanted {
+pub struct WantedImage {
     pub name: ImageName,
     /// What the name stood for when it was used. Without it the upstream is asked.
     pub digest: Option<Digest>,
@@ -40,7 +40,7 @@ pub struct Wanted {
     pub used: Arc<HashSet<Digest>>,
 }
 
-impl From<&ImageName> for Wanted {
+impl From<&ImageName> for WantedImage {
     fn from(name: &ImageName) -> Self {
         Self { name: name.clone(), digest: None, used: Arc::default() }
     }
@@ -68,9 +68,13 @@ pub fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync)
     results.into_iter().map(|(_, result)| result).collect()
 }
 
-impl Job<'_> {
-    pub(super) fn gather(&self, wanted: &[Wanted], platforms: Option<&Platforms>) -> Vec<Result<Family>> {
-        let gatherer = Gatherer { job: self, platforms, silent: DashSet::new() };
+impl CommandContext<'_> {
+    pub(super) fn gather(
+        &self,
+        wanted: &[WantedImage],
+        platforms: Option<&Platforms>,
+    ) -> Vec<Result<Family>> {
+        let gatherer = Gatherer { context: self, platforms, silent: DashSet::new() };
         in_parallel(wanted, |wanted| {
             (self.notify)(Notice::Status(wanted.name.to_string()))?;
             gatherer.family(wanted)
@@ -79,7 +83,7 @@ impl Job<'_> {
 }
 
 struct Gatherer<'a> {
-    job: &'a Job<'a>,
+    context: &'a CommandContext<'a>,
     platforms: Option<&'a Platforms>,
     /// Registries that have failed to say whether there are signatures, and are not asked that again.
     silent: DashSet<Host>,
@@ -87,25 +91,27 @@ struct Gatherer<'a> {
 
 impl Gatherer<'_> {
     fn manifest(&self, name: &ImageName) -> Result<Arc<Manifest>, PullError> {
-        let (manifest, trouble) = self.job.runtime.block_on(self.job.reader.image_manifest(name))?;
-        trouble.inspect(|why| self.job.warn(format_args!("{name} is taken as it was last seen: {why}")));
+        let (manifest, stale_reason) =
+            self.context.runtime.block_on(self.context.reader.image_manifest(name))?;
+        stale_reason
+            .inspect(|why| self.context.warn(format_args!("{name} is taken as it was last seen: {why}")));
         Ok(manifest)
     }
 
-    fn family(&self, wanted: &Wanted) -> Result<Family> {
+    fn family(&self, wanted: &WantedImage) -> Result<Family> {
         let name = &wanted.name;
         let exact = wanted.digest.as_ref().map(|digest| ImageName::by_digest(&name.name, digest));
         let root = match self.manifest(exact.as_ref().unwrap_or(name)) {
             // `missing` lists the signatures that clients looked for, and most images have none.
             Err(error @ PullError::Upstream(_)) if error.is_absence() && name.attached_to().is_some() => {
-                self.job.warn(format_args!("{name} is left out, since the upstream does not have it"));
+                self.context.warn(format_args!("{name} is left out, since the upstream does not have it"));
                 return Ok(Vec::new());
             }
             root => root?,
         };
         let tree = self.platforms_of(wanted, root)?;
         if tree.parts().any(|part| part.foreign) {
-            self.job
+            self.context
                 .warn(format_args!("{name} has foreign layers, which no registry serves; they are left out"));
         }
         let mut family = vec![Image { name: name.clone(), tree }];
@@ -113,7 +119,7 @@ impl Gatherer<'_> {
         Ok(family)
     }
 
-    fn platforms_of(&self, wanted: &Wanted, root: Arc<Manifest>) -> Result<Tree> {
+    fn platforms_of(&self, wanted: &WantedImage, root: Arc<Manifest>) -> Result<Tree> {
         let name = &wanted.name;
         if self.platforms.is_none() && root.children.iter().any(|child| wanted.used.contains(&child.digest)) {
             let is_used = |child: &Child| child.platform.is_none() || wanted.used.contains(&child.digest);
@@ -139,15 +145,15 @@ impl Gatherer<'_> {
         if tree.is_hollow() {
             bail!("it has no {}, only {}; choose with --platform", some_of(&asked), some_of(&offered));
         } else if !offered.is_empty() && !absent.is_empty() {
-            self.job.warn(format_args!("{name} has no {}", some_of(absent)));
+            self.context.warn(format_args!("{name} has no {}", some_of(absent)));
         }
         Ok(tree)
     }
 
     /// Only a config says which platform an image without an index is for.
     fn config(&self, name: &RemoteName, digest: &Digest) -> Option<bytes::Bytes> {
-        self.job.runtime.block_on(async {
-            let blob = self.job.reader.image_blob(name, digest).await.ok()?;
+        self.context.runtime.block_on(async {
+            let blob = self.context.reader.image_blob(name, digest).await.ok()?;
             let size = blob.size.filter(|&size| size <= crate::oci::MAX_MANIFEST_BYTES as u64)?;
             Some(blob.read(0..size).try_collect::<Vec<_>>().await.ok()?.concat().into())
         })
@@ -181,7 +187,7 @@ impl Gatherer<'_> {
     }
 
     fn attachments(&self, name: &RemoteName, subject: &Digest) -> Result<Vec<(ImageName, Arc<Manifest>)>> {
-        let Job { runtime, reader, store, .. } = self.job;
+        let CommandContext { runtime, reader, store, .. } = self.context;
         let may_dial = || !self.silent.contains(&name.registry);
         let listed = self.if_any(name, runtime.block_on(reader.image_referrers(name, subject, may_dial())));
         let referrers = store.pins.referrers(name, subject).into_iter().chain(listed.unwrap_or_default());
@@ -191,7 +197,7 @@ impl Gatherer<'_> {
                 Ok(manifest) => found.push((referrer, manifest)),
                 // Lists of referrers outlive what they list.
                 Err(error @ PullError::Upstream(_)) if error.is_absence() => {
-                    self.job.warn(format_args!("the referrer {referrer} is left out: {error}"));
+                    self.context.warn(format_args!("the referrer {referrer} is left out: {error}"));
                 }
                 Err(error) => return Err(error).context(referrer),
             }
@@ -199,7 +205,7 @@ impl Gatherer<'_> {
         for tag in ImageName::attachments_of(name, subject) {
             let manifest = match may_dial() {
                 true => self.if_any(name, self.manifest(&tag)),
-                false => self.job.held(&tag).map(|held| held.image.tree.manifests[0].clone()),
+                false => self.context.stored(&tag).map(|stored| stored.image.tree.manifests[0].clone()),
             };
             found.extend(manifest.map(|manifest| (tag, manifest)));
         }
@@ -212,7 +218,7 @@ impl Gatherer<'_> {
             && !error.is_absence()
             && self.silent.insert(registry.clone())
         {
-            self.job.warn(format_args!("signatures from {registry} are left out unless held: {error}"));
+            self.context.warn(format_args!("signatures from {registry} are left out unless held: {error}"));
         }
         answer.ok()
     }

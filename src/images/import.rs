@@ -8,12 +8,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::archive::{self, Contents};
+use super::archive::{self, ArchiveEntry, Contents};
 use super::catalog::drop_contained;
-use super::names::{self, Entry};
 use super::report::some_of;
 use super::tree::{Child, Image, Tree};
-use super::{Job, Report, docker_save};
+use super::{CommandContext, CommandReport};
 use crate::oci::{Digest, ImageName, Manifest, ManifestError, Part, excerpt};
 use crate::storage::disk::{PinReason, StagedContent};
 
@@ -39,22 +38,23 @@ struct Candidate {
     is_leftover: bool,
 }
 
-impl Job<'_> {
-    pub fn import(&self, import: &Import, input: impl Read) -> Result<Report> {
-        let arrivals = self.arrivals();
-        let contents = archive::read(input, &mut |content, claimed| arrivals.receive(content, claimed));
+impl CommandContext<'_> {
+    pub fn import(&self, import: &Import, input: impl Read) -> Result<CommandReport> {
+        let staged = self.staged();
+        let contents = archive::read(input, &mut |content, claimed| staged.receive(content, claimed));
         let importer = Importer {
-            job: self,
+            context: self,
             contents: &contents,
-            arrivals: &arrivals,
+            staged: &staged,
             import,
             manifests: Default::default(),
             memory: Cell::new(0),
         };
-        let entries = match (importer.entries(), &contents.error) {
-            (Err(_), Some(_)) => Vec::new(),
-            (entries, _) => entries?,
-        };
+        let entries =
+            match (archive::entries(&contents, &staged, |warning| self.warn(warning)), &contents.error) {
+                (Err(_), Some(_)) => Vec::new(),
+                (entries, _) => entries?,
+            };
         let mut candidates: Vec<_> = entries.into_iter().map(|entry| importer.examine(entry)).collect();
         // A registry lists each manifest by its digest too.
         if !contents.links.is_empty() {
@@ -65,7 +65,7 @@ impl Job<'_> {
         }
         fail_together(&mut candidates);
 
-        let mut report = Report::default();
+        let mut report = CommandReport::default();
         if let Some(error) = &contents.error {
             // What was lost may have been a signature, or a platform.
             candidates.retain(|it| it.error.is_some());
@@ -104,9 +104,9 @@ fn fail_together(candidates: &mut [Candidate]) {
 }
 
 struct Importer<'a> {
-    job: &'a Job<'a>,
+    context: &'a CommandContext<'a>,
     contents: &'a Contents,
-    arrivals: &'a StagedContent,
+    staged: &'a StagedContent,
     import: &'a Import,
     manifests: RefCell<HashMap<Digest, Arc<Manifest>>>,
     /// Roughly what the manifests, and each name's account of them, take.
@@ -114,29 +114,7 @@ struct Importer<'a> {
 }
 
 impl Importer<'_> {
-    fn entries(&self) -> Result<Vec<Entry>> {
-        let contents = self.contents;
-        let mut entries = names::in_layout(contents)?;
-        entries.extend(names::in_registry(contents));
-        let is_remade = entries.is_empty() || (contents.has_docker_mark && contents.docker_list.is_some());
-        if entries.is_empty() {
-            entries = docker_save::entries(contents, self.arrivals)?;
-        }
-        ensure!(!entries.is_empty(), "it has no images in an OCI layout, `docker save` or registry format");
-        if is_remade {
-            self.job.warn(
-                "`docker save` archives do not keep the original digests: these images can be pulled by tag, \
-                 but not by the digests that their registries gave them, and their signatures will not verify",
-            );
-        } else if contents.index.as_ref().is_some_and(|(path, _)| path == names::ZARF_INDEX) {
-            self.job.warn(
-                "Zarf keeps one platform's manifest, so a multi-platform image loses its original digest",
-            );
-        }
-        Ok(entries)
-    }
-
-    fn examine(&self, entry: Entry) -> Candidate {
+    fn examine(&self, entry: ArchiveEntry) -> Candidate {
         let name = entry.digest.as_ref().ok().map(|digest| self.name(&entry.label, digest));
         let label = match (&name, &entry.digest) {
             (Some(Ok(name)), _) => name.to_string(),
@@ -172,14 +150,15 @@ impl Importer<'_> {
     }
 
     fn name(&self, label: &str, digest: &Digest) -> Result<ImageName> {
-        let (mut name, promised) = names::name_for(label, digest, self.import.name.as_deref())?;
+        let (mut name, promised) = archive::name_for(label, digest, self.import.name.as_deref())?;
         // What Podman built, or came from a developer's registry. In a request such a name means this
         // registry, and so no registry.
         if name.name.registry.is_localhost_name() && self.contents.seal.is_none() {
             name.name = ImageName::split(name.name.repository.as_str())?.0;
         }
         if let Some(promised) = promised.filter(|promised| promised != digest) {
-            self.job.warn(format_args!("{name} is not in the archive under its original digest {promised}"));
+            self.context
+                .warn(format_args!("{name} is not in the archive under its original digest {promised}"));
         }
         Ok(name)
     }
@@ -194,7 +173,7 @@ impl Importer<'_> {
         let manifest = match manifests.get(digest) {
             Some(manifest) => manifest.clone(),
             None => {
-                let bytes = self.arrivals.document(digest).with_context(|| format!("it lacks {digest}"))?;
+                let bytes = self.staged.document(digest).with_context(|| format!("it lacks {digest}"))?;
                 self.memory.update(|memory| memory + bytes.len());
                 let manifest =
                     Manifest::parse(bytes, digest.clone(), media_type).with_context(|| digest.clone())?;
@@ -219,7 +198,7 @@ impl Importer<'_> {
             );
             return is_listed.then(load).transpose();
         }
-        if !self.contents.damaged.contains(&child.digest) && self.arrivals.size_of(&child.digest).is_none() {
+        if !self.contents.damaged.contains(&child.digest) && self.staged.size_of(&child.digest).is_none() {
             return Ok(None);
         }
         let manifest = load()?;
@@ -230,14 +209,15 @@ impl Importer<'_> {
         }
         if manifest.layers.iter().any(|layer| !lacking.contains(&layer.digest)) {
             let what = child.platform.as_ref().map_or(child.digest.to_string(), ToString::to_string);
-            self.job.warn(format_args!("{what} of {image} is left out, since it lacks {}", some_of(lacking)));
+            self.context
+                .warn(format_args!("{what} of {image} is left out, since it lacks {}", some_of(lacking)));
         }
         Ok(None)
     }
 
     fn lacking<'a>(&self, parts: impl Iterator<Item = &'a Part>) -> BTreeSet<&'a Digest> {
         let needed = parts.filter(|part| !part.foreign).map(|part| &part.digest);
-        needed.filter(|digest| self.arrivals.size_of(digest).is_none()).collect()
+        needed.filter(|digest| self.staged.size_of(digest).is_none()).collect()
     }
 
     fn check(&self, tree: &Tree) -> Result<()> {
@@ -255,23 +235,23 @@ impl Importer<'_> {
     }
 
     fn publish(&self, Image { name, tree }: &Image) -> Result<Option<Digest>> {
-        let mut kept = tree.to_kept(PinReason::Imported, &self.import.source);
+        let mut pinned = tree.to_pinned(PinReason::Imported, &self.import.source);
         for part in tree.parts().filter(|part| part.foreign) {
-            match self.arrivals.size_of(&part.digest) {
-                Some(_) => drop(kept.blobs.insert(part.digest.clone())),
-                None => self.job.warn(format_args!("{name} needs the foreign layer {}", part.digest)),
+            match self.staged.size_of(&part.digest) {
+                Some(_) => drop(pinned.blobs.insert(part.digest.clone())),
+                None => self.context.warn(format_args!("{name} needs the foreign layer {}", part.digest)),
             }
         }
         for Part { digest, size: stated, .. } in tree.parts() {
-            if let Some(actual) = self.arrivals.size_of(digest).filter(|actual| actual != stated) {
+            if let Some(actual) = self.staged.size_of(digest).filter(|actual| actual != stated) {
                 let error = ManifestError::WrongSize { digest: digest.clone(), stated: *stated, actual };
-                self.job.warn(format_args!("clients may refuse {name}: {error}"));
+                self.context.warn(format_args!("clients may refuse {name}: {error}"));
             }
         }
-        if let Some(former) = self.job.store.pins.image(name).filter(|it| it.digest != kept.digest) {
-            self.job.warn(format_args!("{name} has moved from {}", former.digest));
+        if let Some(former) = self.context.store.pins.image(name).filter(|it| it.digest != pinned.digest) {
+            self.context.warn(format_args!("{name} has moved from {}", former.digest));
         }
-        self.job.reader.hosted.add_image(name, &kept, self.arrivals)?;
+        self.context.reader.hosted.add_image(name, &pinned, self.staged)?;
         Ok(Some(tree.root().digest.clone()))
     }
 }

@@ -1,4 +1,4 @@
-//! What a site holds, as text that is small enough to carry out of it.
+//! What a site has, as text that is small enough to carry out of it.
 
 use std::collections::BTreeSet;
 use std::fmt;

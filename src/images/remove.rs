@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use anyhow::{Result, anyhow, bail, ensure};
 
 use super::tree::Image;
-use super::{Job, Report};
+use super::{CommandContext, CommandReport};
 use crate::hosted::Forget;
 use crate::oci::{Digest, ImageName, Reference};
 use crate::storage::disk::PinReason;
@@ -16,13 +16,13 @@ struct Member {
     digest: Digest,
     subject: Option<Digest>,
     content: HashSet<Digest>,
-    kept: Option<PinReason>,
+    pinned: Option<PinReason>,
 }
 
 /// Takes out of `members` the images that `name` means, and what is attached to them alone. A
-/// digest means the image kept under it, or else every image that has it at the top.
+/// digest means the image pinned under it, or else every image that has it at the top.
 fn take_family(members: &mut Vec<Member>, name: &ImageName) -> Vec<Member> {
-    let is_exact = members.iter().any(|it| it.name == *name && it.kept.is_some());
+    let is_exact = members.iter().any(|it| it.name == *name && it.pinned.is_some());
     let is_meant = |it: &mut Member| {
         it.name == *name || (!is_exact && ImageName::by_digest(&it.name.name, &it.digest) == *name)
     };
@@ -39,31 +39,31 @@ fn take_family(members: &mut Vec<Member>, name: &ImageName) -> Vec<Member> {
     family
 }
 
-impl Job<'_> {
+impl CommandContext<'_> {
     /// Taken from their files alone, so that a damaged image can be removed too.
-    fn kept_members(&self) -> Vec<Member> {
+    fn pinned_members(&self) -> Vec<Member> {
         let member = |(name, image): (ImageName, std::sync::Arc<crate::storage::disk::PinnedImage>)| Member {
             subject: image.subject(&name),
             name,
             digest: image.digest.clone(),
             content: image.content().cloned().collect(),
-            kept: Some(image.reason),
+            pinned: Some(image.reason),
         };
         self.store.pins.images().into_iter().map(member).collect()
     }
 
-    pub fn unpin(&self, names: &[ImageName]) -> Result<Report> {
-        let (mut report, mut released) = (Report::default(), HashSet::new());
+    pub fn unpin(&self, names: &[ImageName]) -> Result<CommandReport> {
+        let (mut report, mut released) = (CommandReport::default(), HashSet::new());
         let mut cached = HashSet::new();
         for Image { name, tree } in
-            self.catalog()?.into_iter().filter(|it| it.kept.is_none()).map(|it| it.image)
+            self.catalog()?.into_iter().filter(|it| it.pinned.is_none()).map(|it| it.image)
         {
             cached.extend(tree.content().map(|digest| (name.name.clone(), digest.clone())));
         }
         for name in names {
-            let mut family = take_family(&mut self.kept_members(), name);
-            let is_imported = family.first().is_some_and(|it| it.kept == Some(PinReason::Imported));
-            family.retain(|it| it.kept == Some(PinReason::Pinned));
+            let mut family = take_family(&mut self.pinned_members(), name);
+            let is_imported = family.first().is_some_and(|it| it.pinned == Some(PinReason::Imported));
+            family.retain(|it| it.pinned == Some(PinReason::Pinned));
             let mut unpin = || {
                 ensure!(!is_imported, "it was imported, and stays until `pullgate rm` removes it");
                 let digest = family.first().map(|it| it.digest.clone()).ok_or(anyhow!("it is not pinned"))?;
@@ -85,15 +85,15 @@ impl Job<'_> {
         Ok(report)
     }
 
-    pub fn remove(&self, names: &[ImageName]) -> Result<Report> {
-        let mut members = self.kept_members();
-        let cached = self.catalog()?.into_iter().map(|held| held.image);
+    pub fn remove(&self, names: &[ImageName]) -> Result<CommandReport> {
+        let mut members = self.pinned_members();
+        let cached = self.catalog()?.into_iter().map(|stored| stored.image);
         members.extend(cached.chain(self.in_shared_cache(names)?).map(|image| {
             let (subject, Image { name, tree }) = (image.subject(), image);
             let (digest, content) = (tree.root().digest.clone(), tree.content().cloned().collect());
-            Member { name, digest, subject, content, kept: None }
+            Member { name, digest, subject, content, pinned: None }
         }));
-        let (mut report, mut released) = (Report::default(), HashSet::new());
+        let (mut report, mut released) = (CommandReport::default(), HashSet::new());
         for name in names {
             let family = take_family(&mut members, name);
             report.add(name, self.remove_family(name, &family, &members));
@@ -128,7 +128,7 @@ impl Job<'_> {
             .cloned()
             .collect();
         let is_cached =
-            |digest: &Digest| siblings().any(|it| it.kept.is_none() && it.content.contains(digest));
+            |digest: &Digest| siblings().any(|it| it.pinned.is_none() && it.content.contains(digest));
         images.iter().try_for_each(|image| self.store.pin_files.link_content(image, is_cached))?;
         self.reader.hosted.purge_images(&name.name, &images, &content)?;
         images.iter().for_each(|image| _ = forget(image));

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::Job;
+use super::CommandContext;
 use crate::oci::Digest;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
@@ -29,23 +29,23 @@ pub enum Notice {
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Report {
-    pub images: Vec<Outcome>,
+pub struct CommandReport {
+    pub images: Vec<ImageOutcome>,
     /// What went wrong with the command as a whole.
     pub error: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Outcome {
+pub struct ImageOutcome {
     pub name: String,
     pub digest: Option<Digest>,
     pub error: Option<String>,
 }
 
-impl Report {
+impl CommandReport {
     pub(super) fn add(&mut self, name: impl Display, result: anyhow::Result<Option<Digest>>) {
         let error = result.as_ref().err().map(|error| format!("{error:#}"));
-        self.images.push(Outcome { name: name.to_string(), digest: result.unwrap_or_default(), error });
+        self.images.push(ImageOutcome { name: name.to_string(), digest: result.unwrap_or_default(), error });
     }
 
     pub fn failures(&self) -> usize {
@@ -65,7 +65,7 @@ pub fn some_of(things: impl IntoIterator<Item = impl Display>) -> String {
 
 /// Tells of the progress of one piece of work.
 pub struct Meter<'a> {
-    job: &'a Job<'a>,
+    context: &'a CommandContext<'a>,
     label: String,
     total: u64,
     done: AtomicU64,
@@ -73,8 +73,8 @@ pub struct Meter<'a> {
 }
 
 impl<'a> Meter<'a> {
-    pub fn new(job: &'a Job<'a>, label: impl Display, total: u64) -> Self {
-        Self { job, label: label.to_string(), total, done: 0.into(), told: Instant::now().into() }
+    pub fn new(context: &'a CommandContext<'a>, label: impl Display, total: u64) -> Self {
+        Self { context, label: label.to_string(), total, done: 0.into(), told: Instant::now().into() }
     }
 
     /// Fails once the command has been abandoned.
@@ -89,7 +89,7 @@ impl<'a> Meter<'a> {
     }
 
     fn tell(&self, done: u64) -> io::Result<()> {
-        (self.job.notify)(Notice::Progress { label: self.label.clone(), done, total: self.total })
+        (self.context.notify)(Notice::Progress { label: self.label.clone(), done, total: self.total })
     }
 }
 

@@ -27,10 +27,10 @@ pub fn children_of(index: &Manifest) -> Vec<Child> {
     }
     #[derive(Deserialize)]
     struct Platforms {
-        manifests: Vec<Entry>,
+        manifests: Vec<ArchiveEntry>,
     }
     #[derive(Deserialize)]
-    struct Entry {
+    struct ArchiveEntry {
         platform: Option<PlatformFields>,
     }
     // Apart, so that a malformed platform costs no entry.
@@ -126,7 +126,7 @@ impl Tree {
         own.map(|platform| (platform, root.digest.clone())).into_iter().chain(listed).collect()
     }
 
-    pub fn to_kept(&self, reason: PinReason, source: &str) -> PinnedImage {
+    pub fn to_pinned(&self, reason: PinReason, source: &str) -> PinnedImage {
         let root = self.root();
         PinnedImage {
             digest: root.digest.clone(),

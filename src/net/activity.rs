@@ -10,7 +10,7 @@ use bytes::Bytes;
 use http_body::{Body, Frame};
 use parking_lot::Mutex;
 
-use super::budget::{Chunks, Permit};
+use super::budget::{Allowance, BudgetedChunks};
 
 /// Looking at flags a few times per time-out is cheaper than resetting a timer for every request.
 const LOOKS_PER_TIMEOUT: u32 = 4;
@@ -107,18 +107,18 @@ impl Drop for OurTurn {
 }
 
 /// A body that reports when it has nothing to give yet, and stays within the server's budget.
-pub struct Watched<B> {
+pub struct Monitored<B> {
     body: B,
     activity: Arc<Activity>,
     waiting: Option<OurTurn>,
     stream: Option<Arc<Stream>>,
-    file: Option<Arc<Permit>>,
-    chunks: Option<Chunks>,
+    file: Option<Arc<Allowance>>,
+    chunks: Option<BudgetedChunks>,
     /// For the chunk that is being read.
-    memory: Option<Permit>,
+    memory: Option<Allowance>,
 }
 
-impl<B> Watched<B> {
+impl<B> Monitored<B> {
     pub fn new(body: B, turn: &OurTurn) -> Self {
         let stream = turn.0.streams.as_ref().map(|streams| {
             let (stream, mut streams) = (Arc::default(), streams.lock());
@@ -132,7 +132,7 @@ impl<B> Watched<B> {
         Self { body, activity: turn.0.clone(), waiting: None, stream, file: None, chunks: None, memory: None }
     }
 
-    pub fn metered(mut self, file: Permit, chunks: Option<Chunks>) -> Self {
+    pub fn metered(mut self, file: Allowance, chunks: Option<BudgetedChunks>) -> Self {
         (self.file, self.chunks) = (Some(Arc::new(file)), chunks);
         self
     }
@@ -154,8 +154,8 @@ struct Unsent {
     bytes: Bytes,
     stream: Option<Arc<Stream>>,
     /// A chunk for `sendfile` keeps its file open.
-    _file: Option<Arc<Permit>>,
-    _memory: Option<Permit>,
+    _file: Option<Arc<Allowance>>,
+    _memory: Option<Allowance>,
 }
 
 impl AsRef<[u8]> for Unsent {
@@ -173,13 +173,13 @@ impl Drop for Unsent {
     }
 }
 
-impl<B> Drop for Watched<B> {
+impl<B> Drop for Monitored<B> {
     fn drop(&mut self) {
         self.activity.bodies.fetch_sub(1, Relaxed);
     }
 }
 
-impl<B: Body<Data = Bytes> + Unpin> Body for Watched<B> {
+impl<B: Body<Data = Bytes> + Unpin> Body for Monitored<B> {
     type Data = Bytes;
     type Error = B::Error;
 
@@ -213,7 +213,7 @@ mod tests {
     async fn a_stream_that_is_not_read_ends_a_connection_that_is_otherwise_busy() {
         let (activity, began) = (Arc::new(Activity::multiplexed()), Instant::now());
         let chunks = futures_util::stream::repeat_with(|| Ok::<_, ()>(Frame::data(Bytes::from("unread"))));
-        let mut body = Watched::new(http_body_util::StreamBody::new(chunks), &activity.our_turn());
+        let mut body = Monitored::new(http_body_util::StreamBody::new(chunks), &activity.our_turn());
         let client = async {
             let mut _unsent = None;
             for second in 0..100 {

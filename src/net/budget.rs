@@ -17,7 +17,7 @@ const OWN_CHUNKS: usize = 3;
 const SHARED_CHUNKS: usize = 256;
 
 /// Given back when it is dropped.
-pub type Permit = [Option<OwnedSemaphorePermit>; 2];
+pub type Allowance = [Option<OwnedSemaphorePermit>; 2];
 
 pub fn is_blob_transfer<B>(request: &Request<B>) -> bool {
     request.method() != Method::HEAD && request.uri().path().contains("/blobs/")
@@ -55,27 +55,27 @@ impl Budget {
     }
 
     /// Leave to open a blob's file.
-    pub async fn file(&self) -> Permit {
+    pub async fn file(&self) -> Allowance {
         let Some(own) = &self.own else { return [take(&self.first_files).await, None] };
         either(&self.more_files, [&own.file, &self.first_files]).await
     }
 
     /// `None` under HTTP/1, where hyper itself reads at most one chunk ahead.
-    pub fn chunks(&self) -> Option<Chunks> {
+    pub fn chunks(&self) -> Option<BudgetedChunks> {
         let own = self.own.as_ref()?.chunks.clone();
-        Some(Chunks { pools: Arc::new([own, pool(1), self.chunks.clone()]), waiting: None })
+        Some(BudgetedChunks { pools: Arc::new([own, pool(1), self.chunks.clone()]), waiting: None })
     }
 }
 
 /// One stream's way to its chunks.
-pub struct Chunks {
+pub struct BudgetedChunks {
     /// The connection's, the stream's and the server's.
     pools: Arc<[Arc<Semaphore>; 3]>,
-    waiting: Option<BoxFuture<'static, Permit>>,
+    waiting: Option<BoxFuture<'static, Allowance>>,
 }
 
-impl Chunks {
-    pub fn poll_permit(&mut self, context: &mut Context<'_>) -> Poll<Permit> {
+impl BudgetedChunks {
+    pub fn poll_permit(&mut self, context: &mut Context<'_>) -> Poll<Allowance> {
         let waiting = self.waiting.get_or_insert_with(|| {
             let pools = self.pools.clone();
             Box::pin(async move { either(&pools[0], [&pools[1], &pools[2]]).await })
@@ -91,7 +91,7 @@ async fn take(pool: &Arc<Semaphore>) -> Option<OwnedSemaphorePermit> {
 }
 
 /// From `one`, or else from each of `both`.
-async fn either(one: &Arc<Semaphore>, both: [&Arc<Semaphore>; 2]) -> Permit {
+async fn either(one: &Arc<Semaphore>, both: [&Arc<Semaphore>; 2]) -> Allowance {
     tokio::select! {
         biased;
         permit = take(one) => [permit, None],

@@ -19,7 +19,7 @@ use tokio::task::coop::unconstrained;
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_rustls::LazyConfigAcceptor;
 
-use super::activity::{Activity, Watched};
+use super::activity::{Activity, Monitored};
 use super::budget::{Budget, is_blob_transfer};
 use super::http1::{self, MAX_HEADER_BYTES};
 use super::socket::Socket;
@@ -174,7 +174,7 @@ impl<A: Application> Server<A> {
         budget: Budget,
     ) -> impl hyper::service::Service<
         http::Request<Incoming>,
-        Response = http::Response<Watched<A::Body>>,
+        Response = http::Response<Monitored<A::Body>>,
         Error = Infallible,
         Future: Send + Unpin + 'static,
     > + Unpin
@@ -193,11 +193,11 @@ impl<A: Application> Server<A> {
                 Box::pin(async move {
                     let file = unconstrained(budget.file()).await;
                     let response = answer.await?;
-                    Ok(response.map(|body| Watched::new(body, &turn).metered(file, budget.chunks())))
+                    Ok(response.map(|body| Monitored::new(body, &turn).metered(file, budget.chunks())))
                 })
                 .left_future()
             } else {
-                answer.map_ok(move |response| response.map(|body| Watched::new(body, &turn))).right_future()
+                answer.map_ok(move |response| response.map(|body| Monitored::new(body, &turn))).right_future()
             };
             // hyper reads again before it polls this, into a new buffer if the request still holds the old.
             // And transfers queue for their files here, in the order in which the client will expect them.

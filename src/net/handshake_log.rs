@@ -12,10 +12,10 @@ const PERIOD: Duration = Duration::from_secs(60);
 const LINES_PER_PERIOD: usize = 20;
 
 #[derive(Default)]
-pub struct HandshakeLog(Mutex<Recent>);
+pub struct HandshakeLog(Mutex<RecentFailure>);
 
 #[derive(Default)]
-struct Recent {
+struct RecentFailure {
     lines: Vec<(Instant, IpAddr, &'static str)>,
     /// Failures since the last line.
     omitted: u64,
@@ -42,7 +42,7 @@ impl HandshakeLog {
     /// Most failures are no warning, since clients try TLS first and then fall back.
     fn write(&self, client: SocketAddr, reason: &'static str, error: &str, is_warning: bool) {
         let client = client.ip().to_canonical();
-        match self.admit(client, reason) {
+        match self.may_log(client, reason) {
             Some(omitted) if is_warning => {
                 tracing::warn!(%client, error, omitted, "TLS handshake failed: {reason}")
             }
@@ -52,7 +52,7 @@ impl HandshakeLog {
     }
 
     /// If this failure gets a line, how many before it did not.
-    fn admit(&self, client: IpAddr, reason: &'static str) -> Option<u64> {
+    fn may_log(&self, client: IpAddr, reason: &'static str) -> Option<u64> {
         let mut recent = self.0.lock();
         recent.lines.retain(|(when, ..)| when.elapsed() < PERIOD);
         let is_repeat = recent.lines.iter().any(|line| (line.1, line.2) == (client, reason));
@@ -101,10 +101,10 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_minute_has_one_line_for_a_client_and_reason_and_twenty_in_all() {
         let log = HandshakeLog::default();
-        let admit = |host: u8, reason| log.admit([10, 0, 0, host].into(), reason);
-        assert_eq!([admit(0, "a"), admit(0, "a"), admit(0, "b")], [Some(0), None, Some(1)]);
-        assert_eq!((1..=100).filter_map(|host| admit(host, "a")).count(), 18);
+        let may_log = |host: u8, reason| log.may_log([10, 0, 0, host].into(), reason);
+        assert_eq!([may_log(0, "a"), may_log(0, "a"), may_log(0, "b")], [Some(0), None, Some(1)]);
+        assert_eq!((1..=100).filter_map(|host| may_log(host, "a")).count(), 18);
         tokio::time::advance(PERIOD).await;
-        assert_eq!(admit(0, "a"), Some(82));
+        assert_eq!(may_log(0, "a"), Some(82));
     }
 }

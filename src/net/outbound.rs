@@ -14,7 +14,7 @@ use url::Url;
 
 use self::dns::Dialling;
 pub use self::dns::Dns;
-pub use self::guard::Refusal;
+pub use self::guard::GuardError;
 #[cfg(any(test, fuzzing))]
 pub use self::proxy::NoProxy;
 pub use self::proxy::{Proxies, proxy_label};
@@ -60,7 +60,7 @@ impl Dialer {
     }
 
     /// The address guard, as far as it can be applied before a connection is made.
-    pub async fn check(&self, url: &Url) -> Result<(), Refusal> {
+    pub async fn check(&self, url: &Url) -> Result<(), GuardError> {
         guard::check_url(url)?;
         // The proxy does the dialling. A name that does not resolve here is left to it.
         if self.proxies.choose(url).is_some()

@@ -27,16 +27,16 @@ pub struct Certificate<'a> {
 
 impl<'a> Certificate<'a> {
     pub fn parse(der: &'a [u8]) -> Option<Self> {
-        let mut outer = Reader(Reader(der).last(SEQUENCE)?);
+        let mut outer = DerReader(DerReader(der).last(SEQUENCE)?);
         let start = outer.0;
-        let mut fields = Reader(outer.next(SEQUENCE)?);
+        let mut fields = DerReader(outer.next(SEQUENCE)?);
         let signed = &start[..start.len() - outer.0.len()];
         let (signature_algorithm, signature) = (outer.next(SEQUENCE)?, outer.last_bits()?);
 
         let is_version_1 = fields.next(VERSION).is_none();
         fields.next(INTEGER)?;
         fields.next(SEQUENCE).filter(|&inner| inner == signature_algorithm)?;
-        let (issuer, mut dates) = (fields.next(SEQUENCE)?, Reader(fields.next(SEQUENCE)?));
+        let (issuer, mut dates) = (fields.next(SEQUENCE)?, DerReader(fields.next(SEQUENCE)?));
         let validity = dates.time()?..=dates.time()?;
         let _subject = fields.next(SEQUENCE)?;
         let key = PublicKey::parse(fields.next(SEQUENCE)?)?;
@@ -60,17 +60,17 @@ pub struct PublicKey<'a> {
 impl<'a> PublicKey<'a> {
     /// From the contents of a `SubjectPublicKeyInfo`.
     pub fn parse(contents: &'a [u8]) -> Option<Self> {
-        let mut fields = Reader(contents);
+        let mut fields = DerReader(contents);
         let algorithm = fields.next(SEQUENCE)?;
-        Reader(algorithm).next(OBJECT_ID)?;
+        DerReader(algorithm).next(OBJECT_ID)?;
         Some(Self { algorithm, bytes: fields.last_bits()? })
     }
 }
 
 /// DER values, one after another.
-struct Reader<'a>(&'a [u8]);
+struct DerReader<'a>(&'a [u8]);
 
-impl<'a> Reader<'a> {
+impl<'a> DerReader<'a> {
     /// The contents of the next value. Nothing is taken unless it has this tag.
     fn next(&mut self, tag: u8) -> Option<&'a [u8]> {
         let (length, rest) = match self.0.strip_prefix(&[tag])? {

@@ -20,7 +20,7 @@ pub enum Code {
     Unsupported,
     #[serde(rename = "TOOMANYREQUESTS")]
     TooManyRequests,
-    /// The specification has no code for a server's own trouble; clients know this one from the
+    /// The specification has no code for a server's own failure; clients know this one from the
     /// reference registry.
     Unavailable,
 }
@@ -43,9 +43,9 @@ impl Invalid {
 pub fn excerpt(text: &str) -> String {
     const MAX_CHARS: usize = 300;
     let mut chars = text.trim().chars().map(|c| if c.is_control() { ' ' } else { c });
-    let mut kept: String = chars.by_ref().take(MAX_CHARS).collect();
+    let mut start: String = chars.by_ref().take(MAX_CHARS).collect();
     if chars.next().is_some() {
-        kept.push('…');
+        start.push('…');
     }
-    kept
+    start
 }

@@ -12,7 +12,7 @@ pub struct Check {
     pub verdict: Verdict,
 }
 
-/// There is no way to report trouble without saying what to try.
+/// There is no way to report a problem without saying what to try.
 #[derive(Debug, PartialEq, Eq, Serialize)]
 #[serde(tag = "result", content = "try", rename_all = "lowercase")]
 pub enum Verdict {

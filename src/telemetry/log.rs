@@ -6,8 +6,9 @@ mod output;
 use std::sync::OnceLock;
 
 use tracing::level_filters::LevelFilter;
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Metadata, Subscriber};
+use tracing::{Event, Subscriber};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 pub use self::format::{Format, Line};
 pub use self::output::{flush, write};
@@ -40,7 +41,11 @@ pub fn start(flags: &LogFlags) {
         Level::Debug => LevelFilter::DEBUG,
     };
     let logger = *LOGGER.get_or_init(|| Logger { format: flags.log_format, level });
-    if tracing::subscriber::set_global_default(logger).is_ok() {
+    // Libraries are left out: they log URLs and headers as they are.
+    let own_events = Targets::new().with_target("pullgate", level);
+    if tracing::subscriber::set_global_default(tracing_subscriber::registry().with(own_events).with(logger))
+        .is_ok()
+    {
         output::start(logger.format);
     }
 }
@@ -51,38 +56,17 @@ pub fn line(level: tracing::Level) -> Option<Line> {
     LOGGER.get().filter(|logger| level <= logger.level).map(|logger| Line::new(logger.format, level))
 }
 
-/// Events only. A general subscriber's formatting costs as much as serving a manifest does.
+/// Writes events as [`Line`]s, so that they have the same format and escaping as the request log.
 #[derive(Clone, Copy)]
 struct Logger {
     format: Format,
     level: LevelFilter,
 }
 
-impl Subscriber for Logger {
-    /// Libraries are left out: they log URLs and headers as they are.
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event() && *metadata.level() <= self.level && metadata.target().starts_with("pullgate")
-    }
-
-    fn max_level_hint(&self) -> Option<LevelFilter> {
-        Some(self.level)
-    }
-
-    fn event(&self, event: &Event<'_>) {
+impl<S: Subscriber> Layer<S> for Logger {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
         let mut line = Line::new(self.format, *event.metadata().level());
         event.record(&mut line);
         write(&line.finish());
     }
-
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        Id::from_u64(1)
-    }
-
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-
-    fn enter(&self, _: &Id) {}
-
-    fn exit(&self, _: &Id) {}
 }

@@ -23,8 +23,8 @@ use quick_cache::sync::Cache;
 use tokio::time::Instant;
 
 pub use self::examine::examine;
-pub use self::identity::Identity;
-use self::members::{Members, Subject};
+pub use self::identity::PeerIdentity;
+use self::members::{Members, RankKey};
 use self::wire::Answer;
 #[cfg(any(test, fuzzing))]
 pub use self::wire::check_decoding;
@@ -55,7 +55,7 @@ pub enum Idle {
 
 pub struct Peers {
     pub members: Members,
-    pub identity: Arc<Watched<Identity>>,
+    pub identity: Arc<Watched<PeerIdentity>>,
     /// Why each idle download is so, and when that was heard.
     idle: Cache<BlobKey, (Instant, Idle)>,
     /// How long an upstream may make no progress.
@@ -67,7 +67,7 @@ impl Peers {
     /// Starts to follow the membership. `listening` is the server's first address.
     pub async fn start(
         flags: &PeerFlags,
-        identity: Arc<Watched<Identity>>,
+        identity: Arc<Watched<PeerIdentity>>,
         listening: SocketAddr,
         upstream_timeout: Duration,
         tasks: &Tasks,
@@ -129,7 +129,7 @@ impl CacheTier for Peers {
     }
 
     fn check_delay(&self, name: &RemoteName, mutable_ref: &MutableRef) -> Duration {
-        if self.members.above(&Subject::mutable_ref(name, mutable_ref)).is_empty() {
+        if self.members.above(&RankKey::mutable_ref(name, mutable_ref)).is_empty() {
             Duration::ZERO
         } else {
             SILENCE

@@ -22,7 +22,7 @@ pub struct RateLimits(Incidents);
 
 impl RateLimits {
     /// When the request may be sent, if not now.
-    fn admit(&mut self, scope: &Scope, now: Instant) -> Option<Instant> {
+    fn blocked_until(&mut self, scope: &Scope, now: Instant) -> Option<Instant> {
         let own_wait = self.0.own(scope, now).map(|own| own.until);
         let until = own_wait.max(self.registry_wait(scope, now)).filter(|&until| now < until);
         if until.is_none()
@@ -68,7 +68,7 @@ impl EndpointClient {
         request: impl Future<Output = Result<Response, Failure>> + Unpin,
     ) -> Result<Response, Failure> {
         let (scope, sent) = (Scope::new(&self.route, Subject::any(kind)), Instant::now());
-        if let Some(until) = self.health.rate_limits.lock().admit(&scope, sent) {
+        if let Some(until) = self.health.rate_limits.lock().blocked_until(&scope, sent) {
             return Err(self.skipped(Cause::Throttled { until }));
         }
         let mut result = request.await;
@@ -101,7 +101,7 @@ mod tests {
     }
 
     fn wait(limits: &mut RateLimits, scope: &Scope, now: Instant) -> Option<Duration> {
-        limits.admit(scope, now).map(|until| until - now)
+        limits.blocked_until(scope, now).map(|until| until - now)
     }
 
     #[test]

@@ -10,7 +10,7 @@ use url::Url;
 
 use super::failure::{Cause, Failure};
 use crate::config::TlsSettings;
-use crate::net::outbound::{Dialer, Refusal, proxy_label, with_causes};
+use crate::net::outbound::{Dialer, GuardError, proxy_label, with_causes};
 
 #[derive(Clone)]
 pub struct UpstreamRequest {
@@ -68,7 +68,7 @@ pub async fn send(
     }
 }
 
-fn refused(url: &Url, refusal: &Refusal) -> Failure {
+fn refused(url: &Url, refusal: &GuardError) -> Failure {
     Failure::at(url, Cause::Guarded, format!("refused: {refusal}"))
 }
 

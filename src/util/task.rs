@@ -164,32 +164,23 @@ mod tests {
     use std::sync::mpsc;
 
     use futures_util::stream;
+    use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
     use super::*;
 
     /// Sends the fields of each event.
     struct Events(mpsc::Sender<String>);
 
-    impl tracing::Subscriber for Events {
-        fn enabled(&self, _: &tracing::Metadata<'_>) -> bool {
-            true
-        }
-        fn event(&self, event: &tracing::Event<'_>) {
+    impl<S: tracing::Subscriber> Layer<S> for Events {
+        fn on_event(&self, event: &tracing::Event<'_>, _: Context<'_, S>) {
             self.0.send(format!("{event:?}")).unwrap();
         }
-        fn new_span(&self, _: &tracing::span::Attributes<'_>) -> tracing::Id {
-            tracing::Id::from_u64(1)
-        }
-        fn record(&self, _: &tracing::Id, _: &tracing::span::Record<'_>) {}
-        fn record_follows_from(&self, _: &tracing::Id, _: &tracing::Id) {}
-        fn enter(&self, _: &tracing::Id) {}
-        fn exit(&self, _: &tracing::Id) {}
     }
 
     #[tokio::test]
     async fn a_panic_is_logged_with_the_name_of_its_task() {
         let (sender, events) = mpsc::channel();
-        let _logging = tracing::subscriber::set_default(Events(sender));
+        let _logging = tracing::subscriber::set_default(tracing_subscriber::registry().with(Events(sender)));
         Tasks::default().spawn("example", async { panic!("it broke") });
         tokio::task::yield_now().await;
         let event = events.try_recv().unwrap();

@@ -17,7 +17,7 @@ const FOLLOWERS: u32 = 3;
 const LIFETIME: Duration = Duration::from_secs(300);
 const MAX_TREES: usize = 256;
 
-pub struct Trees(Cache<BlobKey, Arc<Mutex<Tree>>>);
+pub struct Trees(Cache<BlobKey, Arc<Mutex<RelayTree>>>);
 
 impl Default for Trees {
     fn default() -> Self {
@@ -43,40 +43,40 @@ impl Trees {
         let tree = self.0.get_or_make(key, Arc::default);
         let mut tree = tree.lock();
         if tree.last_asked.elapsed() > LIFETIME {
-            *tree = Tree::default();
+            *tree = RelayTree::default();
         }
         tree.place(asker, is_up)
     }
 }
 
-struct Tree {
+struct RelayTree {
     /// This node, and then the askers in order of arrival. Each follows an earlier one.
-    nodes: Vec<Node>,
+    nodes: Vec<RelayNode>,
     last_asked: Instant,
 }
 
 #[derive(Default)]
-struct Node {
+struct RelayNode {
     address: Option<SocketAddr>,
     parent: usize,
     followers: u32,
     has_failed: bool,
 }
 
-impl Default for Tree {
+impl Default for RelayTree {
     fn default() -> Self {
-        Self { nodes: vec![Node::default()], last_asked: Instant::now() }
+        Self { nodes: vec![RelayNode::default()], last_asked: Instant::now() }
     }
 }
 
-impl Tree {
+impl RelayTree {
     fn place(&mut self, asker: &Asker<'_>, is_up: impl Fn(SocketAddr) -> bool) -> Option<SocketAddr> {
         self.last_asked = Instant::now();
         for &failed in asker.failed_by {
             self.detach(failed);
         }
         let known = self.detach(asker.address);
-        let is_usable = |node: &Node| !node.has_failed && node.address.is_none_or(&is_up);
+        let is_usable = |node: &RelayNode| !node.has_failed && node.address.is_none_or(&is_up);
         let earlier = self.nodes[..known.unwrap_or(self.nodes.len())].iter().enumerate();
         // The first with room, or else the least busy.
         let least_busy = earlier
@@ -87,7 +87,7 @@ impl Tree {
         match known {
             Some(index) => (self.nodes[index].parent, self.nodes[index].has_failed) = (parent, false),
             None if asker.is_member => {
-                self.nodes.push(Node { address: Some(asker.address), parent, ..Node::default() })
+                self.nodes.push(RelayNode { address: Some(asker.address), parent, ..RelayNode::default() })
             }
             None => {}
         }
@@ -115,13 +115,13 @@ mod tests {
         ([10, 0, 0, 1], number).into()
     }
 
-    fn ask(tree: &mut Tree, number: u16, failed_by: &[SocketAddr]) -> Option<SocketAddr> {
+    fn ask(tree: &mut RelayTree, number: u16, failed_by: &[SocketAddr]) -> Option<SocketAddr> {
         tree.place(&Asker { address: node(number), is_member: true, failed_by }, |_| true)
     }
 
     #[test]
     fn a_thousand_nodes_are_six_levels_of_three_followers() {
-        let mut tree = Tree::default();
+        let mut tree = RelayTree::default();
         (1..1000).for_each(|number| _ = ask(&mut tree, number, &[]));
         let above = |&index: &usize| (index > 0).then(|| tree.nodes[index].parent);
         assert_eq!(std::iter::successors(Some(999), above).count() - 1, 6);
@@ -130,7 +130,7 @@ mod tests {
 
     #[test]
     fn an_orphan_takes_the_place_of_its_parent() {
-        let mut tree = Tree::default();
+        let mut tree = RelayTree::default();
         let parents: Vec<_> = (1..=5).map(|number| ask(&mut tree, number, &[])).collect();
         assert_eq!(parents, [None, None, None, Some(node(1)), Some(node(1))]);
         assert_eq!(ask(&mut tree, 4, &[node(1)]), None);
@@ -144,7 +144,7 @@ mod tests {
         fn whatever_fails_a_node_follows_an_earlier_one_that_has_not_failed_it(
             asks in prop::collection::vec((1..12_u16, prop::collection::vec(1..12_u16, 0..3)), 0..60),
         ) {
-            let mut tree = Tree::default();
+            let mut tree = RelayTree::default();
             for (number, failed) in asks {
                 let failed: Vec<_> = failed.into_iter().map(node).collect();
                 let parent = ask(&mut tree, number, &failed);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::images::Images;
+use super::images::ImageList;
 
 const MAX_PULLS: usize = 25;
 /// A pull is several requests. Those that follow within this time do not get a row each.
@@ -14,10 +14,10 @@ const PULL_TIME: Duration = Duration::from_secs(10);
 pub const MINUTES: usize = 60;
 
 /// A registry, empty for this one, and a repository. A hit has no need to join them.
-pub type Name<'a> = (&'a str, &'a str);
+pub type ShownName<'a> = (&'a str, &'a str);
 
 #[derive(Clone, Debug)]
-pub struct Pull {
+pub struct RecentPull {
     pub when: Instant,
     pub client: Arc<str>,
     pub name: String,
@@ -47,16 +47,16 @@ pub struct Traffic {
 }
 
 #[derive(Default)]
-struct History {
+struct RecentRequests {
     total: Tally,
     minutes: VecDeque<(u64, Tally)>,
 }
 
 pub struct Board {
     began: Instant,
-    history: Mutex<History>,
-    pulls: Mutex<VecDeque<Pull>>,
-    pub(super) images: Images,
+    history: Mutex<RecentRequests>,
+    pulls: Mutex<VecDeque<RecentPull>>,
+    pub(super) images: ImageList,
 }
 
 impl Default for Board {
@@ -93,18 +93,18 @@ impl Board {
     pub fn note_pull(
         &self,
         client: &str,
-        (registry, repository): Name<'_>,
+        (registry, repository): ShownName<'_>,
         reference: &str,
         is_routine: bool,
         now: Instant,
-        describe: impl FnOnce() -> Pull,
+        describe: impl FnOnce() -> RecentPull,
     ) {
         let is_digest = reference.contains(':');
-        let is_named = |pull: &Pull| match pull.name.strip_suffix(repository) {
+        let is_named = |pull: &RecentPull| match pull.name.strip_suffix(repository) {
             Some("") => registry.is_empty(),
             rest => rest.and_then(|rest| rest.strip_suffix('/')) == Some(registry),
         };
-        let is_same = |pull: &Pull| {
+        let is_same = |pull: &RecentPull| {
             let same_reference = pull.reference.get(1..) == Some(reference);
             let is_covered =
                 if is_routine { is_digest || same_reference } else { same_reference && pull.error.is_some() };
@@ -117,7 +117,7 @@ impl Board {
         }
     }
 
-    pub fn pulls(&self) -> Vec<Pull> {
+    pub fn pulls(&self) -> Vec<RecentPull> {
         self.pulls.lock().iter().cloned().collect()
     }
 

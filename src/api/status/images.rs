@@ -1,4 +1,4 @@
-//! The status page's list of the images that are held.
+//! The status page's list of the images that are stored.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ const MAX_IMAGES_SHOWN: usize = 100;
 const IMAGE_LIST_REUSE: u32 = 20;
 
 #[derive(Clone)]
-pub struct Image {
+pub struct ImageRow {
     pub name: String,
     /// Why it is here, unless it is only cached.
     pub badge: Option<&'static str>,
@@ -22,22 +22,22 @@ pub struct Image {
 
 /// The last list, with the time until which it may be reused.
 #[derive(Default)]
-pub struct Images(tokio::sync::Mutex<Option<(Instant, Arc<[Image]>)>>);
+pub struct ImageList(tokio::sync::Mutex<Option<(Instant, Arc<[ImageRow]>)>>);
 
-impl Images {
+impl ImageList {
     /// The images whose name or tag holds every word of `search`, and how many more there are.
     pub async fn search(
         &self,
         store: &Arc<Store>,
         hosted: &Arc<dyn HostedStore>,
         search: &str,
-    ) -> (Vec<Image>, usize) {
+    ) -> (Vec<ImageRow>, usize) {
         let mut cached = self.0.lock().await;
         let all = match cached.clone().filter(|(until, _)| Instant::now() < *until) {
             Some((_, all)) => all,
             None => {
                 let (began, hosted) = (Instant::now(), hosted.clone());
-                let all: Arc<[Image]> =
+                let all: Arc<[ImageRow]> =
                     store.run(move |store| list_images(store, &*hosted)).await.unwrap_or_default().into();
                 cached.insert((Instant::now() + began.elapsed() * IMAGE_LIST_REUSE, all)).1.clone()
             }
@@ -49,14 +49,14 @@ impl Images {
                 words.iter().all(|word| format!("{}:{tag}", image.name).to_lowercase().contains(word))
             };
             let tags: Vec<String> = image.tags.iter().filter(is_wanted).cloned().collect();
-            (!tags.is_empty()).then(|| Image { name: image.name.clone(), badge: image.badge, tags })
+            (!tags.is_empty()).then(|| ImageRow { name: image.name.clone(), badge: image.badge, tags })
         });
         (found.by_ref().take(MAX_IMAGES_SHOWN).collect(), found.count())
     }
 }
 
-fn list_images(store: &Store, hosted: &dyn HostedStore) -> std::io::Result<Vec<Image>> {
-    let image = |name: String, badge, tags: Vec<Tag>| Image {
+fn list_images(store: &Store, hosted: &dyn HostedStore) -> std::io::Result<Vec<ImageRow>> {
+    let image = |name: String, badge, tags: Vec<Tag>| ImageRow {
         name,
         badge,
         tags: tags.iter().map(ToString::to_string).collect(),
@@ -65,14 +65,14 @@ fn list_images(store: &Store, hosted: &dyn HostedStore) -> std::io::Result<Vec<I
     let mut images: Vec<_> =
         pushed.map(|(name, tags)| image(name.to_string(), Some("pushed"), tags)).collect();
     images.extend(store.tags.list_all()?.into_iter().map(|(name, tags)| image(name.to_string(), None, tags)));
-    let mut kept = BTreeMap::<_, Vec<_>>::new();
-    for (name, kept_image) in store.pins.images() {
+    let mut pinned = BTreeMap::<_, Vec<_>>::new();
+    for (name, pinned_image) in store.pins.images() {
         if let Reference::Tag(tag) = name.reference {
-            kept.entry((name.name.to_string(), kept_image.reason.as_str())).or_default().push(tag);
+            pinned.entry((name.name.to_string(), pinned_image.reason.as_str())).or_default().push(tag);
         }
     }
-    kept.values_mut().for_each(|tags| tags.sort());
-    images.extend(kept.into_iter().map(|((name, reason), tags)| image(name, Some(reason), tags)));
+    pinned.values_mut().for_each(|tags| tags.sort());
+    images.extend(pinned.into_iter().map(|((name, reason), tags)| image(name, Some(reason), tags)));
     images.sort_by(|left, right| left.name.cmp(&right.name));
     Ok(images)
 }

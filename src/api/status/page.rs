@@ -8,8 +8,8 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use http::HeaderValue;
 
-use super::board::{Pull, Tally, Traffic};
-use super::images::Image;
+use super::board::{RecentPull, Tally, Traffic};
+use super::images::ImageRow;
 use crate::config::Size;
 use crate::oci::{Algorithm, Digest};
 use crate::proxy::download::DownloadReport;
@@ -45,10 +45,10 @@ pub struct Details {
     pub problems: Vec<String>,
     pub bucket_outage: Option<String>,
     pub downloads: Vec<DownloadReport>,
-    pub pulls: Vec<Pull>,
+    pub pulls: Vec<RecentPull>,
     pub endpoints: Vec<EndpointReport>,
     pub search: String,
-    pub images: Vec<Image>,
+    pub images: Vec<ImageRow>,
     pub more_images: usize,
     pub scheme: &'static str,
     pub host: String,

@@ -8,9 +8,9 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use url::Url;
 
-use crate::cli::node::Node;
 use crate::config::{TlsSettings, read_certificates};
 use crate::net::outbound::{Dialer, Proxies};
+use crate::node::Node;
 use crate::telemetry::diagnosis::Check;
 use crate::upstream::is_pullgate;
 

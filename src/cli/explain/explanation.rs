@@ -17,8 +17,8 @@ pub struct Explanation {
     /// Why no endpoint would be asked.
     pub refusal: Option<String>,
     pub rule: Option<AppliedRule>,
-    pub endpoints: Vec<Attempt>,
-    pub held: Option<Held>,
+    pub endpoints: Vec<EndpointAttempt>,
+    pub held: Option<StoredCopy>,
     #[serde(skip)]
     pub data_dir: PathBuf,
 }
@@ -32,7 +32,7 @@ pub struct AppliedRule {
 }
 
 #[derive(Serialize)]
-pub struct Attempt {
+pub struct EndpointAttempt {
     pub url: String,
     pub credentials: Option<String>,
     pub guarded: bool,
@@ -48,7 +48,7 @@ pub enum Live {
 }
 
 #[derive(Serialize)]
-pub struct Held {
+pub struct StoredCopy {
     pub digest: Digest,
     pub source: Option<String>,
     pub since: String,
@@ -89,7 +89,7 @@ impl fmt::Display for Explanation {
     }
 }
 
-impl fmt::Display for Attempt {
+impl fmt::Display for EndpointAttempt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}", self.url)?;
         writeln!(f, "{:13}login: {}", "", self.credentials.as_deref().unwrap_or("none"))?;
@@ -104,7 +104,7 @@ impl fmt::Display for Attempt {
     }
 }
 
-impl fmt::Display for Held {
+impl fmt::Display for StoredCopy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { digest, source, since, outdated_rewrite, manifests, blobs } = self;
         let source = source.as_ref().map_or("pushed".into(), |source| format!("from {source}"));

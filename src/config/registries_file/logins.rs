@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 
 use super::keys::nearest;
-use super::report::Report;
+use super::report::FileReport;
 use crate::config::{Endpoint, Registries};
 use crate::oci::Host;
 
 /// The line on which each host is first named.
 pub type Lines = BTreeMap<Host, u64>;
 
-pub fn review(registries: &Registries, endpoints: &Lines, configs: &Lines, report: &mut Report) {
+pub fn review(registries: &Registries, endpoints: &Lines, configs: &Lines, report: &mut FileReport) {
     for (host, &line) in configs {
         if let Some(meant) = endpoint_meant(registries, endpoints, host) {
             let effect = "so it applies only when that host is asked directly";

@@ -75,17 +75,17 @@ impl Names {
 /// The patterns are too many or too intricate to say anything about.
 pub struct Undecidable;
 
-pub struct Search {
+pub struct NameSearch {
     steps_left: usize,
 }
 
-impl Default for Search {
+impl Default for NameSearch {
     fn default() -> Self {
         Self { steps_left: MAX_STEPS_PER_FILE }
     }
 }
 
-impl Search {
+impl NameSearch {
     fn spend(&mut self, steps: usize) -> Result<(), Undecidable> {
         self.steps_left = self.steps_left.saturating_sub(steps);
         if self.steps_left == 0 { Err(Undecidable) } else { Ok(()) }

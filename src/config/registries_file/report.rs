@@ -9,14 +9,14 @@ use std::path::Path;
 
 use super::keys;
 use crate::config::yaml::Remark;
-use crate::config::{Finding, Place, Severity};
+use crate::config::{Finding, Location, Severity};
 
 const HIDDEN: &str = "<hidden>";
 /// A JSON file may be all one line.
 const MAX_QUOTED_BYTES: usize = 200;
 
 #[derive(Default)]
-pub struct Report {
+pub struct FileReport {
     remarks: Vec<(Severity, Remark)>,
     words: HashMap<u64, Vec<Word>>,
 }
@@ -27,7 +27,7 @@ struct Word {
     is_last: bool,
 }
 
-impl Report {
+impl FileReport {
     pub fn warn(&mut self, line: u64, message: impl Display) {
         self.remarks.push((Severity::Warning, Remark::new(line, message)));
     }
@@ -76,7 +76,7 @@ impl Report {
         let finding = |(severity, Remark { line, message })| {
             let text = lines.get((line as usize).wrapping_sub(1)).unwrap_or(&"");
             let text = quote(text, self.words.get(&line).map_or(&[], Vec::as_slice));
-            Finding { severity, place: Some(Place { file: path.to_owned(), line, text }), message }
+            Finding { severity, place: Some(Location { file: path.to_owned(), line, text }), message }
         };
         self.remarks.into_iter().map(finding).collect()
     }

@@ -1,12 +1,12 @@
 //! Finds rewrite rules that cannot do what they seem to, or that k3s would apply differently.
 
-use super::names::{Names, Search, Undecidable};
-use super::report::Report;
+use super::names::{NameSearch, Names, Undecidable};
+use super::report::FileReport;
 use crate::config::{Mirror, Rule};
 use crate::oci::{Host, Repository};
 
 /// Reviews the rules of the mirror for `registry`, or for `"*"`.
-pub fn review(registry: Option<&Host>, mirror: &Mirror, search: &mut Search, report: &mut Report) {
+pub fn review(registry: Option<&Host>, mirror: &Mirror, search: &mut NameSearch, report: &mut FileReport) {
     let Some(first) = mirror.rewrites.rules().first() else { return };
     if let Some(registry) = registry
         && let Some(endpoint) = mirror.endpoints.iter().enumerate().find_map(|(index, endpoint)| {
@@ -34,8 +34,8 @@ pub fn review(registry: Option<&Host>, mirror: &Mirror, search: &mut Search, rep
 struct Review<'a> {
     registry: Option<&'a Host>,
     earlier: Vec<(&'a Rule, Names)>,
-    search: &'a mut Search,
-    report: &'a mut Report,
+    search: &'a mut NameSearch,
+    report: &'a mut FileReport,
 }
 
 impl<'a> Review<'a> {

@@ -1,13 +1,13 @@
 //! Finds registries that k3s would route otherwise than the `"*"` mirror suggests.
 
 use super::logins::Lines;
-use super::report::Report;
+use super::report::FileReport;
 use crate::config::Registries;
 use crate::oci::Host;
 
 /// k3s applies `"*"` to the registries that it writes no `hosts.toml` for, and writes one for each that has an
 /// endpoint or settings.
-pub fn review(registries: &Registries, mirrors: &Lines, configs: &Lines, report: &mut Report) {
+pub fn review(registries: &Registries, mirrors: &Lines, configs: &Lines, report: &mut FileReport) {
     if registries.wildcard.as_ref().is_none_or(|mirror| mirror.endpoints.is_empty()) {
         return;
     }

@@ -3,10 +3,10 @@
 use regex::{Captures, Replacer};
 
 #[derive(Clone, Debug)]
-pub struct Template(Vec<Piece>);
+pub struct Template(Vec<Segment>);
 
 #[derive(Clone, Debug)]
-enum Piece {
+enum Segment {
     Text(String),
     /// The first of these groups that took part in the match.
     Group(Vec<usize>),
@@ -31,7 +31,7 @@ impl Template {
     }
 }
 
-fn group(name: &str, groups: &[Option<String>]) -> Result<Piece, String> {
+fn group(name: &str, groups: &[Option<String>]) -> Result<Segment, String> {
     let indexes: Vec<_> = match name.parse::<usize>().ok() {
         Some(index) => (index <= groups.len()).then_some(index).into_iter().collect(),
         None => {
@@ -39,7 +39,7 @@ fn group(name: &str, groups: &[Option<String>]) -> Result<Piece, String> {
         }
     };
     match name.find(|c: char| !c.is_ascii_digit()) {
-        _ if !indexes.is_empty() => Ok(Piece::Group(indexes)),
+        _ if !indexes.is_empty() => Ok(Segment::Group(indexes)),
         _ if name.is_empty() => Err("the replacement holds '$', which no repository name can".into()),
         Some(digits @ 1..) => {
             let (number, rest) = name.split_at(digits);
@@ -49,19 +49,19 @@ fn group(name: &str, groups: &[Option<String>]) -> Result<Piece, String> {
     }
 }
 
-fn text(literal: &str) -> Result<Piece, String> {
+fn text(literal: &str) -> Result<Segment, String> {
     match literal.chars().find(|c| !matches!(c, 'a'..='z' | '0'..='9' | '.' | '_' | '-' | '/')) {
         Some('\\') => Err("the replacement holds a backslash; write groups as $1".into()),
         Some(other) => Err(format!("the replacement holds {other:?}, which no repository name can")),
-        None => Ok(Piece::Text(literal.into())),
+        None => Ok(Segment::Text(literal.into())),
     }
 }
 
 impl Replacer for &Template {
     fn replace_append(&mut self, captures: &Captures<'_>, out: &mut String) {
         out.extend(self.0.iter().filter_map(|piece| match piece {
-            Piece::Text(text) => Some(text.as_str()),
-            Piece::Group(indexes) => indexes.iter().find_map(|&index| Some(captures.get(index)?.as_str())),
+            Segment::Text(text) => Some(text.as_str()),
+            Segment::Group(indexes) => indexes.iter().find_map(|&index| Some(captures.get(index)?.as_str())),
         }));
     }
 }

@@ -17,7 +17,7 @@ use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use tokio::time::{Instant, timeout_at};
 
 use self::config::ResolvConf;
-use self::search::Search;
+use self::search::NameSearch;
 use super::guard;
 
 const FILES: [&str; 3] = ["/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf"];
@@ -43,7 +43,7 @@ struct System {
     stamps: Stamps,
     hosts: HashMap<String, Vec<IpAddr>>,
     is_dns_first: bool,
-    search: Search,
+    search: NameSearch,
     /// Locked during a lookup, so that connections made together share one.
     cache: Cache<String, Arc<tokio::sync::Mutex<Option<Cached>>>>,
 }
@@ -104,7 +104,7 @@ impl Dns {
             stamps,
             hosts: config::parse_hosts(&hosts),
             is_dns_first: config::is_dns_first(&nsswitch),
-            search: Search::new(conf),
+            search: NameSearch::new(conf),
             cache: Cache::new(MAX_CACHED_NAMES),
         });
         *known = is_whole.then(|| system.clone());
@@ -172,6 +172,6 @@ mod tests {
             Dialling { dns: Dns::new(Duration::from_secs(5)), guarded }.resolve("localhost".parse().unwrap())
         };
         assert!(resolve(false).await.unwrap().any(|address| address.ip().is_loopback()));
-        assert_eq!(resolve(true).await.err().unwrap().downcast_ref(), Some(&guard::Refusal::NotPublic));
+        assert_eq!(resolve(true).await.err().unwrap().downcast_ref(), Some(&guard::GuardError::NotPublic));
     }
 }

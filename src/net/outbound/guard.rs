@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use url::Url;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
+pub enum GuardError {
     #[error("an unlisted host is reached only over HTTPS")]
     NotHttps,
     /// The address is left out, so that clients cannot map the network's DNS.
@@ -14,20 +14,20 @@ pub enum Refusal {
 }
 
 /// What can be told before DNS.
-pub fn check_url(url: &Url) -> Result<(), Refusal> {
+pub fn check_url(url: &Url) -> Result<(), GuardError> {
     match (url.scheme(), url.host()) {
         ("https", Some(url::Host::Ipv4(ip))) => check_addresses(&[ip.into()]),
         ("https", Some(url::Host::Ipv6(ip))) => check_addresses(&[ip.into()]),
         ("https", Some(url::Host::Domain(name))) => {
             let last_label = name.trim_end_matches('.').rsplit('.').next();
-            if last_label == Some("localhost") { Err(Refusal::NotPublic) } else { Ok(()) }
+            if last_label == Some("localhost") { Err(GuardError::NotPublic) } else { Ok(()) }
         }
-        _ => Err(Refusal::NotHttps),
+        _ => Err(GuardError::NotHttps),
     }
 }
 
-pub fn check_addresses(addresses: &[IpAddr]) -> Result<(), Refusal> {
-    if addresses.iter().all(|&ip| is_public(ip)) { Ok(()) } else { Err(Refusal::NotPublic) }
+pub fn check_addresses(addresses: &[IpAddr]) -> Result<(), GuardError> {
+    if addresses.iter().all(|&ip| is_public(ip)) { Ok(()) } else { Err(GuardError::NotPublic) }
 }
 
 /// Follows IANA's special-purpose address registries.
@@ -85,7 +85,7 @@ mod tests {
 
     #[test]
     fn one_inside_address_among_public_ones_is_refused() {
-        assert_eq!(check_addresses(&[[1, 1, 1, 1].into(), [10, 0, 0, 1].into()]), Err(Refusal::NotPublic));
+        assert_eq!(check_addresses(&[[1, 1, 1, 1].into(), [10, 0, 0, 1].into()]), Err(GuardError::NotPublic));
     }
 
     #[test]
@@ -95,11 +95,11 @@ mod tests {
         {
             assert_eq!(
                 check_url(&format!("https://{host}/").parse().unwrap()),
-                Err(Refusal::NotPublic),
+                Err(GuardError::NotPublic),
                 "{host}"
             );
         }
-        assert_eq!(check_url(&"http://registry.test/".parse().unwrap()), Err(Refusal::NotHttps));
+        assert_eq!(check_url(&"http://registry.test/".parse().unwrap()), Err(GuardError::NotHttps));
         assert_eq!(check_url(&"https://registry.test/".parse().unwrap()), Ok(()));
     }
 }

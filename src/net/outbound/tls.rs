@@ -28,7 +28,7 @@ static SYSTEM_AUTHORITIES: LazyLock<Vec<CertificateDer<'static>>> = LazyLock::ne
 pub fn client_config(settings: Option<Arc<TlsSettings>>) -> Result<ClientConfig, Error> {
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     let settings = settings.unwrap_or_default();
-    let verifier = Verifier {
+    let verifier = ServerVerifier {
         settings: settings.clone(),
         roots: Default::default(),
         algorithms: provider.signature_verification_algorithms,
@@ -49,19 +49,19 @@ pub fn client_config(settings: Option<Arc<TlsSettings>>) -> Result<ClientConfig,
 /// The usual checks, and the two departures that registries need: `insecure_skip_verify`, and a
 /// self-signed certificate that is its own CA.
 #[derive(Debug)]
-struct Verifier {
+struct ServerVerifier {
     settings: Arc<TlsSettings>,
     roots: std::sync::OnceLock<RootCertStore>,
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl Verifier {
+impl ServerVerifier {
     fn authorities(&self) -> impl Iterator<Item = &CertificateDer<'static>> {
         self.settings.authorities.iter().chain(SYSTEM_AUTHORITIES.iter())
     }
 }
 
-impl ServerCertVerifier for Verifier {
+impl ServerCertVerifier for ServerVerifier {
     fn verify_server_cert(
         &self,
         leaf: &CertificateDer<'_>,
@@ -124,7 +124,7 @@ impl ServerCertVerifier for Verifier {
     }
 }
 
-impl Verifier {
+impl ServerVerifier {
     /// A signature by an unchecked certificate proves nothing, and those that people skip checks
     /// for are often too old to parse.
     fn unless_skipped(
@@ -147,7 +147,7 @@ mod tests {
     }
 
     fn accepts(trusted: &CertificateDer<'static>, presented: &CertificateDer<'static>, name: &str) -> bool {
-        let verifier = Verifier {
+        let verifier = ServerVerifier {
             settings: Arc::new(TlsSettings { authorities: vec![trusted.clone()], ..Default::default() }),
             roots: Default::default(),
             algorithms: rustls::crypto::aws_lc_rs::default_provider().signature_verification_algorithms,

@@ -6,31 +6,31 @@ use futures_util::StreamExt;
 use crate::tiers::{Place, Supply};
 use crate::upstream::{BlobBody, Cause, Failure};
 
-pub struct Connection {
-    pub body: Body,
+pub struct BlobConnection {
+    pub body: BlobStream,
     /// The offset of the first byte of `pending`.
     pub offset: u64,
     pub pending: Bytes,
 }
 
-pub enum Body {
+pub enum BlobStream {
     Upstream(Box<BlobBody>),
     Tier(Supply, Place),
 }
 
-impl Connection {
-    pub fn new(body: Body, offset: u64) -> Self {
+impl BlobConnection {
+    pub fn new(body: BlobStream, offset: u64) -> Self {
         Self { body, offset, pending: Bytes::new() }
     }
 
     pub fn is_from_tier(&self) -> bool {
-        matches!(self.body, Body::Tier(..))
+        matches!(self.body, BlobStream::Tier(..))
     }
 
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, Failure> {
         match &mut self.body {
-            Body::Upstream(body) => body.chunk().await,
-            Body::Tier(supply, _) => {
+            BlobStream::Upstream(body) => body.chunk().await,
+            BlobStream::Tier(supply, _) => {
                 supply.chunks.next().await.transpose().map_err(|error| self.broken(&error.to_string()))
             }
         }
@@ -38,8 +38,8 @@ impl Connection {
 
     pub fn broken(&self, result: &str) -> Failure {
         match &self.body {
-            Body::Upstream(body) => body.failure(Cause::Broken, result),
-            Body::Tier(_, place) => Failure::new(Cause::Broken, &place.label, result),
+            BlobStream::Upstream(body) => body.failure(Cause::Broken, result),
+            BlobStream::Tier(_, place) => Failure::new(Cause::Broken, &place.label, result),
         }
     }
 }

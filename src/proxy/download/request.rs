@@ -14,7 +14,7 @@ use crate::upstream::{BlobBody, BlobRequest, Cause, EndpointClient, Failure};
 pub type RedirectTarget = Arc<Mutex<Option<(Route, Url)>>>;
 
 #[derive(Clone)]
-pub struct Request {
+pub struct BlobFetch {
     pub downloads: Arc<Downloads>,
     pub spec: Arc<DownloadSpec>,
     pub position: u64,
@@ -24,7 +24,7 @@ pub struct Request {
     pub redirect_target: RedirectTarget,
 }
 
-impl Request {
+impl BlobFetch {
     /// The body, and whether it is being decoded if it is labelled gzip.
     pub async fn send(self, client: EndpointClient) -> Result<(BlobBody, Option<bool>), Failure> {
         let spec = &self.spec;

@@ -8,8 +8,8 @@ use futures_util::future::Either;
 use futures_util::{Stream, stream};
 use tokio::time::{Instant, sleep};
 
-use super::connection::{Body, Connection};
-use super::request::{RedirectTarget, Request};
+use super::connection::{BlobConnection, BlobStream};
+use super::request::{BlobFetch, RedirectTarget};
 use super::suspicions::Suspicion;
 use super::{DownloadSpec, Downloads};
 use crate::oci::Digest;
@@ -32,7 +32,7 @@ pub struct Transfer {
     /// Set when only a range is wanted, from a server that must honour it.
     range_end: Option<u64>,
     pub size: Option<u64>,
-    connection: Option<Connection>,
+    connection: Option<BlobConnection>,
     /// Where else to look, before the upstream and when it is out.
     pub search: Option<Box<dyn Search>>,
     /// Where the last connection went.
@@ -142,7 +142,7 @@ impl Transfer {
             Either::Right((supply, place)) => {
                 (self.size, self.looks_wrong, self.decoding) = (size.or(supply.size), false, None);
                 self.source = Some(Source::Tier(place.clone()));
-                self.connection = Some(Connection::new(Body::Tier(supply, place), position));
+                self.connection = Some(BlobConnection::new(BlobStream::Tier(supply, place), position));
                 return Ok(());
             }
         };
@@ -154,14 +154,14 @@ impl Transfer {
         // When every endpoint has been too slow, it is the link, and slow is better than never.
         body.timer.needs_speed = self.slow_connections < self.chain.routes.len();
         let start = body.start;
-        self.connection = Some(Connection::new(Body::Upstream(Box::new(body)), start));
+        self.connection = Some(BlobConnection::new(BlobStream::Upstream(Box::new(body)), start));
         (self.source, self.decoding) = (Some(Source::Upstream(route)), decoding);
         Ok(())
     }
 
-    fn request(&self) -> Request {
+    fn request(&self) -> BlobFetch {
         let (downloads, spec) = (self.downloads.clone(), self.spec.clone());
-        Request {
+        BlobFetch {
             downloads,
             spec,
             position: self.position,
@@ -205,7 +205,7 @@ impl Transfer {
 
     async fn read(&mut self, end: u64) -> Result<Option<Bytes>, Failure> {
         let Some(connection) = &mut self.connection else { return Ok(None) };
-        if let (true, Body::Upstream(body)) = (self.is_paced_by_client, &mut connection.body) {
+        if let (true, BlobStream::Upstream(body)) = (self.is_paced_by_client, &mut connection.body) {
             body.give_up_slot();
         }
         // The limit is for the link to the upstream.
@@ -247,7 +247,7 @@ impl Transfer {
         let time_limit = self.downloads.upstreams.timeout * MAX_IDLE_TIMEOUTS;
         let connection = self.connection.take();
         let was_connected = connection.is_some();
-        if let Some(Connection { body: Body::Upstream(body), offset, .. }) = connection {
+        if let Some(BlobConnection { body: BlobStream::Upstream(body), offset, .. }) = connection {
             let earlier = if offset - body.start < REAL_PROGRESS_BYTES { self.slow_connections } else { 0 };
             self.slow_connections = earlier + usize::from(body.timer.is_too_slow());
         }

@@ -19,7 +19,7 @@ const MAX_CHILDREN: usize = 256;
 const MAX_MISSING: usize = 256;
 
 impl Writer {
-    /// Links a blob that is held for the repository `from`. False means that it must be uploaded.
+    /// Links a blob that is stored for the repository `from`. False means that it must be uploaded.
     pub async fn mount(
         &self,
         request: &RequestContext,
@@ -38,10 +38,10 @@ impl Writer {
             Err(_) => None,
         };
         let upstream = self.reader.router.remote_behind(&source.asked).map(|(_, permit)| permit);
-        self.adopt_held_blob(repository, digest, local, upstream).await
+        self.adopt_stored_blob(repository, digest, local, upstream).await
     }
 
-    async fn adopt_held_blob(
+    async fn adopt_stored_blob(
         &self,
         repository: &Repository,
         digest: &Digest,
@@ -175,7 +175,7 @@ impl Adoption<'_> {
     async fn adopt_blob(&mut self, part: &Part, is_in_child: bool) -> Result<bool, PushError> {
         let (writer, digest) = (self.writer, &part.digest);
         let name = self.upstream.map(|(_, permit)| permit.clone());
-        if writer.adopt_held_blob(self.repository, digest, self.stand_in.clone(), name).await? {
+        if writer.adopt_stored_blob(self.repository, digest, self.stand_in.clone(), name).await? {
             return Ok(true);
         }
         // Where no HEAD can have found it, the client has simply left it out.

@@ -25,8 +25,9 @@ fn on_permission(path: &Path) -> String {
     let text = quoted(path);
     let existing =
         path.ancestors().find_map(|it| Some((it.canonicalize().ok()?, fs::metadata(it).ok()?.uid())));
-    let origin =
-        existing.as_ref().and_then(|(it, _)| Origin::of(it, &crate::util::os::about_process("mountinfo")?));
+    let origin = existing
+        .as_ref()
+        .and_then(|(it, _)| MountOrigin::of(it, &crate::util::os::about_process("mountinfo")?));
     let remedy = match origin {
         Some(origin) => {
             let outside = |map, id| {
@@ -53,23 +54,23 @@ fn on_permission(path: &Path) -> String {
 
 /// Where a bind mount comes from.
 #[derive(Debug, PartialEq, Eq)]
-struct Origin {
+struct MountOrigin {
     /// Within the file system. Where the host has mounted that cannot be seen from a container.
     path: PathBuf,
     device: String,
 }
 
-impl Origin {
+impl MountOrigin {
     /// `None` if `path` is not in a bind mount. `mounts` is in the format of proc_pid_mountinfo(5).
     fn of(path: &Path, mounts: &str) -> Option<Self> {
-        let holders = mounts.lines().filter_map(|line| {
+        let parents = mounts.lines().filter_map(|line| {
             let (mount, file_system) = line.split_once(" - ")?;
             let mut fields = mount.split(' ').skip(3).map(|field| PathBuf::from(unescaped(field)));
             let (root, point) = (fields.next()?, fields.next()?);
             path.starts_with(&point).then_some((root, point, file_system))
         });
         // Of equals the last is taken, which is the one on top.
-        let (root, point, file_system) = holders.max_by_key(|(_, point, _)| point.as_os_str().len())?;
+        let (root, point, file_system) = parents.max_by_key(|(_, point, _)| point.as_os_str().len())?;
         let mut fields = file_system.split(' ').skip(1);
         let (device, options) = (unescaped(fields.next()?), fields.next().unwrap_or_default());
         // On btrfs, the host has mounted a subvolume and not the file system's top.
@@ -133,7 +134,7 @@ mod tests {
 
     #[test]
     fn the_remedy_names_where_a_bind_mount_comes_from() {
-        let remedy = |path: &str| Origin::of(Path::new(path), MOUNTS).map(|origin| origin.remedy("1:2"));
+        let remedy = |path: &str| MountOrigin::of(Path::new(path), MOUNTS).map(|origin| origin.remedy("1:2"));
         for (path, words) in [
             ("/var/lib/registry", "`sudo chown -R 1:2 '/srv/my images'` (if /dev/sda1 is"),
             ("/volume", "the volume cache"),

@@ -216,7 +216,7 @@ impl Blobs {
         }
     }
 
-    /// `None` if it is not kept for this repository, or is damaged.
+    /// `None` if it is not pinned for this repository, or is damaged.
     pub fn pinned_manifest(&self, name: &RemoteName, digest: &Digest) -> io::Result<Option<Manifest>> {
         let (Some(image), Some(blob)) = (self.pins.image_with(name, digest), self.find(digest)?) else {
             return Ok(None);

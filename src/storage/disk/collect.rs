@@ -1,6 +1,6 @@
 //! Removes pushed blobs that no manifest needs, while pushes go on.
 //!
-//! Every pushed manifest is a root, tagged or not, and so is every kept image.
+//! Every pushed manifest is a root, tagged or not, and so is every pinned image.
 //! What a push uses after collection has begun is spared, so the marking needs no lock.
 
 use std::collections::HashSet;
@@ -86,7 +86,7 @@ impl Collector {
         self.space.enforce_limits_afresh()
     }
 
-    /// Gives `sweep` what is needed in the kept area. It must leave alone what is spared, too.
+    /// Gives `sweep` what is needed in the durable area. It must leave alone what is spared, too.
     fn with_live<T>(
         &self,
         grace: Duration,

@@ -96,17 +96,17 @@ impl Store {
         Ok(own)
     }
 
-    /// Takes the kept area out of use, whole, and says where it now is. Its blobs stay in the cache as
+    /// Takes the durable area out of use, whole, and says where it now is. Its blobs stay in the cache as
     /// hard links, first in line for eviction.
     pub fn set_durable_aside(&self) -> io::Result<PathBuf> {
         let aside = self.dir.layout.root().join(format!("moved-{}", seconds_now()));
         each_digest(&self.dir.layout.blobs(Area::Durable), |digest, entry| {
             let link = |place: fn(&Layout, Area, &Digest) -> PathBuf| {
-                let (kept, cached) = (
+                let (durable, cached) = (
                     place(&self.dir.layout, Area::Durable, &digest),
                     place(&self.dir.layout, Area::Cache, &digest),
                 );
-                files::in_parent(&cached, Durability::Cache, || fs::hard_link(&kept, &cached))
+                files::in_parent(&cached, Durability::Cache, || fs::hard_link(&durable, &cached))
             };
             if link(Layout::record).and_then(|()| link(Layout::blob)).is_ok() {
                 self.space.usage_index.set(

@@ -20,7 +20,7 @@ use crate::util::files::present;
 /// Calls only what reads. Finding a blob in the usual way could repair or remove it.
 pub struct Inspection(Store);
 
-/// A manifest that is held, and how much of what it names.
+/// A manifest that is stored, and how much of what it names.
 #[derive(Debug)]
 pub struct StoredImage {
     pub digest: Digest,
@@ -31,7 +31,7 @@ pub struct StoredImage {
     pub rewritten: Option<Repository>,
     /// The manifests that an index lists.
     pub manifests: Share,
-    /// The blobs of the manifests that are held.
+    /// The blobs of the manifests that are stored.
     pub blobs: Share,
 }
 
@@ -42,8 +42,8 @@ pub struct Share {
 }
 
 impl Share {
-    fn count(&mut self, is_held: bool) {
-        (self.held, self.of) = (self.held + usize::from(is_held), self.of + 1);
+    fn count(&mut self, is_stored: bool) {
+        (self.held, self.of) = (self.held + usize::from(is_stored), self.of + 1);
     }
 }
 
@@ -62,7 +62,7 @@ impl Inspection {
     }
 
     /// The imported and pinned images, which for a replica are the bucket's.
-    pub fn kept(&self) -> &PinIndex {
+    pub fn pins(&self) -> &PinIndex {
         &self.0.pins
     }
 
@@ -122,18 +122,18 @@ impl Inspection {
         &self,
         digest: Digest,
         since: SystemTime,
-        is_held: impl Fn(&Digest) -> bool,
+        is_stored: impl Fn(&Digest) -> bool,
     ) -> io::Result<Option<StoredImage>> {
-        let read = |digest: &Digest| if is_held(digest) { self.manifest(digest) } else { Ok(None) };
+        let read = |digest: &Digest| if is_stored(digest) { self.manifest(digest) } else { Ok(None) };
         let Some(top) = read(&digest)? else { return Ok(None) };
         let (mut manifests, mut blobs, mut seen) = (Share::default(), Share::default(), HashSet::new());
         let mut queue = vec![top];
         while let Some(manifest) = queue.pop() {
             for blob in manifest.blobs().filter(|it| !it.foreign && seen.insert(it.digest.clone())) {
-                blobs.count(is_held(&blob.digest));
+                blobs.count(is_stored(&blob.digest));
             }
             for child in manifest.children.iter().filter(|it| seen.insert(it.digest.clone())) {
-                manifests.count(is_held(&child.digest));
+                manifests.count(is_stored(&child.digest));
                 queue.extend(read(&child.digest)?);
             }
         }

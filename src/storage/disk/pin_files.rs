@@ -59,18 +59,13 @@ impl PinFiles {
         })
     }
 
-    /// Publishes an image whose content is in `arrivals` or in the store. Returns once it is on stable storage.
-    pub fn add(
-        &self,
-        name: &ImageName,
-        image: &PinnedImage,
-        arrivals: &StagedContent,
-    ) -> Result<(), PutError> {
+    /// Publishes an image whose content is in `staged` or in the store. Returns once it is on stable storage.
+    pub fn add(&self, name: &ImageName, image: &PinnedImage, staged: &StagedContent) -> Result<(), PutError> {
         let _changing = self.changing.lock();
         let _using = self.in_use.using(image.content());
         for digest in image.content() {
-            match arrivals.take(digest) {
-                Some(staged) => self.blobs.add_durable(&staged, digest)?,
+            match staged.take(digest) {
+                Some(file) => self.blobs.add_durable(&file, digest)?,
                 None if self.blobs.make_durable(digest)? => {}
                 None => return Err(PutError::Missing(digest.clone())),
             }
@@ -92,8 +87,8 @@ impl PinFiles {
         Ok(())
     }
 
-    /// Links those of a kept image's manifests and blobs that are `needed` to its repository, as if they had
-    /// been downloaded for it. While the image is kept they are served without a link.
+    /// Links those of a pinned image's manifests and blobs that are `needed` to its repository, as if they had
+    /// been downloaded for it. While the image is pinned they are served without a link.
     pub fn link_content(&self, name: &ImageName, needed: impl Fn(&Digest) -> bool) -> io::Result<()> {
         let Some(image) = self.pins.image(name) else { return Ok(()) };
         image.content().filter(|digest| needed(digest)).try_for_each(|digest| {

@@ -49,24 +49,24 @@ impl PinnedImage {
         self.manifests.keys().chain(&self.blobs)
     }
 
-    /// The entries to write so that this is kept as `name`, given those that are `held`.
+    /// The entries to write so that this is pinned as `name`, given those that are `existing`.
     pub fn entries(
         &self,
         name: &ImageName,
-        held: impl Fn(&ImageName) -> Option<Arc<Self>>,
+        existing: impl Fn(&ImageName) -> Option<Arc<Self>>,
     ) -> Vec<(ImageName, Self)> {
         // Nodes may still be running what the tag stood for, and a later delta may build on it.
         let former =
-            held(name).filter(|former| former.digest != self.digest && former.subject(name).is_none());
+            existing(name).filter(|former| former.digest != self.digest && former.subject(name).is_none());
         let former =
             former.map(|former| (ImageName::by_digest(&name.name, &former.digest), (*former).clone()));
         // Platforms that the same image already has are not lost.
         let merge = |(name, mut image): (ImageName, Self)| {
-            if let Some(held) = held(&name).filter(|held| held.digest == image.digest) {
-                image.manifests.extend(held.manifests.clone());
-                image.blobs.extend(held.blobs.clone());
-                if held.reason == PinReason::Imported {
-                    (image.reason, image.source) = (held.reason, held.source.clone());
+            if let Some(existing) = existing(&name).filter(|existing| existing.digest == image.digest) {
+                image.manifests.extend(existing.manifests.clone());
+                image.blobs.extend(existing.blobs.clone());
+                if existing.reason == PinReason::Imported {
+                    (image.reason, image.source) = (existing.reason, existing.source.clone());
                 }
             }
             (name, image)
@@ -74,7 +74,7 @@ impl PinnedImage {
         former.into_iter().chain([(name.clone(), self.clone())]).map(merge).collect()
     }
 
-    /// The manifest that this is a signature or the like of, when it is kept as `name`.
+    /// The manifest that this is a signature or the like of, when it is pinned as `name`.
     pub fn subject(&self, name: &ImageName) -> Option<Digest> {
         self.referrer.as_ref().map(|it| it.subject.clone()).or_else(|| name.attached_to())
     }

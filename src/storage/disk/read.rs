@@ -14,9 +14,9 @@ const MAX_SPARE_BUFFERS: usize = 16;
 /// Zeroing a new buffer costs about as much as filling it.
 static SPARE_BUFFERS: Mutex<Vec<Vec<u8>>> = Mutex::new(Vec::new());
 
-struct Buffer(Vec<u8>);
+struct ReadBuffer(Vec<u8>);
 
-impl Buffer {
+impl ReadBuffer {
     fn new(length: usize) -> Self {
         let spare = if length > CHUNK_BYTES / 4 {
             SPARE_BUFFERS.lock().pop().or_else(|| Some(vec![0; CHUNK_BYTES]))
@@ -27,13 +27,13 @@ impl Buffer {
     }
 }
 
-impl AsRef<[u8]> for Buffer {
+impl AsRef<[u8]> for ReadBuffer {
     fn as_ref(&self) -> &[u8] {
         &self.0
     }
 }
 
-impl Drop for Buffer {
+impl Drop for ReadBuffer {
     fn drop(&mut self) {
         let mut spare = SPARE_BUFFERS.lock();
         if self.0.len() == CHUNK_BYTES && spare.len() < MAX_SPARE_BUFFERS {
@@ -45,7 +45,7 @@ impl Drop for Buffer {
 /// At least one byte from `offset`, and none from `end` on.
 pub async fn read_chunk(file: &Arc<File>, offset: u64, end: u64) -> io::Result<Bytes> {
     let length = (end - offset).min(CHUNK_BYTES as u64) as usize;
-    let mut buffer = Buffer::new(length);
+    let mut buffer = ReadBuffer::new(length);
     let count = match crate::util::os::read_if_in_memory(file, &mut buffer.0[..length], offset) {
         Some(count) => count,
         None => {

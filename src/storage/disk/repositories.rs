@@ -104,7 +104,7 @@ impl Repositories {
         let _ = files::touch(&self.dir.layout.repository(repository).blob(digest));
     }
 
-    /// Adds a blob that the store holds, in either area, to a repository. False if it is not held.
+    /// Adds a blob that the store has, in either area, to a repository. False if it is not stored.
     pub fn adopt_blob(&self, repository: &Repository, digest: &Digest) -> io::Result<bool> {
         let _using = self.in_use.using([digest]);
         let _in_use = self.blobs.find(digest)?;

@@ -140,7 +140,7 @@ impl Space {
         Ok(())
     }
 
-    /// The same after blobs have come back from the kept area, which may be older than any candidate.
+    /// The same after blobs have come back from the durable area, which may be older than any candidate.
     pub(super) fn enforce_limits_afresh(&self) -> io::Result<()> {
         self.eviction.lock().clear();
         self.enforce_limits()

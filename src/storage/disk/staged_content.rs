@@ -1,4 +1,4 @@
-//! Content on its way into the kept area. Whatever no image has taken is deleted with this.
+//! Content on its way into the durable area. Whatever no image has taken is deleted with this.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -23,7 +23,7 @@ pub struct StagedContent {
     blobs: Arc<Blobs>,
     /// Synced and closed, since an archive may have more files than a process may have open.
     staged: Mutex<HashMap<Digest, TempPath>>,
-    holds: Mutex<Vec<Lease>>,
+    leases: Mutex<Vec<Lease>>,
     incomplete: Charge,
     /// The size of content that need not be here, since a bucket has it.
     elsewhere: Box<Sizes>,
@@ -36,7 +36,7 @@ impl StagedContent {
         Self {
             blobs: blobs.clone(),
             staged: Mutex::default(),
-            holds: Mutex::default(),
+            leases: Mutex::default(),
             incomplete: blobs.space.incomplete.charge(),
             elsewhere,
         }
@@ -92,9 +92,9 @@ impl StagedContent {
         if let Some(path) = self.staged.lock().get(digest) {
             return Some(path.metadata().ok()?.len());
         }
-        let hold = self.blobs.lease(digest)?;
-        let size = hold.size;
-        self.holds.lock().push(hold);
+        let lease = self.blobs.lease(digest)?;
+        let size = lease.size;
+        self.leases.lock().push(lease);
         Some(size)
     }
 
@@ -125,7 +125,7 @@ impl Drop for StagedContent {
     /// The cache gives way to what was kept, and not to what was not.
     fn drop(&mut self) {
         self.staged.get_mut().clear();
-        self.holds.get_mut().clear();
+        self.leases.get_mut().clear();
         self.incomplete.clear();
         let _ = self.blobs.space.enforce_limits();
     }

@@ -21,7 +21,7 @@ const TAG_COST: u64 = 2 * BLOCK;
 #[serde(rename_all = "camelCase")]
 pub struct TagRecord {
     pub digest: Digest,
-    /// What the rewrite rules made of the name at the time. Under other rules the tag is not held.
+    /// What the rewrite rules made of the name at the time. Under other rules the tag is not stored.
     pub rewritten: Repository,
     /// The endpoint that answered, and the name that it was asked for.
     pub source: String,
@@ -51,7 +51,7 @@ impl Tags {
 
     /// Writes the tag, or only notes a use if it is there already.
     pub fn put(&self, name: &RemoteName, mutable_ref: &MutableRef, record: &TagRecord) -> io::Result<()> {
-        let is_same = self.get(name, mutable_ref).is_ok_and(|held| held.as_ref() == Some(record));
+        let is_same = self.get(name, mutable_ref).is_ok_and(|cached| cached.as_ref() == Some(record));
         if is_same && self.space.usage_index.touch(&Item::Tag(self.dir.layout.cached_tag(name, mutable_ref)))
         {
             return Ok(());

@@ -121,7 +121,7 @@ impl UsageIndex {
         self.items.get(item).map(|usage| usage.bytes)
     }
 
-    /// Notes a use. False if the item is not held.
+    /// Notes a use. False if the item is not stored.
     pub fn touch(&self, item: &Item) -> bool {
         self.items.get_mut(item).map(|mut usage| self.note_use(&mut usage)).is_some()
     }

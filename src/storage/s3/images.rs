@@ -23,13 +23,13 @@ pub struct Images {
 }
 
 impl Images {
-    /// Publishes an image whose content is in `arrivals`, on this disk or in the bucket.
-    pub async fn add(&self, name: &ImageName, image: &PinnedImage, arrivals: &StagedContent) -> Result<()> {
+    /// Publishes an image whose content is in `staged`, on this disk or in the bucket.
+    pub async fn add(&self, name: &ImageName, image: &PinnedImage, staged: &StagedContent) -> Result<()> {
         let owned = (name.clone(), image.clone());
         let pin = move |state: &State| Ok(pinning(state, &owned.0, &owned.1));
-        let open = |digest| std::future::ready(arrivals.open(&digest));
+        let open = |digest| std::future::ready(staged.open(&digest));
         self.objects.publish(&image.content().cloned().collect(), open, pin).await?;
-        image.content().for_each(|digest| arrivals.cache(digest, &own_provenance(None)));
+        image.content().for_each(|digest| staged.cache(digest, &own_provenance(None)));
         Ok(())
     }
 

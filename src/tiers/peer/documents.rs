@@ -8,7 +8,7 @@ use futures_util::StreamExt;
 use tokio::time::sleep;
 
 use super::link::PeerError;
-use super::members::Subject;
+use super::members::RankKey;
 use super::wire::{About, Answer, Frame, Question};
 use super::{HEARTBEAT, Peers, SILENCE, WAVE, place_of};
 use crate::oci::MutableRef;
@@ -32,7 +32,7 @@ impl Peers {
         digest: &Digest,
         when: When,
     ) -> Option<(Manifest, Place)> {
-        let (subject, may_fetch) = (Subject::content(digest), when == When::BeforeUpstream);
+        let (subject, may_fetch) = (RankKey::content(digest), when == When::BeforeUpstream);
         let question = Question::Manifest { name: name.clone(), digest: digest.clone(), may_fetch };
         let found = match when {
             When::BeforeUpstream => self.ask_owner(&subject, &question).await,
@@ -51,7 +51,7 @@ impl Peers {
         rewritten: &Repository,
         when: When,
     ) -> Option<(Tagged, Place)> {
-        let (subject, may_fetch) = (Subject::mutable_ref(name, mutable_ref), when == When::BeforeUpstream);
+        let (subject, may_fetch) = (RankKey::mutable_ref(name, mutable_ref), when == When::BeforeUpstream);
         let question = Question::Tag {
             name: name.clone(),
             mutable_ref: mutable_ref.clone(),
@@ -68,7 +68,7 @@ impl Peers {
     }
 
     /// A document is small, so after any delay or refusal the node simply fetches it itself.
-    async fn ask_owner(&self, subject: &Subject, question: &Question) -> Option<Document> {
+    async fn ask_owner(&self, subject: &RankKey, question: &Question) -> Option<Document> {
         for owner in self.members.above(subject).into_iter().take(MAX_OWNERS) {
             match self.document(owner, question).await {
                 Err(PeerError::Broken(_)) => {}
@@ -79,7 +79,7 @@ impl Peers {
     }
 
     /// Nodes may have seen a tag at different times.
-    async fn newest_copy(&self, subject: &Subject, question: &Question) -> Option<Document> {
+    async fn newest_copy(&self, subject: &RankKey, question: &Question) -> Option<Document> {
         let since = |copy: &Document| copy.about.tag.as_ref().map(|tag| tag.since);
         let mut copies = pin!(self.canvass(subject, |peer| self.copy_at(peer, question)));
         let first = copies.next().await?;

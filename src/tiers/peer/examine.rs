@@ -6,10 +6,10 @@ use std::path::Path;
 
 use futures_util::{StreamExt, stream};
 
-use super::link::{Link, PeerError};
+use super::link::{PeerConnection, PeerError};
 use super::watch::Roster;
 use super::wire::{Answer, Question};
-use super::{Identity, SILENCE, WAVE};
+use super::{PeerIdentity, SILENCE, WAVE};
 use crate::config::PeerFlags;
 use crate::telemetry::diagnosis::{Check, Verdict};
 
@@ -17,7 +17,7 @@ const ADDRESSES_SHOWN: usize = 5;
 
 /// `listening` is the server's first address. No server need be running here.
 pub async fn examine(flags: &PeerFlags, secret_file: &Path, listening: SocketAddr) -> Vec<Check> {
-    let identity = match Identity::load(secret_file) {
+    let identity = match PeerIdentity::load(secret_file) {
         Ok(identity) => identity,
         Err(error) => return vec![Check::failed("secret", error, "give every peer the same file")],
     };
@@ -43,7 +43,7 @@ pub async fn examine(flags: &PeerFlags, secret_file: &Path, listening: SocketAdd
 }
 
 /// One check for those that answer, and one for each reason why the rest do not.
-async fn ping_all(identity: &Identity, me: SocketAddr, others: &BTreeSet<SocketAddr>) -> Vec<Check> {
+async fn ping_all(identity: &PeerIdentity, me: SocketAddr, others: &BTreeSet<SocketAddr>) -> Vec<Check> {
     if others.is_empty() {
         return vec![Check::skipped("peers", "no other node is listed")];
     }
@@ -67,8 +67,8 @@ async fn ping_all(identity: &Identity, me: SocketAddr, others: &BTreeSet<SocketA
     answering.into_iter().chain(down.into_iter().map(report)).collect()
 }
 
-async fn ping(identity: &Identity, me: SocketAddr, peer: SocketAddr) -> Result<(), PeerError> {
-    match Link::open(identity, me, peer, &Question::Ping).await?.answer(2 * SILENCE).await? {
+async fn ping(identity: &PeerIdentity, me: SocketAddr, peer: SocketAddr) -> Result<(), PeerError> {
+    match PeerConnection::open(identity, me, peer, &Question::Ping).await?.answer(2 * SILENCE).await? {
         Answer::Yes => Ok(()),
         _ => Err(PeerError::out_of_turn()),
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use super::link::{Link, PeerError};
+use super::link::{PeerConnection, PeerError};
 use super::wire::{Answer, BlobQuestion, Frame, Question};
 use super::{BlobKey, Idle, Peers};
 use crate::upstream::client_time_limit;
@@ -19,7 +19,7 @@ const GRACE_PER_HOP: Duration = Duration::from_secs(1);
 pub struct Feed {
     peers: Arc<Peers>,
     key: BlobKey,
-    link: Link,
+    link: PeerConnection,
     /// Such a peer outranks this node, so of any circle it is not this link that must give.
     is_owner: bool,
 }

@@ -28,12 +28,12 @@ use crate::config::{Secret, read_peer_secrets};
 /// Slows the guessing of a weak secret from its public key.
 const ROUNDS: NonZeroU32 = NonZeroU32::new(50_000).expect("it is not zero");
 
-pub struct Identity {
+pub struct PeerIdentity {
     pub(super) asking: Arc<ClientConfig>,
     pub answering: Arc<ServerConfig>,
 }
 
-impl Identity {
+impl PeerIdentity {
     pub fn load(secret_file: &Path) -> Result<Self> {
         let keys = read_peer_secrets(secret_file)?.iter().map(derive_key).collect::<Result<Vec<_>>>()?;
         let provider = Arc::new(default_provider());

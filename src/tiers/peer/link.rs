@@ -10,9 +10,9 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use super::members::Subject;
-use super::wire::{self, Answer, Frame, Question, Refusal, Request};
-use super::{Identity, Peers, SILENCE, WAVE};
+use super::members::RankKey;
+use super::wire::{self, Answer, Frame, PeerRequest, Question, Refusal};
+use super::{PeerIdentity, Peers, SILENCE, WAVE};
 use crate::telemetry::metrics::METRICS;
 
 /// A ping cannot show that a peer has stopped sending nonsense.
@@ -59,20 +59,20 @@ impl From<io::Error> for PeerError {
     }
 }
 
-pub struct Link {
+pub struct PeerConnection {
     pub peer: SocketAddr,
     stream: TlsStream<TcpStream>,
 }
 
-impl Link {
+impl PeerConnection {
     pub async fn open(
-        identity: &Identity,
+        identity: &PeerIdentity,
         from: SocketAddr,
         peer: SocketAddr,
         question: &Question,
     ) -> Result<Self, PeerError> {
         let connector = TlsConnector::from(identity.asking.clone());
-        let request = Request { from, question: question.clone() };
+        let request = PeerRequest { from, question: question.clone() };
         let connect = async {
             let socket = TcpStream::connect(peer).await?;
             socket.set_nodelay(true)?;
@@ -114,8 +114,12 @@ impl Link {
 }
 
 impl Peers {
-    pub(super) async fn ask(&self, peer: SocketAddr, question: &Question) -> Result<Link, PeerError> {
-        Link::open(&self.identity.snapshot(), self.members.me, peer, question).await
+    pub(super) async fn ask(
+        &self,
+        peer: SocketAddr,
+        question: &Question,
+    ) -> Result<PeerConnection, PeerError> {
+        PeerConnection::open(&self.identity.snapshot(), self.members.me, peer, question).await
     }
 
     /// Whether the peer answers yes.
@@ -127,7 +131,7 @@ impl Peers {
     /// Asks everyone in order of rank, a wave at a time, and gives what they have as it comes.
     pub(super) fn canvass<T, F: Future<Output = Option<T>>>(
         &self,
-        subject: &Subject,
+        subject: &RankKey,
         ask: impl FnMut(SocketAddr) -> F,
     ) -> impl Stream<Item = T> {
         stream::iter(self.members.everyone(subject))

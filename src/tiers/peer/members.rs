@@ -15,9 +15,9 @@ use crate::oci::{Algorithm, Digest, RemoteName};
 use crate::telemetry::metrics::{METRICS, level};
 
 /// What nodes are ranked for. Releases share a cluster during an upgrade, so ranks must never change.
-pub struct Subject(String);
+pub struct RankKey(String);
 
-impl Subject {
+impl RankKey {
     pub fn content(digest: &Digest) -> Self {
         Self(digest.to_string())
     }
@@ -77,28 +77,28 @@ impl Members {
         self.others.lock().get(&peer) == Some(&Standing::Up)
     }
 
-    pub fn outranks(&self, other: SocketAddr, subject: &Subject) -> bool {
+    pub fn outranks(&self, other: SocketAddr, subject: &RankKey) -> bool {
         subject.score(self.me) > subject.score(other)
     }
 
     /// The other nodes that are up, best first.
-    pub fn up(&self, subject: &Subject) -> Vec<SocketAddr> {
+    pub fn up(&self, subject: &RankKey) -> Vec<SocketAddr> {
         self.ranked(subject, |standing| standing == Standing::Up)
     }
 
     /// Those of them that may be asked to fetch. None, if this node is the owner.
-    pub fn above(&self, subject: &Subject) -> Vec<SocketAddr> {
+    pub fn above(&self, subject: &RankKey) -> Vec<SocketAddr> {
         let mut up = self.up(subject);
         up.truncate(up.partition_point(|&peer| !self.outranks(peer, subject)));
         up
     }
 
     /// Those too that are down and may be back by now, last.
-    pub fn everyone(&self, subject: &Subject) -> Vec<SocketAddr> {
+    pub fn everyone(&self, subject: &RankKey) -> Vec<SocketAddr> {
         [self.up(subject), self.ranked(subject, Standing::is_due)].concat()
     }
 
-    fn ranked(&self, subject: &Subject, is_wanted: impl Fn(Standing) -> bool) -> Vec<SocketAddr> {
+    fn ranked(&self, subject: &RankKey, is_wanted: impl Fn(Standing) -> bool) -> Vec<SocketAddr> {
         let mut peers = self.those(is_wanted);
         peers.sort_by_cached_key(|&peer| Reverse(subject.score(peer)));
         peers
@@ -170,7 +170,7 @@ mod tests {
         members
     }
 
-    fn owner(members: &Members, subject: &Subject) -> SocketAddr {
+    fn owner(members: &Members, subject: &RankKey) -> SocketAddr {
         members.above(subject).first().copied().unwrap_or(members.me)
     }
 
@@ -179,7 +179,7 @@ mod tests {
         let (mut owned, smaller) = (BTreeMap::<_, usize>::new(), view(1, 1..8));
         let views: Vec<_> = (1..=8).map(|me| view(me, 1..=8)).collect();
         for number in 0..800 {
-            let subject = Subject(format!("blob {number}"));
+            let subject = RankKey(format!("blob {number}"));
             let agreed = owner(&views[0], &subject);
             assert!(views.iter().all(|view| owner(view, &subject) == agreed));
             assert!(agreed == node(8) || owner(&smaller, &subject) == agreed);
@@ -195,7 +195,7 @@ mod tests {
         members.mark_down(node(2), Duration::ZERO, "refused");
         members.mark_up(node(2));
         assert!(!members.is_up(node(2)) && members.due_for_ping().is_empty());
-        assert!(members.everyone(&Subject("blob".into())).is_empty());
+        assert!(members.everyone(&RankKey("blob".into())).is_empty());
         tokio::time::advance(Duration::from_secs(60)).await;
         assert_eq!(members.due_for_ping(), [node(2)]);
         members.mark_up(node(2));

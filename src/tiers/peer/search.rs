@@ -13,13 +13,13 @@ use tokio::time::{Instant, timeout};
 
 use super::feed::{Feed, Opened};
 use super::link::PeerError;
-use super::members::Subject;
+use super::members::RankKey;
 use super::wire::{BlobQuestion, Lack, Question, Refusal};
 use super::{BlobKey, HEARTBEAT, Peers, WAVE, place_of};
 use crate::tiers::{Place, Search, Supply, When};
 use crate::util::task::logging_panic;
 
-/// Owners that are well but do not deliver. After these, the trouble is the upstream's.
+/// Owners that are well but do not deliver. After these, the fault is the upstream's.
 const MAX_FRUITLESS_OWNERS: usize = 3;
 /// After these, whoever is asked must send the bytes itself.
 const MAX_FAILED_RELAYS: usize = 3;
@@ -30,7 +30,7 @@ const MAX_SUPPLIES: usize = 3;
 type Found = (Supply, Place);
 
 pub struct BlobSearch {
-    quest: Arc<Quest>,
+    state: Arc<SearchState>,
     /// Requests that have not begun to deliver. A slow one is not given up for the next: they race.
     pending: JoinSet<Option<Result<Offer, PeerError>>>,
     /// Whom the bytes so far have come from.
@@ -42,11 +42,11 @@ pub struct BlobSearch {
 }
 
 /// What a search shares with its requests.
-struct Quest {
+struct SearchState {
     peers: Arc<Peers>,
     key: BlobKey,
     size: Option<u64>,
-    subject: Subject,
+    subject: RankKey,
     /// These are not asked again.
     spent: Mutex<Vec<SocketAddr>>,
     /// Nodes that this one was handed on to, in vain.
@@ -73,25 +73,25 @@ impl Search for BlobSearch {
         self.pending = JoinSet::new();
         self.senders.push(offer.feed.peer());
         self.sole_sender = (offset == 0).then(|| offer.feed.peer());
-        Some(self.quest.clone().supply(offer))
+        Some(self.state.clone().supply(offer))
     }
 
     fn blame(&mut self) {
         if let Some(sender) = self.sole_sender.take() {
-            let error = PeerError::Nonsense(format!("it sent wrong bytes for {}", self.quest.key.1));
-            self.quest.peers.note::<()>(sender, &Err(error));
+            let error = PeerError::Nonsense(format!("it sent wrong bytes for {}", self.state.key.1));
+            self.state.peers.note::<()>(sender, &Err(error));
         }
-        self.quest.blamed.lock().extend(&self.senders);
-        self.quest.spent.lock().append(&mut self.senders);
+        self.state.blamed.lock().extend(&self.senders);
+        self.state.spent.lock().append(&mut self.senders);
     }
 }
 
 impl BlobSearch {
     pub fn new(peers: Arc<Peers>, key: BlobKey, size: Option<u64>) -> Self {
-        let subject = Subject::content(&key.1);
+        let subject = RankKey::content(&key.1);
         let (spent, failed_relays, blamed) = Default::default();
         Self {
-            quest: Arc::new(Quest { peers, key, size, subject, spent, failed_relays, blamed }),
+            state: Arc::new(SearchState { peers, key, size, subject, spent, failed_relays, blamed }),
             pending: JoinSet::new(),
             senders: Vec::new(),
             sole_sender: None,
@@ -104,15 +104,15 @@ impl BlobSearch {
     async fn before_upstream(&mut self, offset: u64) -> Option<Offer> {
         // They were for an earlier offset.
         self.pending = JoinSet::new();
-        let quest = self.quest.clone();
-        let peers = &quest.peers;
+        let state = self.state.clone();
+        let peers = &state.peers;
         let give_up = Instant::now() + 2 * peers.upstream_timeout;
         while self.owners_left > 0 {
-            let Some(owner) = peers.members.above(&quest.subject).into_iter().find(|&it| quest.claim(it))
+            let Some(owner) = peers.members.above(&state.subject).into_iter().find(|&it| state.claim(it))
             else {
                 return self.ask_next_in_rank(offset).await;
             };
-            self.pending.spawn(logging_panic("peer request", quest.clone().ask(owner, offset, true)));
+            self.pending.spawn(logging_panic("peer request", state.clone().ask(owner, offset, true)));
             // An owner that cannot reach the upstream says so. One that waits for slow headers gets all its time.
             let time_left = give_up.saturating_duration_since(Instant::now());
             let limit = if self.owners_left == MAX_FRUITLESS_OWNERS {
@@ -123,7 +123,7 @@ impl BlobSearch {
             match timeout(limit, self.pending.join_next()).await {
                 Err(_) if limit == time_left => self.owners_left = 0,
                 Ok(Some(Ok(Some(Ok(offer))))) => return Some(offer),
-                Ok(Some(Ok(Some(Err(PeerError::Silent))))) => peers.call_roll(&quest.subject).await,
+                Ok(Some(Ok(Some(Err(PeerError::Silent))))) => peers.call_roll(&state.subject).await,
                 Ok(Some(Ok(Some(Err(PeerError::Broken(_) | PeerError::Circular))))) => {}
                 Ok(Some(Ok(Some(Err(PeerError::Refused(Refusal { lack: Some(lack), .. })))))) => match lack {
                     Lack::Upstream => self.owners_left = 0,
@@ -140,17 +140,17 @@ impl BlobSearch {
         if std::mem::replace(&mut self.has_asked_next_in_rank, true) {
             return None;
         }
-        let quest = &self.quest;
+        let state = &self.state;
         let (found, mut answers) = mpsc::unbounded_channel();
-        for peer in quest.peers.members.up(&quest.subject).into_iter().take(WAVE) {
-            let (asking, found) = (quest.clone().if_it_holds(peer), found.clone());
+        for peer in state.peers.members.up(&state.subject).into_iter().take(WAVE) {
+            let (asking, found) = (state.clone().if_it_has(peer), found.clone());
             // Left to finish, it marks a silent peer, so that it is not waited for again.
-            quest.peers.tasks.spawn("peer lookup", async move { found.send(asking.await) });
+            state.peers.tasks.spawn("peer lookup", async move { found.send(asking.await) });
         }
         drop(found);
         while let Ok(Some(answer)) = timeout(2 * HEARTBEAT, answers.recv()).await {
             if let Some(holder) = answer
-                && let Ok(offer) = quest.clone().ask(holder, offset, false).await
+                && let Ok(offer) = state.clone().ask(holder, offset, false).await
             {
                 return Some(offer);
             }
@@ -159,14 +159,14 @@ impl BlobSearch {
     }
 
     async fn in_outage(&mut self, offset: u64) -> Option<Offer> {
-        let (quest, senders) = (&self.quest, &self.senders);
+        let (state, senders) = (&self.state, &self.senders);
         let may_deliver = |peer| senders.iter().filter(|&&sender| sender == peer).count() < MAX_SUPPLIES;
-        let ask = async |peer| if may_deliver(peer) { quest.clone().if_it_holds(peer).await } else { None };
-        let mut holders = pin!(quest.peers.canvass(&quest.subject, ask));
+        let ask = async |peer| if may_deliver(peer) { state.clone().if_it_has(peer).await } else { None };
+        let mut holders = pin!(state.peers.canvass(&state.subject, ask));
         loop {
             let offer = tokio::select! {
                 Some(Ok(Some(offer))) = self.pending.join_next() => offer,
-                Some(holder) = holders.next() => quest.clone().ask(holder, offset, false).await,
+                Some(holder) = holders.next() => state.clone().ask(holder, offset, false).await,
                 else => return None,
             };
             if let Ok(offer) = offer {
@@ -176,7 +176,7 @@ impl BlobSearch {
     }
 }
 
-impl Quest {
+impl SearchState {
     /// Whether the peer may be asked. Afterwards it may not.
     fn claim(&self, peer: SocketAddr) -> bool {
         let mut spent = self.spent.lock();
@@ -186,7 +186,7 @@ impl Quest {
     }
 
     /// A peer that could not deliver before may well have the blob by now.
-    async fn if_it_holds(self: Arc<Self>, peer: SocketAddr) -> Option<SocketAddr> {
+    async fn if_it_has(self: Arc<Self>, peer: SocketAddr) -> Option<SocketAddr> {
         let is_blamed = self.blamed.lock().contains(&peer);
         let question = Question::HoldsBlob(self.key.0.clone(), self.key.1.clone());
         (!is_blamed && self.peers.confirms(peer, &question).await).then_some(peer)
@@ -229,14 +229,14 @@ impl Quest {
         self.claim(asked);
         // Should the download come back for more, this one has let it down.
         self.failed_relays.lock().push(sender);
-        let chunks = stream::try_unfold((self, feed), move |(quest, mut feed)| async move {
+        let chunks = stream::try_unfold((self, feed), move |(state, mut feed)| async move {
             match feed.chunk().await {
-                Ok(chunk) => Ok(chunk.map(|chunk| (chunk, (quest, feed)))),
+                Ok(chunk) => Ok(chunk.map(|chunk| (chunk, (state, feed)))),
                 Err(error) => {
                     // A relay's failure is not the owner's, who will name another. But a circle
                     // means that others have left the owner, and count on this node.
                     if sender != asked && !matches!(error, PeerError::Circular) {
-                        quest.spent.lock().retain(|&peer| peer != asked);
+                        state.spent.lock().retain(|&peer| peer != asked);
                     }
                     Err(io::Error::other(error.to_string()))
                 }

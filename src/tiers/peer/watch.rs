@@ -10,7 +10,7 @@ use futures_util::future::ready;
 use futures_util::{StreamExt, stream};
 use tokio::time::{sleep, timeout};
 
-use super::members::{Members, Subject};
+use super::members::{Members, RankKey};
 use super::wire::Question;
 use super::{Peers, WAVE};
 use crate::config::{PeerAddress, PeerFlags};
@@ -123,7 +123,7 @@ impl Peers {
 
     /// After one peer's silence, waits out the next ones' all at once instead of in turn. If they
     /// are all silent, it is this node that is cut off.
-    pub(super) async fn call_roll(&self, subject: &Subject) {
+    pub(super) async fn call_roll(&self, subject: &RankKey) {
         let pings = stream::iter(self.members.up(subject)).take(WAVE).map(|peer| self.answers_ping(peer));
         if !pings.buffered(WAVE).any(ready).await {
             self.members.mark_all_down();

@@ -21,7 +21,7 @@ const CONTENT: u8 = b'c';
 const MAX_MESSAGE_BYTES: usize = 64 << 10;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
-pub struct Request {
+pub struct PeerRequest {
     /// The asker's advertised address.
     pub from: SocketAddr,
     pub question: Question,
@@ -156,7 +156,7 @@ pub fn check_decoding(bytes: &[u8]) {
             assert!(written.len() > MAX_MESSAGE_BYTES || read(&written) == read(bytes));
         }
     }
-    check::<Request>(bytes);
+    check::<PeerRequest>(bytes);
     check::<Answer>(bytes);
 }
 

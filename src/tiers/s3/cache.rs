@@ -85,7 +85,7 @@ impl BucketCache {
         Ok(link.and_then(|(link, _)| link).filter(|link| link.name == *name && link.digest == *digest))
     }
 
-    /// The size of a blob that the bucket has for this name, kept or cached.
+    /// The size of a blob that the bucket has for this name, pinned or cached.
     pub async fn size_of(&self, name: &RemoteName, digest: &Digest) -> Result<Option<u64>> {
         Ok(match self.store.pins.image_with(name, digest) {
             Some(image) => self.bucket.objects.size(digest).filter(|_| image.blobs.contains(digest)),

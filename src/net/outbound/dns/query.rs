@@ -25,7 +25,7 @@ const DATAGRAM_BYTES: usize = 8 << 10;
 
 /// With no addresses, the server's word that there are none.
 #[derive(Clone, Default)]
-pub struct Answer {
+pub struct DnsAnswer {
     pub addresses: Vec<IpAddr>,
     pub ttl: Duration,
     is_nxdomain: bool,
@@ -53,10 +53,10 @@ pub async fn ask(
     name: &Name,
     conf: &ResolvConf,
     deadline: Instant,
-) -> Result<Answer, QueryError> {
+) -> Result<DnsAnswer, QueryError> {
     let family = async |kind| {
         if kind == RecordType::AAAA && conf.no_aaaa {
-            return Ok(Answer::default());
+            return Ok(DnsAnswer::default());
         }
         let asked = exchange(server, Query::query(name.clone(), kind), conf);
         timeout_at(deadline, asked).await.unwrap_or(Err(QueryError::Timeout))
@@ -72,7 +72,7 @@ pub async fn ask(
         (Ok(v4), Ok(v6)) => {
             let found = [&v4, &v6].into_iter().filter(|answer| !answer.addresses.is_empty());
             let ttl = found.map(|answer| answer.ttl).min().unwrap_or_default();
-            Ok(Answer { addresses: [v4.addresses, v6.addresses].concat(), ttl, ..v4 })
+            Ok(DnsAnswer { addresses: [v4.addresses, v6.addresses].concat(), ttl, ..v4 })
         }
         (Ok(half), Err(_)) | (Err(_), Ok(half)) if !half.addresses.is_empty() => Ok(half),
         (Ok(v4), Err(error)) if v4.is_nxdomain || error == QueryError::Timeout => Ok(v4),
@@ -93,7 +93,7 @@ fn connected(to: SocketAddr) -> io::Result<std::net::UdpSocket> {
     Ok(socket)
 }
 
-async fn exchange(server: SocketAddr, query: Query, conf: &ResolvConf) -> Result<Answer, QueryError> {
+async fn exchange(server: SocketAddr, query: Query, conf: &ResolvConf) -> Result<DnsAnswer, QueryError> {
     let (kind, mut request) = (query.query_type(), Message::query());
     request.metadata.recursion_desired = true;
     request.add_query(query);
@@ -147,7 +147,7 @@ fn reply_to(request: &Message, packet: &[u8]) -> Option<Message> {
         .then_some(reply)
 }
 
-fn read_answer(reply: &Message, kind: RecordType) -> Result<Answer, QueryError> {
+fn read_answer(reply: &Message, kind: RecordType) -> Result<DnsAnswer, QueryError> {
     let header = &reply.metadata;
     match header.response_code {
         ResponseCode::NoError
@@ -158,13 +158,13 @@ fn read_answer(reply: &Message, kind: RecordType) -> Result<Answer, QueryError> 
         ResponseCode::NoError => {
             let records = reply.answers.iter().filter(|record| record.record_type() == kind);
             let ttl = reply.answers.iter().map(|record| record.ttl).min().unwrap_or(0);
-            Ok(Answer {
+            Ok(DnsAnswer {
                 addresses: records.filter_map(|record| record.data.ip_addr()).collect(),
                 ttl: Duration::from_secs(ttl.into()),
                 is_nxdomain: false,
             })
         }
-        ResponseCode::NXDomain => Ok(Answer { is_nxdomain: true, ..Answer::default() }),
+        ResponseCode::NXDomain => Ok(DnsAnswer { is_nxdomain: true, ..DnsAnswer::default() }),
         ResponseCode::ServFail => Err(QueryError::ServerFailure),
         code => Err(QueryError::Other(format!("answered \"{code}\""))),
     }

@@ -11,26 +11,26 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::config::ResolvConf;
-use super::query::{self, Answer, QueryError};
+use super::query::{self, DnsAnswer, QueryError};
 use super::{LOOPBACK, is_under_localhost};
 
 /// For this long after a timeout, a server keeps its place in the order but gets a tenth of the wait.
 const SHORT_WAIT_PERIOD: Duration = Duration::from_secs(30);
 
-pub struct Search {
+pub struct NameSearch {
     conf: ResolvConf,
     /// For each server, when it last timed out, unless it has answered since.
     timed_out: Mutex<Vec<Option<Instant>>>,
     rotation: AtomicUsize,
 }
 
-impl Search {
+impl NameSearch {
     pub fn new(conf: ResolvConf) -> Self {
         Self { timed_out: Mutex::new(vec![None; conf.servers.len()]), conf, rotation: AtomicUsize::new(0) }
     }
 
     /// The addresses of the first name on the search list that has any.
-    pub async fn resolve(&self, name: &str, deadline: Instant) -> Result<Answer, String> {
+    pub async fn resolve(&self, name: &str, deadline: Instant) -> Result<DnsAnswer, String> {
         let suffixes = self.conf.suffixes(name);
         let (mut failure, mut is_list_abandoned) = (None, false);
         for (index, suffix) in suffixes.iter().enumerate() {
@@ -63,7 +63,7 @@ impl Search {
     }
 
     /// The first server to say yes or no decides. The next is asked only when one fails.
-    async fn ask_in_order(&self, name: &Name, time: Duration) -> Result<Answer, (SocketAddr, QueryError)> {
+    async fn ask_in_order(&self, name: &Name, time: Duration) -> Result<DnsAnswer, (SocketAddr, QueryError)> {
         let (conf, count, deadline) = (&self.conf, self.conf.servers.len(), Instant::now() + time);
         let first = if conf.rotate { self.rotation.fetch_add(1, Relaxed) % count } else { 0 };
         let order: Vec<usize> = (first..count).chain(0..first).collect();

@@ -1,4 +1,4 @@
-//! Puts verified content into the cache or the kept area, and moves it between them.
+//! Puts verified content into the cache or the durable area, and moves it between them.
 
 use std::fs::{self, Metadata};
 use std::io;
@@ -53,15 +53,15 @@ impl Blobs {
         provenance: &Provenance,
     ) -> io::Result<Option<EvictionGuard>> {
         let _lock = self.dir.lock_blob(digest);
-        let kept = self.dir.layout.blob(Area::Durable, digest);
-        let area = if kept.try_exists()? { Area::Durable } else { Area::Cache };
+        let durable = self.dir.layout.blob(Area::Durable, digest);
+        let area = if durable.try_exists()? { Area::Durable } else { Area::Cache };
         let mut record = Record { verified: verified.into(), ..self.record(area, digest)? };
         record.add(provenance);
         // The record goes first. Without its blob it links nothing, and a crash here leaves a whole
         // download that is resumed with no upstream.
         let taken = self.write_record(area, digest, record, MAX_RECORD_BYTES)?;
         if area == Area::Durable {
-            return files::rename(path, &kept, Durability::Promised).map(|()| None);
+            return files::rename(path, &durable, Durability::Promised).map(|()| None);
         }
         files::rename(path, &self.dir.layout.blob(Area::Cache, digest), Durability::Cache)?;
         self.space.usage_index.set(
@@ -72,7 +72,7 @@ impl Blobs {
         Ok(self.space.usage_index.guard(Item::Blob(digest.clone())))
     }
 
-    /// Moves a verified, synced file into the kept area, in place of any other copy.
+    /// Moves a verified, synced file into the durable area, in place of any other copy.
     pub(in crate::storage) fn add_durable(&self, path: &Path, digest: &Digest) -> io::Result<()> {
         self.space.make_room_for_files();
         let _lock = self.dir.lock_blob(digest);
@@ -93,7 +93,7 @@ impl Blobs {
         files::remove(&self.dir.layout.damaged(digest)).map(drop)
     }
 
-    /// Takes a held blob out of eviction's reach. False if it is not held.
+    /// Takes a stored blob out of eviction's reach. False if it is not stored.
     pub(in crate::storage) fn make_durable(&self, digest: &Digest) -> io::Result<bool> {
         let Some(verified) = self.find(digest)? else { return Ok(false) };
         if verified.area == Area::Cache {
@@ -113,33 +113,37 @@ impl Blobs {
         }
     }
 
-    /// Moves a kept blob that nothing needs to the cache, or removes it if no repository links to it there.
+    /// Moves a durable blob that nothing needs to the cache, or removes it if no repository links to it there.
     /// Returns the bytes that this frees. The caller then calls `Space::enforce_limits_afresh`.
     pub(in crate::storage) fn make_evictable(&self, digest: &Digest) -> io::Result<u64> {
         let _lock = self.dir.lock_blob(digest);
-        let (kept, kept_record) =
+        let (durable, durable_record) =
             (self.dir.layout.blob(Area::Durable, digest), self.dir.layout.record(Area::Durable, digest));
         let last_read = self.durable_uses.remove(digest).map(|(_, used)| used);
-        let Some(size) = present(fs::metadata(&kept))?.map(|metadata| metadata.len()) else { return Ok(0) };
+        let Some(size) = present(fs::metadata(&durable))?.map(|metadata| metadata.len()) else {
+            return Ok(0);
+        };
         let record = self.record(Area::Durable, digest)?;
         if record.repositories.is_empty() || self.dir.layout.blob(Area::Cache, digest).try_exists()? {
-            files::remove(&kept)?;
-            return files::remove(&kept_record).map(|_| size);
+            files::remove(&durable)?;
+            return files::remove(&durable_record).map(|_| size);
         }
-        let written = fs::metadata(&kept_record)?;
+        let written = fs::metadata(&durable_record)?;
         let used = Moment::from(written.modified()?).max(last_read.unwrap_or_default());
         // A link and a rename need no space, and it may be a full disk that this is to relieve. Where
         // there are no hard links, the record is copied.
         let cached_record = self.dir.layout.record(Area::Cache, digest);
         files::remove(&cached_record)?;
-        if files::in_parent(&cached_record, Durability::Cache, || fs::hard_link(&kept_record, &cached_record))
-            .is_err()
+        if files::in_parent(&cached_record, Durability::Cache, || {
+            fs::hard_link(&durable_record, &cached_record)
+        })
+        .is_err()
         {
             self.write_record(Area::Cache, digest, record, MAX_RECORD_BYTES)?;
         }
         let _ = files::set_modified(&cached_record, used.time());
-        files::rename(&kept, &self.dir.layout.blob(Area::Cache, digest), Durability::Cache)?;
+        files::rename(&durable, &self.dir.layout.blob(Area::Cache, digest), Durability::Cache)?;
         self.space.count_blob(digest, on_disk(size) + on_disk(written.len()), used);
-        files::remove(&kept_record).map(|_| 0)
+        files::remove(&durable_record).map(|_| 0)
     }
 }

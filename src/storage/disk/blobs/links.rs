@@ -27,7 +27,7 @@ impl Blobs {
         Ok(on_disk(bytes.len() as u64))
     }
 
-    /// Lets a held blob be served under another repository.
+    /// Lets a stored blob be served under another repository.
     pub fn link(&self, digest: &Digest, provenance: &Provenance) -> io::Result<()> {
         // With no room for the record to grow, it drops an old link instead.
         let growth = self.space.reserve(BLOCK);
@@ -50,7 +50,7 @@ impl Blobs {
         Ok(())
     }
 
-    /// Takes a link away. A cached blob goes with its last one, or is left to eviction if a command holds it.
+    /// Takes a link away. A cached blob goes with its last one, or is left to eviction if a command has a lease on it.
     pub fn unlink(&self, name: &RemoteName, digest: &Digest) -> io::Result<()> {
         let spared = self.in_use.spared();
         let _lock = self.dir.lock_blob(digest);

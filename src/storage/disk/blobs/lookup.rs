@@ -15,7 +15,7 @@ use crate::storage::disk::usage_index::{EvictionGuard, Item};
 /// Keeps a blob from eviction, collection and `rm` without keeping its file open.
 pub struct Lease {
     pub size: u64,
-    pub is_kept: bool,
+    pub is_durable: bool,
     _guard: Option<EvictionGuard>,
     _claim: Claim,
 }
@@ -26,7 +26,7 @@ impl Blobs {
         let claim = self.in_use.claim(digest);
         let blob = self.find(digest).ok()??;
         let guard = self.space.usage_index.guard(Item::Blob(digest.clone()));
-        Some(Lease { size: blob.size, is_kept: blob.area == Area::Durable, _guard: guard, _claim: claim })
+        Some(Lease { size: blob.size, is_durable: blob.area == Area::Durable, _guard: guard, _claim: claim })
     }
 
     /// Whether the blob may be served under this name.
@@ -38,12 +38,12 @@ impl Blobs {
         Some(self.open(digest).ok()??.0).filter(|blob| self.serves(name, digest, blob))
     }
 
-    /// The size of what is held for this name, cached or kept.
+    /// The size of what is stored for this name, cached or pinned.
     pub fn size(&self, name: &RemoteName, digest: &Digest) -> Option<u64> {
         self.served(name, digest).map(|blob| blob.size)
     }
 
-    /// The verified bytes of a manifest or config that is held for this name.
+    /// The verified bytes of a manifest or config that is stored for this name.
     pub fn peek(&self, name: &RemoteName, digest: &Digest) -> Option<Bytes> {
         read_document(&self.served(name, digest)?.file, digest)
     }

@@ -1,8 +1,11 @@
-//! Whether this machine's container runtimes are configured to pull through pullgate.
+//! Reads and writes the settings of a node's container runtimes.
 
+pub mod cache_dir;
 pub mod containerd;
+pub mod engines;
 mod mirror;
 pub mod rancher;
+pub mod setup;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;

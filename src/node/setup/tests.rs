@@ -2,14 +2,14 @@ use clap::{Parser, ValueEnum};
 use serde_json::{Value, json};
 
 use super::plan::{Action, Plan};
-use super::{Args, Target, plan_for};
+use super::{SetupArgs, SetupTarget, plan_for};
 
 const PEM: &str = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n";
 
 #[derive(Parser)]
 struct Command {
     #[command(flatten)]
-    args: Args,
+    args: SetupArgs,
 }
 
 fn try_plan(line: &str) -> Result<Plan, String> {
@@ -29,7 +29,7 @@ fn try_plan_with_ca(line: &str, pem: &str) -> Result<Plan, String> {
 }
 
 fn targets() -> impl Iterator<Item = String> {
-    Target::value_variants().iter().map(|target| target.to_possible_value().unwrap().get_name().into())
+    SetupTarget::value_variants().iter().map(|target| target.to_possible_value().unwrap().get_name().into())
 }
 
 fn file<'a>(plan: &'a Plan, wanted: &str) -> &'a str {

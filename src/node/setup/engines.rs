@@ -4,12 +4,12 @@ use anyhow::{Result, ensure};
 use serde_json::json;
 
 use super::plan::Plan;
-use super::request::Request;
+use super::request::SetupRequest;
 
 const WELL_KNOWN: [&str; 7] =
     ["docker.io", "gcr.io", "ghcr.io", "mcr.microsoft.com", "public.ecr.aws", "quay.io", "registry.k8s.io"];
 
-pub fn docker(request: &Request) -> Result<Plan> {
+pub fn docker(request: &SetupRequest) -> Result<Plan> {
     let host = &request.address.host;
     let by_name = format!("pull from others by name, as in {host}/quay.io/coreos/etcd");
     ensure!(request.fallback, "Docker cannot be kept from falling back to Docker Hub: drop --no-fallback");
@@ -30,7 +30,7 @@ pub fn docker(request: &Request) -> Result<Plan> {
     Ok(plan)
 }
 
-pub fn podman(request: &Request) -> Result<Plan> {
+pub fn podman(request: &SetupRequest) -> Result<Plan> {
     let host = &request.address.host;
     let insecure = if request.address.https { "" } else { "insecure = true\n" };
     let mut conf = format!("[[registry]]\nlocation = \"{host}\"\n{insecure}");
@@ -55,14 +55,14 @@ pub fn podman(request: &Request) -> Result<Plan> {
     Ok(plan)
 }
 
-pub fn crio(request: &Request) -> Result<Plan> {
+pub fn crio(request: &SetupRequest) -> Result<Plan> {
     let mut plan = podman(request)?;
     plan.command("On each node, have CRI-O read it", "systemctl reload crio");
     plan.warn_of_loopback(request, "node");
     Ok(plan)
 }
 
-pub fn openshift(request: &Request) -> Result<Plan> {
+pub fn openshift(request: &SetupRequest) -> Result<Plan> {
     const CA_FILE: &str = "pullgate-ca.crt";
     const MERGE: &str = "merge this into image.config.openshift.io/cluster";
     let host = &request.address.host;
@@ -108,7 +108,7 @@ pub fn openshift(request: &Request) -> Result<Plan> {
 }
 
 /// Podman and CRI-O send no `ns`, so the registry travels in the repository name.
-fn named_in_paths(request: &Request) -> Result<Vec<&str>> {
+fn named_in_paths(request: &SetupRequest) -> Result<Vec<&str>> {
     let registries = request.mirrors_or(&WELL_KNOWN);
     for registry in &registries {
         ensure!(
@@ -119,7 +119,7 @@ fn named_in_paths(request: &Request) -> Result<Vec<&str>> {
     Ok(registries)
 }
 
-pub fn buildkit(request: &Request) -> Result<Plan> {
+pub fn buildkit(request: &SetupRequest) -> Result<Plan> {
     const CA_PATH: &str = "/etc/buildkit/pullgate-ca.crt";
     const CONFIG_PATH: &str = "/etc/buildkit/buildkitd.toml";
     ensure!(request.fallback, "BuildKit cannot be kept from falling back to a registry: drop --no-fallback");
@@ -149,7 +149,7 @@ pub fn buildkit(request: &Request) -> Result<Plan> {
     Ok(plan)
 }
 
-fn note_list(plan: &mut Plan, request: &Request) {
+fn note_list(plan: &mut Plan, request: &SetupRequest) {
     if request.mirrors.is_empty() {
         plan.note("Each registry needs an entry. Choose the list with --mirror.");
     }

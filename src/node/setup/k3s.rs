@@ -3,21 +3,22 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
+use super::address::Address;
 use super::plan::{Plan, indent};
-use super::request::{Address, Request};
+use super::request::SetupRequest;
 
 pub const NO_FALLBACK_OPTION: &str = "disable-default-registry-endpoint";
 
 const SEND_PULLS: &str = "On every node, send pulls to pullgate";
 
-pub fn k3s(request: &Request) -> Plan {
+pub fn k3s(request: &SetupRequest) -> Plan {
     let mut plan = Plan::default();
     add_node_steps(&mut plan, request, "k3s", SEND_PULLS);
     add_advice(&mut plan, request);
     plan
 }
 
-pub fn rke2(request: &Request) -> Plan {
+pub fn rke2(request: &SetupRequest) -> Plan {
     let mut plan = Plan::default();
     let registries = add_node_steps(&mut plan, request, "rke2", SEND_PULLS);
     plan.file(
@@ -39,7 +40,7 @@ pub fn rke2(request: &Request) -> Plan {
 }
 
 /// Adds the steps that make `distribution` itself send the request's mirrors to pullgate.
-pub fn add_remedy(plan: &mut Plan, request: &Request, distribution: &str) {
+pub fn add_remedy(plan: &mut Plan, request: &SetupRequest, distribution: &str) {
     let purpose = "Give pullgate the nodes' present file, with its rewrites and passwords. Then, on every node, \
                    put these entries in place of those for the same registries";
     add_node_steps(plan, request, distribution, purpose);
@@ -68,7 +69,7 @@ pub fn add_remedy(plan: &mut Plan, request: &Request, distribution: &str) {
 }
 
 /// Returns the text of the node's `registries.yaml`.
-fn add_node_steps(plan: &mut Plan, request: &Request, distribution: &str, purpose: &str) -> String {
+fn add_node_steps(plan: &mut Plan, request: &SetupRequest, distribution: &str, purpose: &str) -> String {
     let directory = format!("/etc/rancher/{distribution}");
     let ca_path = format!("{directory}/pullgate-ca.crt");
     plan.trust(request, &ca_path);
@@ -89,7 +90,7 @@ fn add_node_steps(plan: &mut Plan, request: &Request, distribution: &str, purpos
     registries
 }
 
-fn add_advice(plan: &mut Plan, request: &Request) {
+fn add_advice(plan: &mut Plan, request: &SetupRequest) {
     plan.note(
         "Keep rewrites and upstream passwords on pullgate alone: give the nodes' present registries.yaml \
          to pullgate serve --registries. A rewrite left on a node would be applied twice.",
@@ -99,7 +100,7 @@ fn add_advice(plan: &mut Plan, request: &Request) {
 }
 
 /// A file that makes a node dial `endpoint`, and find the request's CA at `ca_path`.
-pub fn registries_yaml(request: &Request, endpoint: &Address, ca_path: &str) -> String {
+pub fn registries_yaml(request: &SetupRequest, endpoint: &Address, ca_path: &str) -> String {
     let mut yaml = mirrors(request, endpoint);
     if request.ca.is_some() {
         yaml += &configs(request, endpoint, &format!("tls:\n  ca_file: {ca_path}"));
@@ -107,7 +108,7 @@ pub fn registries_yaml(request: &Request, endpoint: &Address, ca_path: &str) -> 
     yaml
 }
 
-fn mirrors(request: &Request, endpoint: &Address) -> String {
+fn mirrors(request: &SetupRequest, endpoint: &Address) -> String {
     let own_name = request.address.host.to_string();
     let mut registries = request.mirrors_or(&["*"]);
     // Without the wildcard, pushed images need an entry to be pulled over plain HTTP.
@@ -117,12 +118,12 @@ fn mirrors(request: &Request, endpoint: &Address) -> String {
     format!("mirrors:\n{}", registries.into_iter().map(entry).collect::<String>())
 }
 
-fn configs(request: &Request, endpoint: &Address, settings: &str) -> String {
+fn configs(request: &SetupRequest, endpoint: &Address, settings: &str) -> String {
     let entry = |endpoint: &Address| format!("  \"{}\":\n{}", endpoint.host, indent(settings, 2));
     format!("configs:\n{}", request.endpoints(endpoint).map(entry).collect::<String>())
 }
 
-fn rancher_spec(request: &Request) -> String {
+fn rancher_spec(request: &SetupRequest) -> String {
     let mut registries = mirrors(request, &request.address);
     if let Some(pem) = &request.ca {
         registries += &configs(request, &request.address, &format!("caBundle: {}", STANDARD.encode(pem)));

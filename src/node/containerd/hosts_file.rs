@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use toml::{Table, Value};
 
 use super::config_file::Release;
-use crate::cli::node::{API_ROOT, Mirror, Node, parse_toml, texts};
+use crate::node::{API_ROOT, Mirror, Node, parse_toml, texts};
 
 const CAPABILITIES: [&str; 4] = ["pull", "resolve", "push", "referrers"];
 

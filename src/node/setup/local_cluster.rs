@@ -1,11 +1,12 @@
 //! k3d and kind, whose nodes are containers. Under a name that ends in `.localhost`, pullgate runs as one more
 //! container on their network, and the name works on the host too. Any other address is a pullgate elsewhere.
 
+use super::address::{Address, DEFAULT_PORT};
 use super::containerd;
 use super::k3s::{self, NO_FALLBACK_OPTION};
 use super::plan::{Plan, indent};
-use super::request::{Address, DEFAULT_PORT, Request};
-use crate::cli::node::containerd::{HOSTS_DIR, REGISTRY_TABLE_V2};
+use super::request::SetupRequest;
+use crate::node::containerd::{HOSTS_DIR, REGISTRY_TABLE_V2};
 
 const IMAGE: &str = "pullgate:latest";
 const VOLUME: &str = "pullgate-data:/var/lib/registry";
@@ -20,7 +21,7 @@ struct Container<'a> {
 }
 
 impl<'a> Container<'a> {
-    fn wanted_by(request: &'a Request) -> Option<Self> {
+    fn wanted_by(request: &'a SetupRequest) -> Option<Self> {
         let Address { https, host } = &request.address;
         let host_port = host.port().unwrap_or(if *https { 443 } else { 80 });
         request.address.is_under_localhost().then(|| Self { name: host.name(), host_port })
@@ -33,7 +34,7 @@ impl<'a> Container<'a> {
 }
 
 /// Starts the plan, and returns the address that nodes dial.
-fn begin(request: &Request) -> (Plan, Address) {
+fn begin(request: &SetupRequest) -> (Plan, Address) {
     let mut plan = Plan::default();
     plan.offer_no_fallback(request);
     if !request.address.is_under_localhost() {
@@ -50,7 +51,7 @@ fn begin(request: &Request) -> (Plan, Address) {
     (plan, request.address.with_port(DEFAULT_PORT))
 }
 
-pub fn k3d(request: &Request) -> Plan {
+pub fn k3d(request: &SetupRequest) -> Plan {
     const CA_ON_NODE: &str = "/etc/rancher/k3s/pullgate-ca.crt";
     const NODES: &str = "nodeFilters: [\"server:*\", \"agent:*\"]";
     let (mut plan, endpoint) = begin(request);
@@ -81,7 +82,7 @@ pub fn k3d(request: &Request) -> Plan {
     plan
 }
 
-pub fn kind(request: &Request) -> Plan {
+pub fn kind(request: &SetupRequest) -> Plan {
     let (mut plan, endpoint) = begin(request);
     containerd::add_hosts_files(&mut plan, request, &endpoint, "kind-hosts");
     plan.file(

@@ -18,7 +18,7 @@ pub const HOSTS_DIR: &str = "/etc/containerd/certs.d";
 pub const HOSTS_FILE: &str = "hosts.toml";
 /// How the files of `setup --apply` start. Later versions must know the files of earlier ones by it.
 pub const MARK: &str = "# Written by pullgate setup --apply";
-pub const LIST_TROUBLE: &str = "has a list as config_path, with which containerd 2.2 may read no hosts.toml, so \
+pub const LIST_WARNING: &str = "has a list as config_path, with which containerd 2.2 may read no hosts.toml, so \
                                 that every pull goes past pullgate";
 
 /// The table of `config_path` in version 2 of `config.toml`, which containerd 2 reads as well.
@@ -96,7 +96,7 @@ fn examine(node: &mut Node, mut runtime: Runtime, config: &Config, usual_dir: &s
     let has_inline_tls = logins.filter_map(|host| host.get("tls")).next().is_some();
     let is_new = runtime.oldest > Release::V1;
 
-    let (trouble, directories) = match (config_path(&registry), config_file::inline_mirrors(&registry)) {
+    let (warning, directories) = match (config_path(&registry), config_file::inline_mirrors(&registry)) {
         (Some(_), Some(_)) => return conflict("registry.mirrors"),
         (Some(_), None) if has_inline_tls && !is_new => {
             return conflict("the tls tables under registry.configs");
@@ -111,7 +111,7 @@ fn examine(node: &mut Node, mut runtime: Runtime, config: &Config, usual_dir: &s
         (Some(directories), None) if directories.contains(':') => {
             let verdict = if is_new && !config.pulls_locally() { Verdict::Failed } else { Verdict::Warning };
             let advice = verdict("name a single directory, and restart containerd".into());
-            (Some(Check::new("config_path", format!("{file} {LIST_TROUBLE}"), advice)), directories)
+            (Some(Check::new("config_path", format!("{file} {LIST_WARNING}"), advice)), directories)
         }
         (Some(directory), None) => (None, directory),
         (None, None) => {
@@ -136,7 +136,7 @@ fn examine(node: &mut Node, mut runtime: Runtime, config: &Config, usual_dir: &s
             if may_work { (None, DEFAULT_CONFIG_PATH) } else { (Some(check), usual_dir) }
         }
     };
-    Ok(trouble.into_iter().chain(hosts_dir::examine(node, runtime, directories)?).collect())
+    Ok(warning.into_iter().chain(hosts_dir::examine(node, runtime, directories)?).collect())
 }
 
 /// Here any path replaces `/v2`, and loopback is plain HTTP unless a scheme is written.

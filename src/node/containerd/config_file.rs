@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use toml::{Table, Value};
 
 use super::{REGISTRY_TABLE_V2, REGISTRY_TABLE_V3};
-use crate::cli::node::{Node, list, read_toml, texts};
+use crate::node::{Node, list, read_toml, texts};
 
 /// What containerd 2.2 takes if `config_path` is not set.
 pub const DEFAULT_CONFIG_PATH: &str = "/etc/containerd/certs.d:/etc/docker/certs.d";

@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use toml::Value;
 
-use crate::cli::node::{API_ROOT, Mirror, Node, items, list, read_toml};
 use crate::config::read_text;
+use crate::node::{API_ROOT, Mirror, Node, items, list, read_toml};
 use crate::oci::Host;
 use crate::telemetry::diagnosis::Check;
 

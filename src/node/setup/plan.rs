@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::request::Request;
+use super::request::SetupRequest;
 
 #[derive(Debug, Default, Serialize)]
 pub struct Plan {
@@ -58,7 +58,7 @@ impl Plan {
     }
 
     /// Puts the request's CA at `path`, or says how to give one where it may be needed.
-    pub fn trust(&mut self, request: &Request, path: &str) {
+    pub fn trust(&mut self, request: &SetupRequest, path: &str) {
         match &request.ca {
             Some(pem) => self.file("Trust pullgate's CA", path, pem),
             None if request.address.https => self.note(format!(
@@ -71,7 +71,7 @@ impl Plan {
     }
 
     /// For a client that may run elsewhere than pullgate, on a `place` such as a node.
-    pub fn warn_of_loopback(&mut self, request: &Request, place: &str) {
+    pub fn warn_of_loopback(&mut self, request: &SetupRequest, place: &str) {
         let address = &request.address;
         if address.host.is_loopback() || address.host.is_localhost_name() {
             self.warnings.push(format!(
@@ -82,7 +82,7 @@ impl Plan {
         }
     }
 
-    pub fn offer_no_fallback(&mut self, request: &Request) {
+    pub fn offer_no_fallback(&mut self, request: &SetupRequest) {
         if request.fallback {
             self.note(
                 "When pullgate fails or refuses a pull, the client goes to the registry itself. \

@@ -4,17 +4,18 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use super::args::SetupArgs;
 use super::containerd::{CA_NAME, hosts_files};
+use super::k3s;
 use super::marked::HostsDir;
 use super::plan::Plan;
-use super::request::Request;
-use super::{Args, k3s};
-use crate::cli::node::Node;
-use crate::cli::node::containerd::{self, Config, DEFAULT_CONFIG_PATH, HOSTS_FILE, Release, Runtime};
+use super::request::SetupRequest;
+use crate::node::Node;
+use crate::node::containerd::{self, Config, DEFAULT_CONFIG_PATH, HOSTS_FILE, Release, Runtime};
 use crate::oci::Host;
 use crate::telemetry::diagnosis::Check;
 
-pub fn apply(args: &Args, request: &Request) -> Result<Plan> {
+pub fn apply(args: &SetupArgs, request: &SetupRequest) -> Result<Plan> {
     let (mut node, hosts_dir) = locate(args, request)?;
     let directory = HostsDir::new(node.path(&hosts_dir), args.owner.as_deref());
     ensure!(
@@ -42,7 +43,7 @@ pub fn apply(args: &Args, request: &Request) -> Result<Plan> {
     // Which release runs here cannot be seen from a pod.
     let missed = |config: &Config| config.missed_by(Release::V1).or_else(|| config.missed_by(Release::V2));
     plan.notes.extend(config.as_ref().ok().and_then(missed).map(|why| format!("Beware: {why}.")));
-    plan.warnings.extend(config_path_troubles(config, &file, request, &hosts_dir));
+    plan.warnings.extend(config_path_warnings(config, &file, request, &hosts_dir));
     plan.warnings.extend(hidden_default(request, &directory));
     let runtime = Runtime::named(args.target.distribution().unwrap_or("containerd"));
     let bypasses = bypasses(&mut node, runtime, request, &directory)?;
@@ -54,7 +55,7 @@ pub fn apply(args: &Args, request: &Request) -> Result<Plan> {
         _ if bypasses.is_empty() => {}
         Some(distribution) => {
             let mirrors = bypasses.into_iter().map(|check| check.name).collect();
-            k3s::add_remedy(&mut plan, &Request { mirrors, ..request.clone() }, distribution);
+            k3s::add_remedy(&mut plan, &SetupRequest { mirrors, ..request.clone() }, distribution);
         }
         None => plan.note(format!(
             "For each directory in a warning: remove it and run this again, or put [host.\"{}\"] first in its \
@@ -65,7 +66,7 @@ pub fn apply(args: &Args, request: &Request) -> Result<Plan> {
     Ok(plan)
 }
 
-pub fn undo(args: &Args, request: &Request) -> Result<Plan> {
+pub fn undo(args: &SetupArgs, request: &SetupRequest) -> Result<Plan> {
     let (node, hosts_dir) = locate(args, request)?;
     let directory = HostsDir::new(node.path(hosts_dir), args.owner.as_deref());
     let (mut plan, removed) = (Plan::default(), directory.clear()?);
@@ -80,7 +81,7 @@ pub fn undo(args: &Args, request: &Request) -> Result<Plan> {
 }
 
 /// The node, and the directory of its `hosts.toml` files as it names it.
-fn locate(args: &Args, request: &Request) -> Result<(Node, String)> {
+fn locate(args: &SetupArgs, request: &SetupRequest) -> Result<(Node, String)> {
     let usual = args.target.hosts_dir().context("--apply and --undo are for containerd, k3s and rke2")?;
     let hosts_dir = args.hosts_dir.as_ref().map_or(usual, |given| given.trim_end_matches('/').into());
     // It is written into TOML strings, and `config_path` is a list with colons.
@@ -110,20 +111,20 @@ fn note_files(plan: &mut Plan, verb: &str, files: &[PathBuf]) {
 }
 
 /// Why containerd may not read `hosts_dir`, or the directories after it, going by the `config.toml` beside it.
-fn config_path_troubles(
+fn config_path_warnings(
     config: Result<Config>,
     file: &Path,
-    request: &Request,
+    request: &SetupRequest,
     hosts_dir: &str,
 ) -> Vec<String> {
     let config_path = config.map(|it| containerd::config_path(&it.registry(Release::V2_3)).map(String::from));
     let config = file.display();
     let advice = format!("set config_path = \"{hosts_dir}\", a single path, and restart containerd");
     let is_ours = |path: &str| Path::new(path) == Path::new(hosts_dir);
-    let (trouble, paths) = match config_path {
+    let (warning, paths) = match config_path {
         Ok(Some(path)) if is_ours(&path) => return Vec::new(),
         Ok(Some(paths)) if paths.contains(':') => {
-            (format!("{config} {}: {advice}", containerd::LIST_TROUBLE), paths)
+            (format!("{config} {}: {advice}", containerd::LIST_WARNING), paths)
         }
         Ok(Some(path)) => (
             format!(
@@ -151,11 +152,11 @@ fn config_path_troubles(
              copy any certificates or {HOSTS_FILE} files that pulls need from there to {hosts_dir}"
         )
     });
-    [trouble].into_iter().chain(hidden).collect()
+    [warning].into_iter().chain(hidden).collect()
 }
 
 /// A warning for each registry whose directory, made here, keeps another owner's `_default` from applying to it.
-fn hidden_default(request: &Request, directory: &HostsDir) -> Vec<String> {
+fn hidden_default(request: &SetupRequest, directory: &HostsDir) -> Vec<String> {
     let is_ours = |registry: &str| directory.is_marked(&directory.path.join(registry).join(HOSTS_FILE));
     let is_hiding = |registry: &&String| {
         is_ours(registry) && directory.path.join("_default").is_dir() && !is_ours("_default")
@@ -173,7 +174,7 @@ fn hidden_default(request: &Request, directory: &HostsDir) -> Vec<String> {
 fn bypasses(
     node: &mut Node,
     runtime: Runtime,
-    request: &Request,
+    request: &SetupRequest,
     hosts_dir: &HostsDir,
 ) -> Result<Vec<Check>> {
     // pullgate takes names such as `localhost:5000` for its own.

@@ -1,13 +1,14 @@
 //! containerd's `hosts.toml` files, which kind uses too.
 
+use super::address::Address;
 use super::plan::Plan;
-use super::request::{Address, Request};
-use crate::cli::node::containerd::{HOSTS_DIR, HOSTS_FILE, REGISTRY_TABLE_V2, REGISTRY_TABLE_V3};
+use super::request::SetupRequest;
+use crate::node::containerd::{HOSTS_DIR, HOSTS_FILE, REGISTRY_TABLE_V2, REGISTRY_TABLE_V3};
 
 pub const CA_NAME: &str = "pullgate-ca.crt";
 const CONFIG: &str = "/etc/containerd/config.toml";
 
-pub fn plan(request: &Request) -> Plan {
+pub fn plan(request: &SetupRequest) -> Plan {
     let mut plan = Plan::default();
     add_hosts_files(&mut plan, request, &request.address, HOSTS_DIR);
     // Without a version, containerd before 2.3 would ignore this table.
@@ -41,14 +42,14 @@ pub fn config_path(table: &str) -> String {
 
 /// Adds the files that make a node dial `endpoint`. They go under `directory`, which the node sees as
 /// [`HOSTS_DIR`].
-pub fn add_hosts_files(plan: &mut Plan, request: &Request, endpoint: &Address, directory: &str) {
+pub fn add_hosts_files(plan: &mut Plan, request: &SetupRequest, endpoint: &Address, directory: &str) {
     plan.trust(request, &format!("{directory}/{CA_NAME}"));
-    for HostsFile { purpose, registry, content } in hosts_files(request, endpoint, HOSTS_DIR) {
+    for NewHostsFile { purpose, registry, content } in hosts_files(request, endpoint, HOSTS_DIR) {
         plan.file(&purpose, format!("{directory}/{registry}/{HOSTS_FILE}"), content);
     }
 }
 
-pub struct HostsFile {
+pub struct NewHostsFile {
     purpose: String,
     /// The name of its directory.
     pub registry: String,
@@ -56,7 +57,7 @@ pub struct HostsFile {
 }
 
 /// The files that make a node dial `endpoint`, if it finds them and the request's CA in `hosts_dir`.
-pub fn hosts_files(request: &Request, endpoint: &Address, hosts_dir: &str) -> Vec<HostsFile> {
+pub fn hosts_files(request: &SetupRequest, endpoint: &Address, hosts_dir: &str) -> Vec<NewHostsFile> {
     let ca = request.ca.as_ref().map(|_| format!("ca = \"{hosts_dir}/{CA_NAME}\"\n")).unwrap_or_default();
     // `server` replaces the registry itself as the last resort. containerd 1.6 discards a file that has
     // no `host` table, so the endpoint is named there as well. An empty `server` is the registry itself, which
@@ -82,9 +83,13 @@ pub fn hosts_files(request: &Request, endpoint: &Address, hosts_dir: &str) -> Ve
         } else {
             registry
         };
-        HostsFile { purpose: format!("Mirror {subject}"), registry: registry.into(), content: mirror.clone() }
+        NewHostsFile {
+            purpose: format!("Mirror {subject}"),
+            registry: registry.into(),
+            content: mirror.clone(),
+        }
     };
-    let own_file = HostsFile {
+    let own_file = NewHostsFile {
         purpose: "Reach the images pushed to pullgate".into(),
         registry: request.address.host.to_string(),
         content: hosts_toml(&ca, false),

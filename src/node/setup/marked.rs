@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use crate::cli::node::containerd::{HOSTS_FILE, MARK};
-use crate::cli::node::list;
+use crate::node::containerd::{HOSTS_FILE, MARK};
+use crate::node::list;
 
 /// Says that the directory itself was made here.
 const MADE_HERE: &str = ".made-by-pullgate";
