@@ -26,8 +26,6 @@ use crate::oci::{
 };
 use crate::storage::StorageError;
 use crate::storage::disk::{PinnedImage, StagedContent, StoredBlob, UploadError, Verification};
-/// The name under which a [`HostedBlob::Remote`] of a pushed repository is downloaded. No client can ask for it.
-pub use crate::storage::s3::own_name as download_name;
 
 pub trait HostedStore: Repositories + Images + Replication {}
 

@@ -5,6 +5,8 @@ pub mod s3;
 
 use std::io;
 
+use crate::oci::{Host, RemoteName};
+
 /// Why content could not be read from where it is stored.
 #[derive(Debug, thiserror::Error)]
 pub enum StorageError {
@@ -16,4 +18,9 @@ pub enum StorageError {
     /// It answered, and its copy is damaged or gone.
     #[error("{0}")]
     Lost(String),
+}
+
+/// What the disk links hosted content to when it only caches it. No client can ask for this name.
+pub fn hosted_name() -> RemoteName {
+    RemoteName { registry: Host::unnameable(), repository: "kept".parse().expect("the name is valid") }
 }

@@ -1,6 +1,5 @@
 //! The registry client: logins, redirects, retries and the health of endpoints.
 
-mod auth;
 mod blobs;
 mod challenge;
 mod credentials;
@@ -18,7 +17,6 @@ mod reply;
 mod report;
 mod slots;
 mod stall;
-mod token;
 mod transport;
 
 use std::sync::Arc;
@@ -30,6 +28,7 @@ use tokio::time::Instant;
 
 pub use self::blobs::{BlobBody, BlobRequest};
 pub use self::endpoint_client::EndpointClient;
+use self::endpoint_client::auth::Logins;
 pub use self::examine::is_pullgate;
 pub use self::failure::{Cause, Failure, Failures};
 use self::health::Health;
@@ -39,8 +38,8 @@ pub use self::report::EndpointReport;
 pub use self::slots::{Demand, DemandGuard};
 #[cfg(any(test, fuzzing))]
 pub use self::{
-    blobs::parse_content_range, challenge::Challenge, listings::next_link, reply::summarise,
-    token::parse as parse_token,
+    blobs::parse_content_range, challenge::Challenge, endpoint_client::token::parse as parse_token,
+    listings::next_link, reply::summarise,
 };
 use crate::config::{Endpoint, Watched};
 use crate::net::outbound::{Dialer, Proxies};
@@ -52,6 +51,7 @@ use crate::util::task::Tasks;
 pub const CHECK_DEADLINE: Duration = Duration::from_secs(2);
 /// How long a client that may be about to push waits to hear whether the upstream has a blob.
 pub const PROBE_DEADLINE: Duration = Duration::from_secs(1);
+const RETRY_PAUSE: Duration = Duration::from_millis(150);
 /// Clients can name any number of registries.
 const MAX_REMEMBERED_ENDPOINTS: usize = 1024;
 
@@ -97,7 +97,7 @@ pub struct Upstreams {
     routing: Arc<Watched<Resolver>>,
     dialer: Dialer,
     tasks: Tasks,
-    logins: auth::Logins,
+    logins: Logins,
     helpers: credentials::Helpers,
     health: Cache<Endpoint, Arc<Health>>,
     pub loops: Loops,
@@ -112,7 +112,7 @@ impl Upstreams {
             helpers: credentials::Helpers::default(),
             dialer: Dialer::new(Proxies::from_env()?, timeout),
             tasks: tasks.clone(),
-            logins: auth::Logins::default(),
+            logins: Logins::default(),
             health: Cache::new(MAX_REMEMBERED_ENDPOINTS),
             loops: Loops::default(),
             timeout,

@@ -5,15 +5,10 @@ use std::cmp::Ordering;
 
 use http::StatusCode;
 use http::request::Parts;
-use percent_encoding::percent_decode_str;
 
 use super::error::ApiError;
+use super::route::percent_decode;
 use crate::oci::{Code, Digest, Host, NamesQuery};
-
-pub fn percent_decode(text: &str) -> Cow<'_, str> {
-    // The search is many times faster than the decoder.
-    if text.contains('%') { percent_decode_str(text).decode_utf8_lossy() } else { text.into() }
-}
 
 pub struct Query<'a>(&'a str);
 

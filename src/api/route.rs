@@ -2,8 +2,16 @@
 
 use uuid::Uuid;
 
-use super::query::percent_decode;
+use std::borrow::Cow;
+
+use percent_encoding::percent_decode_str;
+
 use crate::oci::{Digest, Invalid, Name, Reference};
+
+pub fn percent_decode(text: &str) -> Cow<'_, str> {
+    // The search is many times faster than the decoder.
+    if text.contains('%') { percent_decode_str(text).decode_utf8_lossy() } else { text.into() }
+}
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Route {

@@ -73,7 +73,7 @@ impl Blobs {
         intent: Intent,
     ) -> Result<Blob, PullError> {
         let no_upstream = UpstreamChain { routes: Vec::new(), via: request.via.clone() };
-        self.follow_download(request, &crate::hosted::download_name(), digest, no_upstream, intent).await
+        self.follow_download(request, &crate::storage::hosted_name(), digest, no_upstream, intent).await
     }
 
     pub fn report(&self) -> Vec<DownloadReport> {

@@ -5,7 +5,6 @@
 
 mod client;
 mod collect;
-mod commit;
 mod conditions;
 mod examine;
 mod follower;
@@ -23,12 +22,12 @@ mod repositories;
 mod repository_state;
 mod saved;
 mod secrets;
+mod settings;
 mod state;
 #[cfg(test)]
 mod tests;
 mod throttle;
 mod transfer;
-mod trial;
 mod uploads;
 
 use std::io;
@@ -42,7 +41,6 @@ use self::health::Health;
 use self::images::Images;
 use self::journal::Journal;
 use self::objects::Objects;
-pub use self::objects::own_name;
 use self::removals::Removals;
 use self::repositories::Repositories;
 use self::saved::SavedFiles;

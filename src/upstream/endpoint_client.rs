@@ -1,22 +1,27 @@
 //! A request to one endpoint, through its redirects to the final answer.
 
+pub mod auth;
+pub mod token;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::header::{ACCEPT_ENCODING, AUTHORIZATION, LOCATION, RANGE, VIA};
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use reqwest::Response;
+use tokio::time::Instant;
 use url::Url;
 
 use super::credentials::Answer;
 use super::failure::{Cause, Failure};
 use super::health::Health;
-use super::incidents::Kind;
+use super::incidents::{Kind, Scope, Subject};
 use super::transport::{SendOptions, UpstreamRequest, send};
-use super::{Upstreams, auth, reply};
+use super::{Upstreams, reply};
 use crate::config::{Credentials, TlsSettings};
 use crate::oci::Host;
 use crate::routing::Route;
+use crate::util::buffer::Buffer;
 
 const MAX_REDIRECTS: usize = 10;
 
@@ -46,6 +51,52 @@ impl EndpointClient {
         let url: Url = text.parse().map_err(|error| Failure::new(Cause::NotFound, text, error))?;
         let request = UpstreamRequest { method, url, headers, body: None };
         self.within_rate_limit(kind, Box::pin(self.ask_with_namespace(request))).await
+    }
+
+    /// Sends `request` unless a 429 covers it, and learns from its answer.
+    pub(super) async fn within_rate_limit(
+        &self,
+        kind: Kind,
+        request: impl Future<Output = Result<Response, Failure>> + Unpin,
+    ) -> Result<Response, Failure> {
+        let (scope, sent) = (Scope::new(&self.route, Subject::any(kind)), Instant::now());
+        if let Some(until) = self.health.rate_limits.lock().blocked_until(&scope, sent) {
+            return Err(self.skipped(Cause::Throttled { until }));
+        }
+        let mut result = request.await;
+        let (mut limits, now) = (self.health.rate_limits.lock(), Instant::now());
+        match &mut result {
+            Err(Failure { cause: Cause::Throttled { until }, retry_after, .. }) => {
+                let is_new = !limits.has_record(&scope, now);
+                *until = limits.record(&scope, *retry_after, sent, now);
+                if is_new {
+                    let (endpoint, repository) = (&self.route.endpoint, &self.route.repository);
+                    let seconds = (*until - now).as_secs();
+                    tracing::warn!(%endpoint, %repository, seconds, "endpoint asked us to wait");
+                }
+            }
+            _ => limits.record_success(&scope, sent),
+        }
+        result
+    }
+
+    /// Stands for a request that was not sent.
+    pub(super) fn skipped(&self, cause: Cause) -> Failure {
+        let why = match cause {
+            Cause::Throttled { .. } => {
+                "not asked, because it answered 429 Too Many Requests and the wait is not over"
+            }
+            _ => "not asked, because it is down",
+        };
+        Failure::new(cause, format!("{}/{}", self.route.endpoint, self.route.repository), why).unsent()
+    }
+
+    pub(super) async fn read_document(
+        &self,
+        response: &mut Response,
+        buffer: &mut Buffer,
+    ) -> Result<(), Failure> {
+        reply::read_document(response, buffer, self.time_limit, !self.is_last_resort).await
     }
 
     async fn ask_with_namespace(&self, request: UpstreamRequest) -> Result<Response, Failure> {

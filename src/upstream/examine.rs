@@ -16,10 +16,10 @@ use tokio_rustls::TlsConnector;
 use url::Url;
 
 use super::challenge::Challenge;
-use super::endpoint_client::EndpointClient;
+use super::endpoint_client::{EndpointClient, token};
 use super::failure::{Cause, Failure};
+use super::reply;
 use super::transport::{SendOptions, UpstreamRequest, send};
-use super::{reply, token};
 use crate::config::{Credentials, TlsSettings};
 use crate::net::outbound::{Dialer, Proxies, client_config, proxy_label};
 use crate::telemetry::diagnosis::Check;

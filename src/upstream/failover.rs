@@ -9,12 +9,11 @@ use super::endpoint_client::EndpointClient;
 use super::failure::{Cause, Failure, Failures};
 use super::health::Condition;
 use super::incidents::{Scope, Subject};
-use super::{CHECK_DEADLINE, Need, UpstreamChain, Upstreams};
+use super::{CHECK_DEADLINE, Need, RETRY_PAUSE, UpstreamChain, Upstreams};
 use crate::routing::Route;
 
 /// containerd ignores `Retry-After`, so a short one is better waited out here.
 const MAX_INLINE_WAIT: Duration = Duration::from_secs(3);
-pub const RETRY_PAUSE: Duration = Duration::from_millis(150);
 /// How long a cached tag waits for a check where such checks have just timed out.
 const SUSPECT_CHECK_DEADLINE: Duration = Duration::from_millis(500);
 

@@ -128,7 +128,7 @@ impl EndpointClient {
         let is_stale = reply::has_cache_status(response.headers(), "detail=stale");
         let (mut pages, mut seen) = (Buffer::new(limit), HashSet::new());
         loop {
-            reply::read_document(&mut response, &mut pages, self).await?;
+            self.read_document(&mut response, &mut pages).await?;
             let nonsense = |why: &str| Failure::at(response.url(), Cause::Nonsense, why);
             let Some(link) = reply::lines(response.headers(), LINK).find_map(next_link) else {
                 return Ok(Listing {

@@ -38,7 +38,7 @@ impl EndpointClient {
     pub async fn manifest(&self, reference: &Reference) -> Result<Manifest, Failure> {
         let mut response = self.ask(Kind::ManifestGet, &format!("manifests/{reference}"), accept()).await?;
         let mut buffer = Buffer::new(MAX_MANIFEST_BYTES);
-        reply::read_document(&mut response, &mut buffer, self).await?;
+        self.read_document(&mut response, &mut buffer).await?;
         let bytes = buffer.to_bytes();
         self.fetched_bytes().inc_by(bytes.len() as u64);
         let (url, headers) = (response.url(), response.headers());

@@ -3,12 +3,9 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use reqwest::Response;
 use tokio::time::Instant;
 
-use super::endpoint_client::EndpointClient;
-use super::failure::{Cause, Failure};
-use super::incidents::{Incidents, Kind, REPOSITORIES_FOR_REGISTRY, Scope, Subject};
+use super::incidents::{Incidents, REPOSITORIES_FOR_REGISTRY, Scope};
 
 /// After a 429 without `Retry-After`, doubling while they go on. ghcr.io's can be over in microseconds.
 pub const BACKOFF: RangeInclusive<Duration> = Duration::from_millis(250)..=Duration::from_secs(5);
@@ -22,7 +19,7 @@ pub struct RateLimits(Incidents);
 
 impl RateLimits {
     /// When the request may be sent, if not now.
-    fn blocked_until(&mut self, scope: &Scope, now: Instant) -> Option<Instant> {
+    pub fn blocked_until(&mut self, scope: &Scope, now: Instant) -> Option<Instant> {
         let own_wait = self.0.own(scope, now).map(|own| own.until);
         let until = own_wait.max(self.registry_wait(scope, now)).filter(|&until| now < until);
         if until.is_none()
@@ -42,7 +39,7 @@ impl RateLimits {
     }
 
     /// Returns when the wait ends.
-    fn record(
+    pub fn record(
         &mut self,
         scope: &Scope,
         retry_after: Option<Duration>,
@@ -55,43 +52,23 @@ impl RateLimits {
         self.0.record(scope, retry_after.unwrap_or(backoff), now)
     }
 
+    pub fn record_success(&mut self, scope: &Scope, sent: Instant) {
+        self.0.record_success(scope, sent);
+    }
+
+    pub fn has_record(&mut self, scope: &Scope, now: Instant) -> bool {
+        self.0.own(scope, now).is_some()
+    }
+
     pub fn is_any_open(&self) -> bool {
         self.0.is_any_open(Instant::now())
-    }
-}
-
-impl EndpointClient {
-    /// Sends `request` unless a 429 covers it, and learns from its answer.
-    pub(super) async fn within_rate_limit(
-        &self,
-        kind: Kind,
-        request: impl Future<Output = Result<Response, Failure>> + Unpin,
-    ) -> Result<Response, Failure> {
-        let (scope, sent) = (Scope::new(&self.route, Subject::any(kind)), Instant::now());
-        if let Some(until) = self.health.rate_limits.lock().blocked_until(&scope, sent) {
-            return Err(self.skipped(Cause::Throttled { until }));
-        }
-        let mut result = request.await;
-        let (mut limits, now) = (self.health.rate_limits.lock(), Instant::now());
-        match &mut result {
-            Err(Failure { cause: Cause::Throttled { until }, retry_after, .. }) => {
-                let is_new = limits.0.own(&scope, now).is_none();
-                *until = limits.record(&scope, *retry_after, sent, now);
-                if is_new {
-                    let (endpoint, repository) = (&self.route.endpoint, &self.route.repository);
-                    let seconds = (*until - now).as_secs();
-                    tracing::warn!(%endpoint, %repository, seconds, "endpoint asked us to wait");
-                }
-            }
-            _ => limits.0.record_success(&scope, sent),
-        }
-        result
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::super::incidents::tests::scope;
+    use super::super::incidents::{Kind, Subject};
     use super::*;
 
     const LONG: Option<Duration> = Some(Duration::from_secs(600));

@@ -19,7 +19,6 @@ use tokio::time::{Instant, timeout};
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::challenge::Challenge;
-use super::endpoint_client::EndpointClient;
 use super::failure::{Cause, Failure};
 use super::rate_limits::BACKOFF;
 use super::stall::StallTimer;
@@ -76,19 +75,20 @@ pub fn has_cache_status(headers: &HeaderMap, parameter: &str) -> bool {
 pub async fn read_document(
     response: &mut Response,
     buffer: &mut Buffer,
-    client: &EndpointClient,
+    time_limit: Duration,
+    needs_speed: bool,
 ) -> Result<(), Failure> {
     let url = response.url().clone();
     let mut chunks = pin!(chunks(response).peekable());
     let stalled = || Failure::at(&url, Cause::Silent, "the reply stalled");
     let read = async {
-        let first = timeout(client.time_limit, chunks.as_mut().peek()).await.map_err(|_| stalled())?;
+        let first = timeout(time_limit, chunks.as_mut().peek()).await.map_err(|_| stalled())?;
         let mut chunks =
             match first.is_some_and(|chunk| chunk.as_ref().is_ok_and(|chunk| chunk.starts_with(&[0x1f]))) {
                 true => gunzip(chunks).left_stream(),
                 false => chunks.right_stream(),
             };
-        let mut timer = StallTimer::new(client.time_limit, !client.is_last_resort);
+        let mut timer = StallTimer::new(time_limit, needs_speed);
         let too_slow = |stall| Failure::at(&url, Cause::Silent, format!("the reply {stall}"));
         while let Some(chunk) = timer.next(&mut chunks).await.map_err(too_slow)? {
             let chunk = chunk.map_err(|error| Failure::at(&url, Cause::Broken, error))?;
@@ -99,7 +99,7 @@ pub async fn read_document(
         }
         Ok(())
     };
-    timeout(client.time_limit * MAX_TIMEOUTS_PER_DOCUMENT, read).await.unwrap_or_else(|_| Err(stalled()))
+    timeout(time_limit * MAX_TIMEOUTS_PER_DOCUMENT, read).await.unwrap_or_else(|_| Err(stalled()))
 }
 
 pub fn chunks(response: impl BorrowMut<Response>) -> impl Stream<Item = io::Result<Bytes>> {

@@ -44,3 +44,24 @@ fn every_module_has_a_row_and_imports_only_what_that_allows() {
         }
     }
 }
+
+#[test]
+fn only_assembly_and_the_s3_files_know_of_the_bucket() {
+    let root = Path::new(PROJECT).join("src");
+    for path in testkit::disk::files_under(&root) {
+        let name = path.strip_prefix(&root).unwrap().to_str().unwrap();
+        let may_know = ["app", "cli", "hosted/s3", "hosted/tests", "storage/s3", "tiers/s3"];
+        if name.ends_with(".rs") && !may_know.iter().any(|prefix| name.starts_with(prefix)) {
+            assert!(!fs::read_to_string(&path).unwrap().contains("storage::s3"), "{name}");
+        }
+    }
+}
+
+#[test]
+fn every_file_that_the_page_names_exists() {
+    let page = fs::read_to_string(Path::new(PROJECT).join("docs/architecture.md")).unwrap();
+    let files = testkit::disk::files_under(&Path::new(PROJECT).join("src"));
+    for name in find_all(r"`([\w/]+\.rs)`", &page) {
+        assert!(files.iter().any(|path| path.ends_with(name)), "{name}");
+    }
+}

@@ -15,7 +15,8 @@ pub const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
 fn pages() -> Vec<(PathBuf, String)> {
     let docs = testkit::disk::files_under(&Path::new(PROJECT).join("docs"));
     let docs = docs.into_iter().filter(|path| path.extension().is_some_and(|it| it == "md"));
-    let paths = docs.chain([Path::new(PROJECT).join("README.md")]);
+    let top = ["CHANGELOG.md", "CONTRIBUTING.md", "SECURITY.md", "README.md"];
+    let paths = docs.chain(top.map(|name| Path::new(PROJECT).join(name)));
     paths.map(|path| (path.clone(), fs::read_to_string(path).unwrap())).collect()
 }
 

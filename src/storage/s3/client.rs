@@ -2,35 +2,31 @@
 
 use std::error::Error;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{StreamExt, TryStreamExt};
-use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::path::Path;
-use object_store::{
-    BackoffConfig, ClientConfigKey, GetOptions, GetRange, ObjectStore, PutMode, PutOptions, RetryConfig,
-    UpdateVersion,
-};
+use object_store::{GetOptions, GetRange, ObjectStore, PutMode, PutOptions, UpdateVersion};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::sync::Semaphore;
+use tokio::sync::{Mutex, Semaphore};
+use tokio::time::Instant;
 
-use super::format::Setup;
-use super::http::Connector;
 use super::throttle::Throttled;
-use super::transfer::MEMORY_BYTES;
 use super::{BucketError, Result};
-use crate::config::{BucketAddress, TlsSettings, read_certificates};
-use crate::net::outbound::{Dialer, Proxies};
+use crate::config::BucketAddress;
 use crate::oci::{Algorithm, Digest, excerpt};
 use crate::telemetry::metrics::METRICS;
 use crate::util::task::Tasks;
 
 /// Well above the largest snapshot that a replica could hold in memory.
 const MAX_DOCUMENT_BYTES: u64 = 1 << 30;
+/// For the parts of all transfers together.
+pub const MEMORY_BYTES: usize = 48 << 20;
 
 pub struct Client {
     pub objects: Arc<dyn ObjectStore>,
@@ -38,8 +34,18 @@ pub struct Client {
     pub time_limit: Duration,
     /// For parts on their way to the bucket.
     pub memory: Semaphore,
-    pub setup: Setup,
+    setup: Setup,
     pub tasks: Tasks,
+}
+
+/// Gives a new bucket its format, and checks that of any other.
+pub type WriteFormat = for<'a> fn(&'a Client) -> BoxFuture<'a, Result<()>>;
+
+struct Setup {
+    write_format: WriteFormat,
+    is_done: AtomicBool,
+    /// The last attempt that failed, with when it began. Locked during an attempt.
+    failure: Mutex<Option<(Instant, BucketError)>>,
 }
 
 /// An object's ETag.
@@ -72,6 +78,7 @@ impl Client {
         objects: Arc<dyn ObjectStore>,
         address: BucketAddress,
         time_limit: Duration,
+        write_format: WriteFormat,
         tasks: &Tasks,
     ) -> Self {
         Self {
@@ -79,46 +86,30 @@ impl Client {
             address,
             time_limit,
             memory: Semaphore::new(MEMORY_BYTES),
-            setup: Setup::default(),
+            setup: Setup { write_format, is_done: false.into(), failure: Mutex::default() },
             tasks: tasks.clone(),
         }
     }
 
-    /// Dials nothing.
-    pub fn from_env(address: &BucketAddress, time_limit: Duration, tasks: &Tasks) -> anyhow::Result<Self> {
-        let mut builder = AmazonS3Builder::new();
-        for (name, value) in std::env::vars_os() {
-            let (name, value) = (name.to_string_lossy().to_lowercase(), value.to_string_lossy());
-            // Templates leave variables empty to mean "not set", and Secrets often end in a newline.
-            if let Some(Ok(key)) = name.starts_with("aws_").then(|| name.parse())
-                && !value.trim().is_empty()
-            {
-                builder = builder.with_config(key, value.trim());
-            }
+    /// Returns once the bucket has the format, which is written if the bucket is new.
+    pub async fn set_up(&self) -> Result<()> {
+        if self.setup.is_done.load(SeqCst) { Ok(()) } else { Box::pin(self.attempt_setup()).await }
+    }
+
+    async fn attempt_setup(&self) -> Result<()> {
+        let asked = Instant::now();
+        let mut failure = self.setup.failure.lock().await;
+        match &*failure {
+            _ if self.setup.is_done.load(SeqCst) => return Ok(()),
+            // Otherwise each caller would wait for the timeouts of all those before it.
+            Some((began, error)) if *began > asked => return Err(error.clone()),
+            _ => {}
         }
-        check_endpoint(&builder)?;
-        let bundle = std::env::var_os("AWS_CA_BUNDLE").filter(|path| !path.is_empty());
-        let authorities =
-            bundle.map(|path| read_certificates(path.as_ref())).transpose().context("AWS_CA_BUNDLE")?;
-        let connector = Connector {
-            dialer: Arc::new(Dialer::new(Proxies::from_env()?, time_limit)),
-            tls: authorities.map(|authorities| Arc::new(TlsSettings { authorities, ..Default::default() })),
-            time_limit,
-        };
-        let backoff = BackoffConfig {
-            init_backoff: Duration::from_millis(50),
-            max_backoff: Duration::from_secs(1),
-            base: 3.0,
-        };
-        let objects = builder
-            .with_bucket_name(&address.name)
-            .with_http_connector(connector)
-            // Not every server has the bulk request, and MinIO garbles its reply if a key repeats.
-            .with_disable_bulk_delete(true)
-            .with_retry(RetryConfig { backoff, max_retries: 3, retry_timeout: time_limit })
-            .build()
-            .map_err(|error| anyhow!("the AWS_* variables are wrong: {}", describe(&error)))?;
-        Ok(Self::new(Arc::new(objects), address.clone(), time_limit, tasks))
+        let began = Instant::now();
+        let result = (self.setup.write_format)(self).await;
+        self.setup.is_done.store(result.is_ok(), SeqCst);
+        *failure = result.clone().err().map(|error| (began, error));
+        result
     }
 
     pub fn path(&self, key: &str) -> Result<Path> {
@@ -275,27 +266,6 @@ pub fn put_mode(expected: Option<&Version>) -> PutMode {
         .map_or(PutMode::Create, |it| PutMode::Update(UpdateVersion { e_tag: it.0.clone(), version: None }))
 }
 
-fn check_endpoint(builder: &AmazonS3Builder) -> anyhow::Result<()> {
-    let endpoints = [AmazonS3ConfigKey::S3Endpoint, AmazonS3ConfigKey::Endpoint];
-    let Some(endpoint) = endpoints.iter().find_map(|key| builder.get_config_value(key)) else {
-        return Ok(());
-    };
-    // The value is not shown: it may hold keys.
-    let is_plain =
-        |url: &url::Url| matches!(url.scheme(), "http" | "https") && !url.authority().contains('@');
-    let url =
-        url::Url::parse(&endpoint).ok().filter(|url| is_plain(url) && endpoint.parse::<http::Uri>().is_ok());
-    let url = url.context("AWS_ENDPOINT_URL must be an http:// or https:// URL without a login")?;
-    let allowed = builder.get_config_value(&AmazonS3ConfigKey::Client(ClientConfigKey::AllowHttp));
-    let is_allowed =
-        allowed.is_some_and(|word| matches!(&*word.to_lowercase(), "true" | "yes" | "y" | "on" | "1"));
-    ensure!(
-        url.scheme() == "https" || is_allowed,
-        "AWS_ENDPOINT_URL is plain HTTP; use https://, or set AWS_ALLOW_HTTP=true"
-    );
-    Ok(())
-}
-
 /// JSON under a line with its digest.
 pub fn seal(value: &impl Serialize) -> Result<Bytes> {
     let json = serde_json::to_string(value).map_err(std::io::Error::from)? + "\n";
@@ -325,7 +295,7 @@ pub fn failed(error: object_store::Error) -> BucketError {
 }
 
 /// Only the code and message of a reply: the rest can quote the request, and so a session token.
-fn describe(error: &object_store::Error) -> String {
+pub fn describe(error: &object_store::Error) -> String {
     let causes = std::iter::successors(Some(error as &(dyn Error + 'static)), |&it| it.source());
     let text = causes.last().map(ToString::to_string).unwrap_or_default();
     let field = |name: &str| Some(text.split_once(&format!("<{name}>"))?.1.split_once('<')?.0);

@@ -1,31 +1,20 @@
 //! Sets a bucket up. Until it has this release's format, nothing is written to it or deleted from it.
 
 use std::future::ready;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use futures_util::{StreamExt, TryStreamExt};
 use object_store::PutMode;
-use tokio::sync::Mutex;
-use tokio::time::Instant;
 use uuid::Uuid;
 
 use super::client::{Client, Listed, seal, unseal};
 use super::journal::Head;
-use super::layout::{CACHE, FORMAT, JOURNAL, KEPT, ObjectId, SECRETS, UPLOADS};
+use super::layout::{CACHE, FORMAT, JOURNAL, KEPT, ObjectId, SECRETS, UPLOADS, VERSION, check_format};
 use super::uploads::Session;
 use super::{BucketError, Result};
-use crate::oci::{Digest, excerpt};
+use crate::oci::Digest;
 
-const VERSION: &str = "pullgate bucket 1";
 const MAX_DOCUMENT_BYTES: u64 = 1 << 20;
 const READS_AT_ONCE: usize = 16;
-
-#[derive(Default)]
-pub struct Setup {
-    is_done: AtomicBool,
-    /// The last attempt that failed, with when it began. Locked during an attempt.
-    failure: Mutex<Option<(Instant, BucketError)>>,
-}
 
 #[derive(PartialEq, Eq)]
 pub enum Found {
@@ -35,30 +24,7 @@ pub enum Found {
     OwnObjects,
 }
 
-impl Client {
-    /// Returns once the bucket has the format, which is written if the bucket is new.
-    pub async fn set_up(&self) -> Result<()> {
-        if self.setup.is_done.load(SeqCst) { Ok(()) } else { Box::pin(self.attempt_setup()).await }
-    }
-
-    async fn attempt_setup(&self) -> Result<()> {
-        let asked = Instant::now();
-        let mut failure = self.setup.failure.lock().await;
-        match &*failure {
-            _ if self.setup.is_done.load(SeqCst) => return Ok(()),
-            // Otherwise each caller would wait for the timeouts of all those before it.
-            Some((began, error)) if *began > asked => return Err(error.clone()),
-            _ => {}
-        }
-        let began = Instant::now();
-        let result = write_format(self).await;
-        self.setup.is_done.store(result.is_ok(), SeqCst);
-        *failure = result.clone().err().map(|error| (began, error));
-        result
-    }
-}
-
-async fn write_format(client: &Client) -> Result<()> {
+pub async fn write_format(client: &Client) -> Result<()> {
     if find(client).await? == Found::Format {
         return Ok(());
     }
@@ -135,14 +101,4 @@ async fn is_own(client: &Client, directory: &str, object: &Listed) -> Result<boo
 async fn read_format(client: &Client) -> Result<bool> {
     let Some((bytes, _)) = client.read(FORMAT, MAX_DOCUMENT_BYTES).await? else { return Ok(false) };
     check_format(String::from_utf8_lossy(&bytes).trim()).map(|()| true)
-}
-
-pub fn check_format(format: &str) -> Result<()> {
-    match format {
-        VERSION => Ok(()),
-        found => Err(BucketError::Unusable(format!(
-            "it has the format {:?}, and this pullgate reads {VERSION:?}; use a newer pullgate, or another prefix",
-            excerpt(found)
-        ))),
-    }
 }

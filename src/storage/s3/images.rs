@@ -7,12 +7,13 @@ use super::client::Client;
 use super::follower::Follower;
 use super::journal::Journal;
 use super::objects::Objects;
-use super::objects::{own_name, own_provenance};
+use super::objects::own_provenance;
 use super::state::{Change, Removal, State};
 use super::{Result, now};
 use crate::oci::{Digest, ImageName, Reference, RemoteName};
 use crate::storage::disk::Store;
 use crate::storage::disk::{PinnedImage, StagedContent};
+use crate::storage::hosted_name;
 
 pub struct Images {
     pub(super) client: Arc<Client>,
@@ -71,7 +72,7 @@ impl Images {
                 .for_each(|it| _ = unused.remove(it));
         }
         self.store
-            .run(move |store| unused.iter().try_for_each(|it| store.blobs.unlink(&own_name(), it)))
+            .run(move |store| unused.iter().try_for_each(|it| store.blobs.unlink(&hosted_name(), it)))
             .await
     }
 }

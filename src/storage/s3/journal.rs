@@ -1,5 +1,8 @@
 //! The one object that orders all changes, and this replica's copy of the state that they add up to.
 
+mod commit;
+pub mod trial;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
@@ -11,12 +14,11 @@ use tokio::sync::{Mutex, watch};
 use tokio::time::{Instant, timeout};
 use uuid::Uuid;
 
+use self::commit::Queue;
+use self::trial::Trial;
 use super::client::{Client, Replaced, Version, seal, unseal};
-use super::commit::Queue;
-use super::format::check_format;
-use super::layout::{JOURNAL, ObjectId};
+use super::layout::{JOURNAL, ObjectId, check_format};
 use super::state::{Change, State};
-use super::trial::Trial;
 use super::{BucketError, Result, now};
 use crate::storage::disk::PinIndex;
 

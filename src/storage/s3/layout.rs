@@ -5,10 +5,13 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use super::{BucketError, Result};
 use crate::oci::MutableRef;
+use crate::oci::excerpt;
 use crate::oci::{Digest, RemoteName};
 use crate::storage::disk::fingerprint;
 
+pub const VERSION: &str = "pullgate bucket 1";
 pub const FORMAT: &str = "format";
 pub const JOURNAL: &str = "journal";
 pub const SECRETS: &str = "secrets";
@@ -79,5 +82,15 @@ pub fn cached_mutable_ref(name: &RemoteName, mutable_ref: &MutableRef) -> String
     match mutable_ref {
         MutableRef::Tag(tag) => format!("{}/{tag}", cached_tags(name)),
         MutableRef::Referrers(subject) => format!("{CACHE}/tags/{name}/_referrers/{}", subject.dashed()),
+    }
+}
+
+pub fn check_format(format: &str) -> Result<()> {
+    match format {
+        VERSION => Ok(()),
+        found => Err(BucketError::Unusable(format!(
+            "it has the format {:?}, and this pullgate reads {VERSION:?}; use a newer pullgate, or another prefix",
+            excerpt(found)
+        ))),
     }
 }

@@ -13,10 +13,11 @@ use super::health::Health;
 use super::journal::Journal;
 use super::state::{Change, Object, State};
 use super::{BucketError, Result};
-use crate::oci::{Digest, Hasher, Host, MAX_MANIFEST_BYTES, Manifest, RemoteName};
+use crate::oci::{Digest, Hasher, MAX_MANIFEST_BYTES, Manifest};
 use crate::storage::disk::StagedBlob;
 use crate::storage::disk::Store;
 use crate::storage::disk::{Provenance, Verification};
+use crate::storage::hosted_name;
 use crate::telemetry::metrics::METRICS;
 use crate::util::task::{PumpError, pump};
 
@@ -24,13 +25,8 @@ use crate::util::task::{PumpError, pump};
 const TRIES: usize = 3;
 const UPLOADS_AT_ONCE: usize = 4;
 
-/// What the disk links such content to. No client can ask for this name: the journal says who may have it.
-pub fn own_name() -> RemoteName {
-    RemoteName { registry: Host::unnameable(), repository: "kept".parse().expect("the name is valid") }
-}
-
 pub(super) fn own_provenance(media_type: Option<&str>) -> Provenance {
-    Provenance { name: own_name(), supplier: None, media_type: media_type.map(String::from) }
+    Provenance { name: hosted_name(), supplier: None, media_type: media_type.map(String::from) }
 }
 
 /// The changes that make sure of `needed`, from what was `uploaded` or what the state has.

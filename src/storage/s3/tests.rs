@@ -15,10 +15,10 @@ use tokio::time::sleep;
 
 use super::client::{Client, seal, unseal};
 use super::collect::collect;
+use super::journal::trial::Trial;
 use super::layout::{JOURNAL, KEPT, ObjectId};
 use super::repository_state::PushedManifest;
 use super::state::{Change, Object, Removal, State};
-use super::trial::Trial;
 use super::{Bucket, BucketError, Result, journal};
 use crate::oci::{Algorithm, Digest, IMAGE_CONFIG, Manifest, Reference, RemoteName, Repository};
 use crate::storage::disk::{Limits, Referrer, Store};
@@ -52,7 +52,13 @@ impl Client {
             ..Default::default()
         };
         let objects = Arc::new(ThrottledStore::new(objects.clone(), config));
-        Self::new(objects, "s3://test/site".parse().unwrap(), Duration::from_secs(3600), &Tasks::default())
+        Self::new(
+            objects,
+            "s3://test/site".parse().unwrap(),
+            Duration::from_secs(3600),
+            |it| Box::pin(super::format::write_format(it)),
+            &Tasks::default(),
+        )
     }
 }
 

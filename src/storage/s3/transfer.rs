@@ -11,7 +11,7 @@ use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use object_store::MultipartUpload;
 use tokio::sync::{SemaphorePermit, watch};
 
-use super::client::{Client, count, count_bytes, failed};
+use super::client::{Client, MEMORY_BYTES, count, count_bytes, failed};
 use super::{BucketError, Result};
 use crate::util::task::{Tasks, blocking};
 
@@ -19,8 +19,6 @@ const PART_BYTES: u64 = 8 << 20;
 /// S3's limit.
 const MAX_PARTS: u64 = 10_000;
 const PARTS_AT_ONCE: usize = 3;
-/// For all transfers together.
-pub const MEMORY_BYTES: usize = 6 * PART_BYTES as usize;
 
 /// How much of a file has been written.
 #[derive(Clone, Copy, Default)]

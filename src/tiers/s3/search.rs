@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 
 use super::cache::{BucketCache, place};
 use crate::oci::{Digest, RemoteName};
-use crate::storage::s3::{Reading, Result, layout, own_name};
+use crate::storage::hosted_name;
+use crate::storage::s3::{Reading, Result, layout};
 use crate::tiers::{Place, Search, Supply, When};
 
 /// Connections in a row that may bring no byte.
@@ -30,7 +31,7 @@ pub struct BucketSearch {
 impl BucketSearch {
     pub fn new(cache: Arc<BucketCache>, name: &RemoteName, digest: &Digest) -> Self {
         Self {
-            is_hosted: *name == own_name()
+            is_hosted: *name == hosted_name()
                 || cache
                     .store
                     .pins

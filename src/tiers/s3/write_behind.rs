@@ -16,8 +16,9 @@ use super::cache::{BucketCache, CachedTag, Link};
 use super::quota::Quota;
 use crate::oci::{Digest, Manifest, MutableRef, RemoteName};
 use crate::storage::disk::{Store, Used};
+use crate::storage::hosted_name;
 use crate::storage::s3::layout::{self, CACHE};
-use crate::storage::s3::{Bucket, BucketError, Result, now, own_name, seal};
+use crate::storage::s3::{Bucket, BucketError, Result, now, seal};
 
 const WRITES_AT_ONCE: usize = 8;
 /// The bucket's record of a use on this disk may lag by this much.
@@ -128,7 +129,7 @@ impl CacheWriter {
         media_type: Option<String>,
         supplier: Option<String>,
     ) -> Result<()> {
-        if *name == own_name() || self.store.pins.image_with(name, digest).is_some() {
+        if *name == hosted_name() || self.store.pins.image_with(name, digest).is_some() {
             return Ok(());
         }
         let key = digest.clone();

@@ -1,8 +1,8 @@
 //! Tries changes out on the state and takes them back, which costs far less than a copy of it.
 
-use super::repository_state::RepositoryState;
-use super::state::{Change, State};
 use crate::oci::Repository;
+use crate::storage::s3::repository_state::RepositoryState;
+use crate::storage::s3::state::{Change, State};
 
 type Undo = Box<dyn FnOnce(&mut State)>;
 

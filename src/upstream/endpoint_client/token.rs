@@ -9,12 +9,12 @@ use http::{HeaderMap, HeaderValue, Method};
 use serde_json::Value;
 use url::Url;
 
-use super::challenge::Bearer;
-use super::endpoint_client::EndpointClient;
-use super::failure::{Cause, Failure};
-use super::reply;
-use super::transport::UpstreamRequest;
+use super::EndpointClient;
 use crate::config::Credentials;
+use crate::upstream::challenge::Bearer;
+use crate::upstream::failure::{Cause, Failure};
+use crate::upstream::reply;
+use crate::upstream::transport::UpstreamRequest;
 use crate::util::buffer::Buffer;
 
 const MAX_REPLY_BYTES: usize = 256 << 10;
@@ -86,7 +86,7 @@ pub async fn fetch(
             return Err(failure);
         }
         let mut body = Buffer::new(MAX_REPLY_BYTES);
-        reply::read_document(&mut response, &mut body, client).await?;
+        client.read_document(&mut response, &mut body).await?;
         parse(body.as_slice())
             .ok_or_else(|| Failure::at(response.url(), Cause::Nonsense, "the reply holds no token"))
     };

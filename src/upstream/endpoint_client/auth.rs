@@ -12,13 +12,14 @@ use tokio::sync::{Mutex, RwLock};
 use tokio::time::{Instant, timeout};
 use url::{Origin, Url};
 
-use super::challenge::{Bearer, Challenge};
-use super::endpoint_client::EndpointClient;
-use super::failure::Failure;
-use super::transport::UpstreamRequest;
-use super::{reply, token};
+use super::EndpointClient;
+use super::token;
 use crate::config::{Credentials, Endpoint};
 use crate::oci::Repository;
+use crate::upstream::challenge::{Bearer, Challenge};
+use crate::upstream::failure::Failure;
+use crate::upstream::reply;
+use crate::upstream::transport::UpstreamRequest;
 use crate::util::memo::Memo;
 
 /// At a few kilobytes a token, a few megabytes in all.

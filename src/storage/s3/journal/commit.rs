@@ -8,12 +8,12 @@ use std::sync::Arc;
 use tokio::sync::{Mutex, OnceCell, oneshot};
 use tokio::time::{sleep, timeout};
 
-use super::client::Replaced;
-use super::conditions::check_conditional_writes;
-use super::journal::{Journal, Latest};
-use super::state::{Change, State};
-use super::throttle::{self, random_pause};
-use super::{BucketError, Result};
+use super::{Journal, Latest};
+use crate::storage::s3::client::Replaced;
+use crate::storage::s3::conditions::check_conditional_writes;
+use crate::storage::s3::state::{Change, State};
+use crate::storage::s3::throttle::{self, random_pause};
+use crate::storage::s3::{BucketError, Result};
 
 /// After losing a race to another writer.
 const CONFLICT_PAUSE_MILLISECONDS: std::ops::Range<u64> = 0..40;
