@@ -37,13 +37,13 @@ use self::exchange::{Kind, Notes};
 use self::gate::Purpose;
 use self::observe::Observed;
 use self::query::Query;
+use self::reports::ConnectionReporter;
 pub use self::reports::Reports;
-use self::reports::Witness;
-use self::route::{Resource, Route};
+use self::route::{HttpRoute, Resource};
 #[cfg(any(test, fuzzing))]
 pub use self::{
     range::{ByteRange, parse_chunk_range},
-    route::Route as ParsedRoute,
+    route::HttpRoute as ParsedRoute,
 };
 use crate::api::access::Access;
 use crate::config::Reload;
@@ -53,8 +53,8 @@ use crate::oci::{Code, Host};
 use crate::proxy::RequestContext;
 use crate::registry::Reader;
 use crate::registry::writer::Writer;
-use crate::routing::Asked;
 use crate::routing::Caller;
+use crate::routing::RequestedName;
 use crate::storage::disk::Store;
 use crate::upstream::{Passage, Upstreams};
 use crate::util::task::Tasks;
@@ -83,7 +83,7 @@ pub struct Api {
 struct Connection {
     api: Arc<Api>,
     client: Client,
-    witness: Arc<Witness>,
+    reporter: Arc<ConnectionReporter>,
 }
 
 /// A request whose path names a repository.
@@ -111,12 +111,12 @@ impl crate::net::Application for Api {
     + Unpin
     + 'static {
         let address = client.address.ip().to_canonical().to_string().into();
-        let witness = Arc::new(Witness { client: address, reports: self.reports.clone() });
+        let reporter = Arc::new(ConnectionReporter { client: address, reports: self.reports.clone() });
         // One count per connection, so that requests on different cores share none.
-        let connection = Arc::new(Connection { api: self, client, witness });
+        let connection = Arc::new(Connection { api: self, client, reporter });
         tower::service_fn(move |request: Request<Incoming>| {
             let (connection, (head, body)) = (connection.clone(), request.into_parts());
-            let mut exchange = connection.witness.open(&head);
+            let mut exchange = connection.reporter.open(&head);
             let mut body = RequestBody::new(body, connection.api.client_timeout);
             // Boxed, so that an idle connection does not hold the room for it.
             Box::pin(async move {
@@ -146,11 +146,11 @@ impl Api {
             ));
         }
         let route =
-            Route::parse(head.uri.path()).map_err(|error| ApiError::bad_route(error, &head.method))?;
+            HttpRoute::parse(head.uri.path()).map_err(|error| ApiError::bad_route(error, &head.method))?;
         notes.kind = Kind::of(&route, &head.method);
         let from_browser = browser::check(head, |host| self.reader.router.is_known_as(host));
         match route {
-            Route::Repository(name, resource) => {
+            HttpRoute::Repository(name, resource) => {
                 from_browser?;
                 let purpose = if notes.kind == Kind::Push { Purpose::Push } else { Purpose::Pull };
                 // Before the login, so that a loop is found even when it would be asked for one.
@@ -160,7 +160,7 @@ impl Api {
                     Box::pin(self.reader.catch_up()).await;
                 }
                 let query = Query::of(head);
-                let asked = Asked { name, namespace: query.namespace()?, host: host_of(head) };
+                let asked = RequestedName { name, namespace: query.namespace()?, host: host_of(head) };
                 let request = notes.request.insert(RequestContext::new(Caller::Client, asked, via));
                 let mut context = Context { head, query, request, mappings: client.mappings.as_ref() };
                 match purpose {
@@ -168,7 +168,7 @@ impl Api {
                     _ => self.read_past_loops(&mut context, &resource).await,
                 }
             }
-            Route::Token => {
+            HttpRoute::Token => {
                 Box::pin(async {
                     from_browser?;
                     self.token(head, client, body).await
@@ -178,8 +178,8 @@ impl Api {
             _ if !matches!(head.method, Method::GET | Method::HEAD) => {
                 Err(ApiError::wrong_method(&head.method, "GET, HEAD"))
             }
-            Route::Root => Box::pin(self.status_page(head, client, from_browser.err())).await,
-            Route::Health => Ok(document(TEXT, "ok\n")),
+            HttpRoute::Root => Box::pin(self.status_page(head, client, from_browser.err())).await,
+            HttpRoute::Health => Ok(document(TEXT, "ok\n")),
             route => {
                 Box::pin(async {
                     from_browser?;
@@ -190,14 +190,14 @@ impl Api {
         }
     }
 
-    async fn general(&self, head: &Parts, client: &Client, route: &Route) -> Result<Response, ApiError> {
+    async fn general(&self, head: &Parts, client: &Client, route: &HttpRoute) -> Result<Response, ApiError> {
         match route {
-            Route::Metrics => Ok(self.metrics().await),
-            Route::Catalog => {
+            HttpRoute::Metrics => Ok(self.metrics().await),
+            HttpRoute::Catalog => {
                 self.authenticate(head, client, Purpose::Pull).await?;
                 self.catalog(&Query::of(head)).await
             }
-            Route::Authority => self
+            HttpRoute::Authority => self
                 .authority
                 .load()
                 .as_deref()

@@ -21,7 +21,7 @@ use crate::hosted::HostedStore;
 use crate::oci::{Name, RemoteName};
 use crate::proxy::{Proxy, ProxyOptions, PullError, RequestContext, Router};
 use crate::routing::Resolver;
-use crate::routing::{Asked, Caller};
+use crate::routing::{Caller, RequestedName};
 use crate::storage::disk::Store;
 use crate::tiers::Tiers;
 use crate::upstream::Upstreams;
@@ -57,7 +57,7 @@ impl Reader {
     }
 
     fn own_request(&self, caller: Caller, name: &RemoteName) -> RequestContext {
-        let asked = Asked {
+        let asked = RequestedName {
             name: Name::Plain(name.repository.clone()),
             namespace: Some(name.registry.clone()),
             host: None,
@@ -67,7 +67,7 @@ impl Reader {
 
     /// The error for an offline miss that no pushed repository stands in for.
     async fn offline_miss(&self, name: RemoteName) -> PullError {
-        let absence = match self.router.pushed_stand_ins(&name).is_empty() {
+        let absence = match self.router.pushed_equivalents(&name).is_empty() {
             true => self.hosted.confirm_absence().await,
             // For their sake the shared cache was not waited for, so it is not waited for now.
             false => self.hosted.check_outage(),

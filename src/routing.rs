@@ -11,7 +11,7 @@ use crate::oci::{Host, Invalid, Name, RemoteName, Repository};
 
 /// The parts of a request that choose a registry.
 #[derive(Clone, Debug)]
-pub struct Asked {
+pub struct RequestedName {
     pub name: Name,
     /// containerd's `?ns=`.
     pub namespace: Option<Host>,
@@ -19,15 +19,15 @@ pub struct Asked {
     pub host: Option<Host>,
 }
 
-impl Asked {
-    /// Where a push goes, if reads get `local` only because the name is that with one of ours in front.
+impl RequestedName {
+    /// For a read of `localhost/app` that resolved to `app`: the repository `localhost/app`, where a push would go.
     pub fn own_repository(&self, local: &Repository) -> Option<&Repository> {
         self.name.whole().filter(|whole| *whole != local)
     }
 }
 
 /// What a running server has found out.
-pub trait Facts {
+pub trait RuntimeState {
     fn is_pushed(&self, repository: &Repository) -> bool;
     /// Whether dialling this endpoint has led back to this process.
     fn is_this_process(&self, endpoint: &Endpoint) -> bool;
@@ -142,21 +142,25 @@ impl Resolver {
             || self.registries.mirrors.contains_key(&host.clone().canonical())
     }
 
-    pub fn resolve(&self, asked: &Asked, facts: &impl Facts) -> Result<Target, Invalid> {
-        let is_local = |name: &Repository| facts.is_pushed(name) || self.is_always_local(name);
-        self.choose(asked, facts, &is_local)
+    pub fn resolve(&self, requested: &RequestedName, state: &impl RuntimeState) -> Result<Target, Invalid> {
+        let is_local = |name: &Repository| state.is_pushed(name) || self.is_always_local(name);
+        self.choose(requested, state, &is_local)
     }
 
     /// What the name would mean had nothing been pushed to it.
-    pub fn resolve_ignoring_pushes(&self, asked: &Asked, facts: &impl Facts) -> Result<Target, Invalid> {
-        self.choose(asked, facts, &|name| self.is_always_local(name))
+    pub fn resolve_ignoring_pushes(
+        &self,
+        requested: &RequestedName,
+        state: &impl RuntimeState,
+    ) -> Result<Target, Invalid> {
+        self.choose(requested, state, &|name| self.is_always_local(name))
     }
 
     /// `app` for `localhost/app`. It answers for what the longer name lacks, because a client skips pushing that.
-    pub fn unprefixed(&self, asked: &Asked, facts: &impl Facts) -> Option<Repository> {
-        let Name::Hosted { host, rest, .. } = &asked.name else { return None };
-        let is_ours = self.is_our_name(&host.clone().canonical(), asked, facts);
-        (is_ours && facts.is_pushed(rest)).then(|| rest.clone())
+    pub fn unprefixed(&self, requested: &RequestedName, state: &impl RuntimeState) -> Option<Repository> {
+        let Name::Hosted { host, rest, .. } = &requested.name else { return None };
+        let is_ours = self.is_our_name(&host.clone().canonical(), requested, state);
+        (is_ours && state.is_pushed(rest)).then(|| rest.clone())
     }
 
     fn is_always_local(&self, repository: &Repository) -> bool {
@@ -165,19 +169,19 @@ impl Resolver {
 
     fn choose(
         &self,
-        asked: &Asked,
-        facts: &impl Facts,
+        requested: &RequestedName,
+        state: &impl RuntimeState,
         is_local: &dyn Fn(&Repository) -> bool,
     ) -> Result<Target, Invalid> {
-        let whole = asked.name.whole();
-        let as_repository = || whole.cloned().map_or_else(|| asked.name.to_string().parse(), Ok);
+        let whole = requested.name.whole();
+        let as_repository = || whole.cloned().map_or_else(|| requested.name.to_string().parse(), Ok);
         let local = whole.filter(|name| is_local(name)).cloned().map(Target::Local);
 
-        if let Some(registry) = asked.namespace.clone().map(Host::canonical)
-            && !self.is_our_name(&registry, asked, facts)
+        if let Some(registry) = requested.namespace.clone().map(Host::canonical)
+            && !self.is_our_name(&registry, requested, state)
         {
-            return match (local, &asked.name) {
-                (Some(local), _) if self.is_sent_back_to_us(&registry, facts) => Ok(local),
+            return match (local, &requested.name) {
+                (Some(local), _) if self.is_sent_back_to_us(&registry, state) => Ok(local),
                 // A mirror's URL may end in the registry, and containerd sends `ns` all the same.
                 (_, Name::Hosted { host, rest, .. }) if host.clone().canonical() == registry => {
                     remote(registry, rest.clone(), ChosenBy::Namespace, None)
@@ -189,9 +193,9 @@ impl Resolver {
             return Ok(local);
         }
         let mut repository = None;
-        if let Name::Hosted { host, rest, .. } = &asked.name {
+        if let Name::Hosted { host, rest, .. } = &requested.name {
             let registry = host.clone().canonical();
-            if !self.is_our_name(&registry, asked, facts) {
+            if !self.is_our_name(&registry, requested, state) {
                 return remote(registry, rest.clone(), ChosenBy::Path, whole);
             }
             if is_local(rest) {
@@ -201,9 +205,10 @@ impl Resolver {
         }
         let repository = repository.map_or_else(as_repository, Ok)?;
         let pushed_as = whole.unwrap_or(&repository).clone();
-        match asked.host.clone().map(Host::canonical) {
+        match requested.host.clone().map(Host::canonical) {
             Some(host)
-                if self.registries.mirrors.contains_key(&host) && !self.is_our_name(&host, asked, facts) =>
+                if self.registries.mirrors.contains_key(&host)
+                    && !self.is_our_name(&host, requested, state) =>
             {
                 remote(host, repository, ChosenBy::HostHeader, Some(&pushed_as))
             }
@@ -211,7 +216,7 @@ impl Resolver {
         }
     }
 
-    pub fn is_our_name(&self, registry: &Host, asked: &Asked, facts: &impl Facts) -> bool {
+    pub fn is_our_name(&self, registry: &Host, requested: &RequestedName, state: &impl RuntimeState) -> bool {
         let same_name = |other: &Host| other.name() == registry.name();
         if self.aliases.iter().any(same_name) {
             return true;
@@ -220,20 +225,20 @@ impl Resolver {
             // k3d's names for its registry have a port or are the endpoint's own. `quay.io` sent to
             // us is another registry being mirrored, whose names must not turn into Docker Hub's.
             Some(mirror) => mirror.endpoints.iter().any(|endpoint| {
-                (registry.port().is_some() || same_name(endpoint.host())) && facts.is_this_process(endpoint)
+                (registry.port().is_some() || same_name(endpoint.host())) && state.is_this_process(endpoint)
             }),
             None if registry.is_docker_hub() => false,
             None => {
                 registry.name() == self.hostname
                     || registry.is_localhost_name()
-                    || asked.host.as_ref().is_some_and(same_name)
+                    || requested.host.as_ref().is_some_and(same_name)
             }
         }
     }
 
-    fn is_sent_back_to_us(&self, registry: &Host, facts: &impl Facts) -> bool {
+    fn is_sent_back_to_us(&self, registry: &Host, state: &impl RuntimeState) -> bool {
         let mirror = self.registries.mirrors.get(registry).filter(|_| !registry.is_docker_hub());
-        mirror.is_some_and(|mirror| mirror.endpoints.iter().any(|endpoint| facts.is_this_process(endpoint)))
+        mirror.is_some_and(|mirror| mirror.endpoints.iter().any(|endpoint| state.is_this_process(endpoint)))
     }
 
     pub fn mirror(&self, registry: &Host) -> Option<&Mirror> {
@@ -250,7 +255,7 @@ impl Resolver {
     }
 
     /// Offline, a site may have loaded an image by pushing it. These are the names it may have used.
-    pub fn stand_ins(&self, name: &RemoteName) -> impl Iterator<Item = Repository> + use<> {
+    pub fn pushed_spellings(&self, name: &RemoteName) -> impl Iterator<Item = Repository> + use<> {
         let short =
             name.repository.as_str().strip_prefix("library/").filter(|_| name.registry.is_docker_hub());
         let spellings =
@@ -268,7 +273,7 @@ impl Resolver {
     }
 
     /// Where to ask, in order. Never empty.
-    pub fn routes(&self, name: &RemoteName, facts: &impl Facts) -> Result<Vec<Route>, Unroutable> {
+    pub fn routes(&self, name: &RemoteName, state: &impl RuntimeState) -> Result<Vec<Route>, Unroutable> {
         // Commands have a permit for any name, but may not fetch a refused one.
         self.policy.check(Caller::Client, name)?;
         let registry = &name.registry;
@@ -285,7 +290,7 @@ impl Resolver {
 
         let mut routes = Vec::new();
         for (index, endpoint) in
-            listed.iter().enumerate().filter(|(_, endpoint)| !facts.is_this_process(endpoint))
+            listed.iter().enumerate().filter(|(_, endpoint)| !state.is_this_process(endpoint))
         {
             let is_fallback = mirror.is_some_and(|mirror| mirror.is_fallback(index, registry));
             routes.push(route(endpoint, if is_fallback { &name.repository } else { &rewritten }));
@@ -297,7 +302,7 @@ impl Resolver {
             && !verbatim
             && !listed.iter().any(|listed| listed.is_default_of(registry))
         {
-            let guarded = !self.registries.lists(registry) && !facts.is_named(registry);
+            let guarded = !self.registries.lists(registry) && !state.is_named(registry);
             let scheme = if guarded { Scheme::Https } else { Endpoint::assumed_scheme(registry) };
             routes
                 .push(Route { guarded, ..route(&Endpoint::of_registry(registry, scheme), &name.repository) });

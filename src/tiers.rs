@@ -19,7 +19,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::Stream;
 
-pub use self::fallback::{unless_out, upstream_or};
+pub use self::fallback::{unless_outage, upstream_or};
 pub use self::list::Tiers;
 use crate::oci::MutableRef;
 use crate::oci::{Digest, Manifest, RemoteName, Repository, Tag};
@@ -34,7 +34,7 @@ pub enum When {
     /// The upstream has failed, or is slow to answer. The question may be cancelled at any point.
     InOutage,
     /// There is no upstream to ask, so the tier is waited for, and its failure is an error.
-    Only,
+    NoUpstream,
 }
 
 #[async_trait]
@@ -43,7 +43,12 @@ pub trait CacheTier: Send + Sync {
     fn search(self: Arc<Self>, name: &RemoteName, digest: &Digest, size: Option<u64>) -> Box<dyn Search>;
 
     /// A manifest that has been checked against `digest`.
-    async fn manifest(&self, name: &RemoteName, digest: &Digest, when: When) -> Option<(Manifest, Place)>;
+    async fn manifest(
+        &self,
+        name: &RemoteName,
+        digest: &Digest,
+        when: When,
+    ) -> Option<(Manifest, TierSource)>;
 
     /// Where a tag points under the same rewrite. Before the upstream, an answer that was not confirmed within
     /// `--tag-ttl` is only a last resort. In an outage this is asked only if the tag is not cached here.
@@ -53,7 +58,7 @@ pub trait CacheTier: Send + Sync {
         reference: &MutableRef,
         rewritten: &Repository,
         when: When,
-    ) -> Option<(Tagged, Place)>;
+    ) -> Option<(Tagged, TierSource)>;
 
     /// How much longer a tag check may take because this tier is asked first.
     fn check_delay(&self, _name: &RemoteName, _reference: &MutableRef) -> Duration {
@@ -79,7 +84,7 @@ pub trait CacheTier: Send + Sync {
 }
 
 /// A tier that stores what the nodes have fetched. It can be listed, and read without any upstream.
-/// Its methods return `Err` only for [`When::Only`].
+/// Its methods return `Err` only for [`When::NoUpstream`].
 #[async_trait]
 pub trait SharedCache: Send + Sync {
     async fn blob_size(
@@ -94,7 +99,7 @@ pub trait SharedCache: Send + Sync {
         name: &RemoteName,
         digest: &Digest,
         when: When,
-    ) -> Result<Option<(Manifest, Place)>, StorageError>;
+    ) -> Result<Option<(Manifest, TierSource)>, StorageError>;
 
     async fn stored_tag(
         &self,
@@ -116,7 +121,7 @@ pub trait SharedCache: Send + Sync {
 #[async_trait]
 pub trait Search: Send + Sync {
     /// The blob from `offset` on. Called again if that supply has the wrong size or breaks off.
-    async fn open(&mut self, offset: u64, when: When) -> Option<(Supply, Place)>;
+    async fn open(&mut self, offset: u64, when: When) -> Option<(Supply, TierSource)>;
 
     /// The download had the wrong digest. No place that contributed to it may be offered again.
     fn blame(&mut self);
@@ -143,7 +148,7 @@ pub enum Content<'a> {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct TierSource {
     /// For logs, such as `peer 10.0.0.7:5000`.
     pub label: Arc<str>,
     /// The [`Route::supplier`] that the bytes first came from, if known.
@@ -153,7 +158,7 @@ pub struct Place {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
     Upstream(Route),
-    Tier(Place),
+    Tier(TierSource),
 }
 
 impl Source {

@@ -7,7 +7,7 @@ use http::request::Parts;
 use http::{Method, StatusCode};
 use tracing::Level;
 
-use super::route::{Resource, Route, split_last};
+use super::route::{HttpRoute, Resource, split_last};
 use super::status::{Board, RecentPull, ShownName};
 use crate::proxy::{Outcome, RequestContext, Trace};
 use crate::routing::Target;
@@ -39,15 +39,17 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub fn of(route: &Route, method: &Method) -> Self {
+    pub fn of(route: &HttpRoute, method: &Method) -> Self {
         match route {
-            Route::Root | Route::Health | Route::Metrics => Self::Monitoring,
-            Route::Authority | Route::Ping | Route::Token => Self::Other,
-            Route::Repository(..) if !matches!(*method, Method::GET | Method::HEAD) => Self::Push,
-            Route::Repository(_, Resource::NewUpload | Resource::Upload(_)) => Self::Push,
-            Route::Repository(_, Resource::Manifest(_)) => Self::Manifest,
-            Route::Repository(_, Resource::Blob(_)) => Self::Blob,
-            Route::Catalog | Route::Repository(_, Resource::Tags | Resource::Referrers(_)) => Self::List,
+            HttpRoute::Root | HttpRoute::Health | HttpRoute::Metrics => Self::Monitoring,
+            HttpRoute::Authority | HttpRoute::Ping | HttpRoute::Token => Self::Other,
+            HttpRoute::Repository(..) if !matches!(*method, Method::GET | Method::HEAD) => Self::Push,
+            HttpRoute::Repository(_, Resource::NewUpload | Resource::Upload(_)) => Self::Push,
+            HttpRoute::Repository(_, Resource::Manifest(_)) => Self::Manifest,
+            HttpRoute::Repository(_, Resource::Blob(_)) => Self::Blob,
+            HttpRoute::Catalog | HttpRoute::Repository(_, Resource::Tags | Resource::Referrers(_)) => {
+                Self::List
+            }
         }
     }
 
@@ -232,12 +234,12 @@ fn cache_result(outcome: Outcome) -> &'static str {
 #[cfg(test)]
 pub mod tests {
     use super::*;
-    use crate::routing::Asked;
+    use crate::routing::RequestedName;
 
     pub fn manifest_hit() -> Box<Exchange> {
         let request = http::Request::get("/v2/app/manifests/v1").body(()).unwrap();
         let mut exchange = Exchange::begin("127.0.0.1".into(), &request.into_parts().0);
-        let asked = Asked { name: "app".parse().unwrap(), namespace: None, host: None };
+        let asked = RequestedName { name: "app".parse().unwrap(), namespace: None, host: None };
         let target = Some(Target::Local("app".parse().unwrap()));
         let trace = Trace { target, outcome: Some(Outcome::Local), ..Trace::default() };
         exchange.notes.request = Some(RequestContext {

@@ -9,7 +9,7 @@ use crate::routing::{ChosenBy, Target};
 impl Api {
     pub(super) fn with_hint(&self, context: &Context<'_>, error: ApiError) -> ApiError {
         let Some(Target::Remote(remote)) = &context.request.trace.target else { return error };
-        let (registry, asked) = (&remote.name.registry, &context.request.asked);
+        let (registry, requested) = (&remote.name.registry, &context.request.requested);
         let may_be_pushing =
             context.head.method == Method::HEAD && self.reader.proxy.blob_heads.may_be_pushing_to(remote);
         if may_be_pushing && self.reader.router.may_not_be_a_registry(remote) {
@@ -18,7 +18,7 @@ impl Api {
             ));
         }
         // As when a node, or another pullgate, asks for `team/app` on behalf of Docker Hub.
-        match (self.reader.router.pushed_stand_ins(&remote.name).first(), &asked.host) {
+        match (self.reader.router.pushed_equivalents(&remote.name).first(), &requested.host) {
             (Some(pushed), Some(host)) if remote.chosen_by == ChosenBy::Namespace => {
                 error.with_hint(format!(
                     "this name means {registry}'s image; the one pushed to this pullgate is {host}/{pushed}"

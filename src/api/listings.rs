@@ -16,7 +16,7 @@ impl Api {
         let tags = self.reader.tags(context.request, paging.with_one_more()).await;
         let tags = tags.map_err(|error| context.refusal(error, Code::NameUnknown))?;
         let (page, next) = paging.cut(&tags, Tag::as_str, Tag::order);
-        let list = serde_json::json!({"name": context.request.asked.name.to_string(), "tags": page});
+        let list = serde_json::json!({"name": context.request.requested.name.to_string(), "tags": page});
         Ok(paged(&list, next.map(|query| context.location(&Resource::Tags, &query))))
     }
 

@@ -63,7 +63,7 @@ mod tests {
     use http_body_util::BodyExt;
 
     use super::super::exchange::tests::manifest_hit;
-    use super::super::reports::Witness;
+    use super::super::reports::ConnectionReporter;
     use super::super::{JSON, Reports, document};
     use super::*;
 
@@ -71,8 +71,9 @@ mod tests {
     async fn a_reply_that_was_ready_but_never_taken_is_reported_as_abandoned() {
         for (is_taken, error) in [(true, None), (false, Some("the client left"))] {
             let reports = Arc::<Reports>::default();
-            let witness = Arc::new(Witness { client: "127.0.0.1".into(), reports: reports.clone() });
-            let mut exchange = witness.open(&http::Request::new(()).into_parts().0);
+            let reporter =
+                Arc::new(ConnectionReporter { client: "127.0.0.1".into(), reports: reports.clone() });
+            let mut exchange = reporter.open(&http::Request::new(()).into_parts().0);
             *exchange = *manifest_hit();
             let mut body = Observed::reply(document(JSON, "{}"), exchange).into_body();
             if is_taken {

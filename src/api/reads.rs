@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 
 use super::body::Body;
 use super::error::ApiError;
-use super::route::{Resource, Route};
+use super::route::{HttpRoute, Resource};
 use super::{Api, Context, Response, header_value};
 use crate::oci::{Code, Digest, MANIFEST_TYPES, Manifest, Reference};
 use crate::proxy::{Outcome, PullError};
@@ -39,7 +39,7 @@ impl Api {
         Ok(response)
     }
 
-    /// The reply says that it is a hit.
+    /// The reply has the `Cache-Status` of a hit. The caller replaces it for any other outcome.
     async fn manifest(&self, context: &mut Context<'_>, reference: &Reference) -> Result<Response, ApiError> {
         let is_head = context.head.method == Method::HEAD;
         let manifest = self.reader.manifest(context.request, reference, is_head).await;
@@ -81,11 +81,11 @@ impl Context<'_> {
     pub(super) fn location(&self, resource: &Resource, query: &str) -> String {
         let namespace = self
             .request
-            .asked
+            .requested
             .namespace
             .as_ref()
             .map(|host| host.as_str().replace('[', "%5B").replace(']', "%5D"));
-        let path = Route::path(&self.request.asked.name, resource);
+        let path = HttpRoute::path(&self.request.requested.name, resource);
         match (query, namespace) {
             ("", None) => path,
             ("", Some(namespace)) => format!("{path}?ns={namespace}"),

@@ -14,7 +14,7 @@ use super::exchange::Exchange;
 use super::status::Board;
 use crate::util::task::Tasks;
 
-/// One that ends this soon after the last may wait for company.
+/// An exchange that ends this soon after the last is queued, to be reported in a batch.
 const BUSY_GAP: Duration = Duration::from_micros(500);
 const MAX_WAIT: Duration = Duration::from_millis(10);
 const MAX_WAITING: usize = 32;
@@ -88,27 +88,27 @@ impl Drop for Timer {
 }
 
 /// What a connection's exchanges have in common.
-pub struct Witness {
+pub struct ConnectionReporter {
     pub client: Arc<str>,
     pub reports: Arc<Reports>,
 }
 
-impl Witness {
+impl ConnectionReporter {
     pub fn open(self: &Arc<Self>, head: &Parts) -> Open {
-        Open { exchange: Some(Exchange::begin(self.client.clone(), head)), witness: self.clone() }
+        Open { exchange: Some(Exchange::begin(self.client.clone(), head)), reporter: self.clone() }
     }
 }
 
 /// An exchange under way. However it ends, dropping this has it reported.
 pub struct Open {
     exchange: Option<Box<Exchange>>,
-    witness: Arc<Witness>,
+    reporter: Arc<ConnectionReporter>,
 }
 
 impl Drop for Open {
     fn drop(&mut self) {
         if let Some(exchange) = self.exchange.take() {
-            self.witness.reports.add(*exchange, Instant::now());
+            self.reporter.reports.add(*exchange, Instant::now());
         }
     }
 }

@@ -14,7 +14,7 @@ pub fn percent_decode(text: &str) -> Cow<'_, str> {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Route {
+pub enum HttpRoute {
     Root,
     /// Liveness and readiness are the same: nothing listens until the store is open.
     Health,
@@ -45,7 +45,7 @@ pub enum BadRoute {
     Tag(Invalid),
 }
 
-impl Route {
+impl HttpRoute {
     pub fn parse(path: &str) -> Result<Self, BadRoute> {
         let path = percent_decode(path);
         match &*path {
@@ -131,10 +131,10 @@ mod tests {
             resource in resources(),
         ) {
             let name: Name = name.parse().unwrap();
-            let path = Route::path(&name, &resource);
-            let expected = Ok(Route::Repository(name, resource));
-            prop_assert_eq!(&Route::parse(&path.replace(':', "%3A")), &expected);
-            prop_assert_eq!(&Route::parse(&path), &expected);
+            let path = HttpRoute::path(&name, &resource);
+            let expected = Ok(HttpRoute::Repository(name, resource));
+            prop_assert_eq!(&HttpRoute::parse(&path.replace(':', "%3A")), &expected);
+            prop_assert_eq!(&HttpRoute::parse(&path), &expected);
         }
     }
 
@@ -142,8 +142,8 @@ mod tests {
     fn no_path_climbs() {
         for path in ["/v2/../tags/list", "/v2/a/%2e%2e/tags/list", "/v2/a//b/tags/list", "/v2/a%00/tags/list"]
         {
-            assert!(matches!(Route::parse(path), Err(BadRoute::Name(_))), "{path}");
+            assert!(matches!(HttpRoute::parse(path), Err(BadRoute::Name(_))), "{path}");
         }
-        assert!(matches!(Route::parse("/v2/a/manifests/.."), Err(BadRoute::Tag(_))));
+        assert!(matches!(HttpRoute::parse("/v2/a/manifests/.."), Err(BadRoute::Tag(_))));
     }
 }

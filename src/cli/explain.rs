@@ -12,7 +12,7 @@ use self::explanation::{AppliedRule, EndpointAttempt, Explanation, Live, StoredC
 use crate::config::{DialFlags, Endpoint, RoutingFlags, StoreFlags};
 use crate::oci::{Digest, Host, ImageName, Name, Reference, Repository};
 use crate::routing::Caller;
-use crate::routing::{Asked, ChosenBy, Facts, Remote, Resolver, Route, Target};
+use crate::routing::{ChosenBy, Remote, RequestedName, Resolver, Route, RuntimeState, Target};
 use crate::storage::disk::{Inspection, StoredImage};
 use crate::storage::s3::LastKnown;
 use crate::upstream::{EndpointClient, Failure, Upstreams};
@@ -48,7 +48,7 @@ struct Explainer<'a> {
     bucket: Option<LastKnown>,
 }
 
-impl Facts for Explainer<'_> {
+impl RuntimeState for Explainer<'_> {
     fn is_pushed(&self, repository: &Repository) -> bool {
         self.store.as_ref().is_some_and(|store| store.is_pushed(repository))
             || self.bucket.as_ref().is_some_and(|bucket| bucket.is_pushed(repository))
@@ -97,14 +97,14 @@ impl Explainer<'_> {
     }
 
     /// What a client would send. If the name starts with pullgate's own, that is the `Host` header.
-    fn request(&self) -> Result<(Asked, Reference)> {
+    fn request(&self) -> Result<(RequestedName, Reference)> {
         let (name, tag, digest) = ImageName::split_reference(self.args.image.trim());
         // As in a runtime, a digest overrules a tag.
         let reference = match digest {
             Some(digest) => Reference::Digest(digest.parse()?),
             None => Reference::Tag(tag.unwrap_or("latest").parse()?),
         };
-        let mut asked = Asked { name: name.parse()?, namespace: self.args.ns.clone(), host: None };
+        let mut asked = RequestedName { name: name.parse()?, namespace: self.args.ns.clone(), host: None };
         if let Some((first, rest)) =
             name.split_once('/').filter(|_| matches!(asked.name, Name::Hosted { .. }))
         {
@@ -142,7 +142,7 @@ impl Explainer<'_> {
         };
         let attempts = routes.iter().flatten().map(|route| self.attempt(route, reference));
         let mut image = self.look(|store| store.upstream(name, reference))?;
-        for stand_in in self.resolver.stand_ins(name).filter(|it| is_offline && self.is_pushed(it)) {
+        for stand_in in self.resolver.pushed_spellings(name).filter(|it| is_offline && self.is_pushed(it)) {
             image = image.or(self.pushed(&stand_in, reference)?);
         }
         // Offline, a cached tag is served whatever the rules now say.

@@ -26,12 +26,13 @@ pub fn entries(
 ) -> Result<Vec<ArchiveEntry>> {
     let mut entries = oci_layout::entries(contents)?;
     entries.extend(registry_storage::entries(contents));
-    let is_remade = entries.is_empty() || (contents.has_docker_mark && contents.docker_list.is_some());
+    let has_new_digests =
+        entries.is_empty() || (contents.has_docker_repositories && contents.docker_list.is_some());
     if entries.is_empty() {
         entries = docker_save::entries(contents, staged)?;
     }
     ensure!(!entries.is_empty(), "it has no images in an OCI layout, `docker save` or registry format");
-    if is_remade {
+    if has_new_digests {
         warn(
             "`docker save` archives do not keep the original digests: these images can be pulled by tag, \
                  but not by the digests that their registries gave them, and their signatures will not verify",

@@ -38,13 +38,13 @@ impl CommandContext<'_> {
         let Some(cache) = self.reader.proxy.shared.tier() else { return Ok(Vec::new()) };
         let mut wanted: HashSet<ImageName> = names.iter().cloned().collect();
         for name in names.iter().map(|image| &image.name).collect::<HashSet<_>>() {
-            let tags = self.runtime.block_on(cache.stored_tags(name, When::Only))?;
+            let tags = self.runtime.block_on(cache.stored_tags(name, When::NoUpstream))?;
             wanted.extend(tags.into_iter().map(|tag| ImageName::tagged(name, tag)));
         }
         let load = |name: &RemoteName, digest: &Digest| -> Result<Option<Arc<Manifest>>> {
             Ok(self
                 .runtime
-                .block_on(cache.stored_manifest(name, digest, When::Only))?
+                .block_on(cache.stored_manifest(name, digest, When::NoUpstream))?
                 .map(|(it, _)| Arc::new(it)))
         };
         let mut images = Vec::new();
@@ -54,7 +54,7 @@ impl CommandContext<'_> {
                 Reference::Tag(tag) => {
                     let mutable_ref = MutableRef::Tag(tag.clone());
                     self.runtime
-                        .block_on(cache.stored_tag(&image.name, &mutable_ref, When::Only))?
+                        .block_on(cache.stored_tag(&image.name, &mutable_ref, When::NoUpstream))?
                         .map(|tag| tag.digest)
                 }
             };

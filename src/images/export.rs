@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::archive::bundle::{ATTACHMENT_NAME, ATTACHMENT_SUBJECT, FORMAT, SEAL_FILE, Seal};
+use super::archive::bundle::{ATTACHMENT_NAME, ATTACHMENT_SUBJECT, BundleHeader, FORMAT, HEADER_FILE};
 use super::archive::file_header;
 use super::archive::oci_layout::{CONTAINERD_NAME, REF_NAME};
 use super::catalog::drop_contained;
@@ -144,7 +144,7 @@ impl CommandContext<'_> {
         }
         blobs.retain(|digest, _| !without.has(digest) && !manifests.contains_key(digest));
         let index = index_of(images);
-        let seal = Seal {
+        let bundle_header = BundleHeader {
             format: FORMAT,
             index: Digest::of(Algorithm::Sha256, index.as_bytes()),
             manifests: manifests.keys().copied().cloned().collect(),
@@ -153,7 +153,7 @@ impl CommandContext<'_> {
         let mut archive = tar::Builder::new(output);
         let mut add =
             |path: &str, bytes: &[u8]| archive.append_data(&mut file_header(bytes.len() as u64), path, bytes);
-        add(SEAL_FILE, &serde_json::to_vec(&seal)?)?;
+        add(HEADER_FILE, &serde_json::to_vec(&bundle_header)?)?;
         add("oci-layout", br#"{"imageLayoutVersion":"1.0.0"}"#)?;
         add("index.json", index.as_bytes())?;
         manifests.iter().try_for_each(|(digest, bytes)| add(&blob_path(digest), bytes))?;

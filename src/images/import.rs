@@ -153,7 +153,7 @@ impl Importer<'_> {
         let (mut name, promised) = archive::name_for(label, digest, self.import.name.as_deref())?;
         // What Podman built, or came from a developer's registry. In a request such a name means this
         // registry, and so no registry.
-        if name.name.registry.is_localhost_name() && self.contents.seal.is_none() {
+        if name.name.registry.is_localhost_name() && self.contents.bundle_header.is_none() {
             name.name = ImageName::split(name.name.repository.as_str())?.0;
         }
         if let Some(promised) = promised.filter(|promised| promised != digest) {
@@ -188,8 +188,8 @@ impl Importer<'_> {
     /// A bundle says which platforms it has. Other archives may have manifests without their layers.
     fn child(&self, image: &ImageName, child: &Child) -> Result<Option<Arc<Manifest>>> {
         let load = || self.manifest(&child.digest, Some(&child.media_type));
-        if let Some(seal) = &self.contents.seal {
-            let is_listed = seal.manifests.contains(&child.digest);
+        if let Some(bundle_header) = &self.contents.bundle_header {
+            let is_listed = bundle_header.manifests.contains(&child.digest);
             let is_inside = || self.contents.files.values().any(|digest| *digest == child.digest);
             ensure!(
                 is_listed || !is_inside(),
@@ -225,7 +225,7 @@ impl Importer<'_> {
         ensure!(damaged.is_empty(), "the archive's copy of {} is damaged", some_of(damaged));
         let lacking = self.lacking(tree.parts());
         if !lacking.is_empty() {
-            let may_be_delta = self.contents.seal.is_some() && self.contents.error.is_none();
+            let may_be_delta = self.contents.bundle_header.is_some() && self.contents.error.is_none();
             let advice = "; import the bundle that this one builds on, or export with a new inventory";
             bail!("it lacks {}{}", some_of(lacking), if may_be_delta { advice } else { "" });
         }

@@ -12,7 +12,7 @@ use super::single_flight::{FlightKey, SingleFlight};
 use super::{PullError, RequestContext};
 use crate::oci::{Digest, RemoteName};
 use crate::routing::{ChosenBy, Permit, Remote, Route};
-use crate::tiers::{Source, unless_out};
+use crate::tiers::{Source, unless_outage};
 use crate::upstream::Upstreams;
 use crate::upstream::{Cause, EndpointClient, Need, PROBE_DEADLINE, Subject};
 
@@ -86,7 +86,7 @@ impl BlobHeads {
         let (chain, subject) = (self.router.chain(name, &request.via)?, Subject::blob_size(digest));
         let ask = |client: EndpointClient| async move { client.blob_size(digest).await };
         let asking = self.upstreams.first_success(&chain, Need::Miss, &subject, ask);
-        let answer = unless_out(asking, !self.downloads.tiers.is_empty());
+        let answer = unless_outage(asking, !self.downloads.tiers.is_empty());
         let Some((size, route)) = request.within_time_limit(&self.upstreams, &chain, answer).await? else {
             return Ok(None);
         };

@@ -2,13 +2,13 @@
 
 use http::HeaderValue;
 
-use crate::routing::{Asked, Caller, Target};
+use crate::routing::{Caller, RequestedName, Target};
 use crate::tiers::Source;
 
 #[derive(Debug)]
 pub struct RequestContext {
     pub caller: Caller,
-    pub asked: Asked,
+    pub requested: RequestedName,
     /// For requests made on its behalf.
     pub via: HeaderValue,
     /// When the client must have its headers, once it has had to wait.
@@ -17,8 +17,8 @@ pub struct RequestContext {
 }
 
 impl RequestContext {
-    pub fn new(caller: Caller, asked: Asked, via: HeaderValue) -> Self {
-        Self { caller, asked, via, headers_due: None, trace: Trace::default() }
+    pub fn new(caller: Caller, requested: RequestedName, via: HeaderValue) -> Self {
+        Self { caller, requested, via, headers_due: None, trace: Trace::default() }
     }
 }
 

@@ -69,7 +69,7 @@ pub struct Download {
 }
 
 impl Download {
-    /// Waits until the blob has been filed, or the download has ended some other way.
+    /// Waits until the blob has been committed, or the download has ended some other way.
     pub async fn retired(&self) {
         self.retired.cancelled().await;
     }

@@ -1,4 +1,4 @@
-//! Fetches what a client is about to ask for, and nothing that it may not.
+//! Fetches an image's config and later layers before the client asks for them.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

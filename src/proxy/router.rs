@@ -9,7 +9,9 @@ use super::{PullError, RequestContext};
 use crate::config::Watched;
 use crate::hosted::HostedStore;
 use crate::oci::{Host, ImageName, Invalid, Name, RemoteName, Repository};
-use crate::routing::{Asked, Caller, ChosenBy, Facts, Permit, Remote, Resolver, Target, Unroutable};
+use crate::routing::{
+    Caller, ChosenBy, Permit, Remote, RequestedName, Resolver, RuntimeState, Target, Unroutable,
+};
 use crate::upstream::{UpstreamChain, Upstreams};
 
 pub struct Router {
@@ -33,7 +35,7 @@ impl Drop for Naming<'_> {
     }
 }
 
-impl Facts for Router {
+impl RuntimeState for Router {
     fn is_pushed(&self, repository: &Repository) -> bool {
         self.hosted.has_repository(repository)
     }
@@ -79,21 +81,24 @@ impl Router {
     }
 
     pub fn resolve(&self, request: &mut RequestContext) -> Result<Target, Invalid> {
-        let target = match (&request.asked, request.caller) {
+        let target = match (&request.requested, request.caller) {
             // A command names an upstream repository outright, even by one of this server's own names.
-            (Asked { name: Name::Plain(repository), namespace: Some(registry), .. }, Caller::Operator) => {
+            (
+                RequestedName { name: Name::Plain(repository), namespace: Some(registry), .. },
+                Caller::Operator,
+            ) => {
                 let name = RemoteName { registry: registry.clone(), repository: repository.clone() };
                 Target::Remote(Remote { name, chosen_by: ChosenBy::Namespace, local: None })
             }
-            (asked, _) => self.resolver.get().resolve(asked, self)?,
+            (requested, _) => self.resolver.get().resolve(requested, self)?,
         };
         request.trace.target = Some(target.clone());
         Ok(target)
     }
 
     /// The pushed repository that answers for what `repository` lacks.
-    pub fn fallback_for(&self, asked: &Asked, repository: &Repository) -> Option<Repository> {
-        self.resolver.get().unprefixed(asked, self).filter(|other| other != repository)
+    pub fn fallback_for(&self, requested: &RequestedName, repository: &Repository) -> Option<Repository> {
+        self.resolver.get().unprefixed(requested, self).filter(|other| other != repository)
     }
 
     pub fn is_known_as(&self, host: &Host) -> bool {
@@ -101,8 +106,8 @@ impl Router {
     }
 
     /// The upstream repository that the name would mean had nothing been pushed to it.
-    pub fn remote_behind(&self, asked: &Asked) -> Option<(Remote, Permit)> {
-        match self.resolver.get().resolve_ignoring_pushes(asked, self) {
+    pub fn remote_behind(&self, requested: &RequestedName) -> Option<(Remote, Permit)> {
+        match self.resolver.get().resolve_ignoring_pushes(requested, self) {
             Ok(Target::Remote(remote)) => {
                 let permit = self.permit(Caller::Client, &remote.name).ok()?;
                 self.require_listed(&permit).is_ok().then_some((remote, permit))
@@ -131,8 +136,8 @@ impl Router {
     }
 
     /// Where an offline miss looks next.
-    pub fn pushed_stand_ins(&self, name: &RemoteName) -> Vec<Repository> {
-        self.resolver.get().stand_ins(name).filter(|name| self.hosted.has_repository(name)).collect()
+    pub fn pushed_equivalents(&self, name: &RemoteName) -> Vec<Repository> {
+        self.resolver.get().pushed_spellings(name).filter(|name| self.hosted.has_repository(name)).collect()
     }
 
     /// Whether the registry is only the first part of a name that could also be pushed to.

@@ -36,8 +36,8 @@ impl SharedReads {
     /// It is waited for only where nothing else could answer.
     fn tier_for(&self, name: &RemoteName) -> Option<(&dyn SharedCache, When)> {
         let cache = self.tier()?;
-        let is_only = self.router.is_offline && self.router.pushed_stand_ins(name).is_empty();
-        Some((cache, if is_only { When::Only } else { When::BeforeUpstream }))
+        let is_only = self.router.is_offline && self.router.pushed_equivalents(name).is_empty();
+        Some((cache, if is_only { When::NoUpstream } else { When::BeforeUpstream }))
     }
 
     pub async fn blob_size(&self, permit: &Permit, digest: &Digest) -> Result<Option<u64>, StorageError> {

@@ -23,7 +23,7 @@ use crate::routing::{Permit, Route};
 use crate::storage::disk::Store;
 use crate::storage::disk::TagRecord;
 use crate::tiers::Tiers;
-use crate::tiers::{Place, Source, Tagged, When, upstream_or};
+use crate::tiers::{Source, Tagged, TierSource, When, upstream_or};
 use crate::upstream::Upstreams;
 use crate::upstream::{
     CHECK_DEADLINE, Cause, EndpointClient, Failure, Failures, Need, Subject, UpstreamChain,
@@ -215,7 +215,7 @@ impl Tags {
     async fn ask_anyone(
         &self,
         check: &TagCheck,
-    ) -> Result<Either<(Answer, Route), (Tagged, Place)>, Failures> {
+    ) -> Result<Either<(Answer, Route), (Tagged, TierSource)>, Failures> {
         let TagCheck { name, mutable_ref, rewritten, cached, .. } = check;
         let ask_tiers = |when| self.tiers.tag(name, mutable_ref, rewritten, when);
         let is_fresh = |tagged: &Tagged| tagged.confirmed_ago.is_some_and(|ago| ago <= self.options.tag_ttl);

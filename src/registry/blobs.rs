@@ -85,8 +85,8 @@ impl Reader {
         digest: &Digest,
         intent: Intent,
     ) -> Result<Blob, PullError> {
-        let being_pushed = request.asked.own_repository(&repository).cloned();
-        let fallback = self.router.fallback_for(&request.asked, &repository);
+        let being_pushed = request.requested.own_repository(&repository).cloned();
+        let fallback = self.router.fallback_for(&request.requested, &repository);
         for candidate in [being_pushed.as_ref(), Some(&repository), fallback.as_ref()].into_iter().flatten() {
             if let Some(blob) = self.pushed_blob(request, candidate, digest, intent, Lookup::Required).await?
             {
@@ -229,7 +229,7 @@ impl Reader {
         if self.proxy.shared.blob_size(permit, digest).await?.is_some() {
             return self.download_stored(request, permit, digest, intent).await;
         }
-        for repository in self.router.pushed_stand_ins(permit) {
+        for repository in self.router.pushed_equivalents(permit) {
             if let Some(blob) =
                 self.pushed_blob(request, &repository, digest, intent, Lookup::Required).await?
             {

@@ -35,7 +35,7 @@ impl Reader {
             admitted => admitted?,
         }
         if self.router.is_offline {
-            for repository in self.router.pushed_stand_ins(&permit) {
+            for repository in self.router.pushed_equivalents(&permit) {
                 hosted.extend(self.hosted.tags(&repository, NamesQuery::ALL).await?);
             }
         }
@@ -99,7 +99,7 @@ impl Reader {
         subject: &Digest,
         query: &ReferrersQuery,
     ) -> Result<Index, PullError> {
-        for repository in self.router.pushed_stand_ins(permit) {
+        for repository in self.router.pushed_equivalents(permit) {
             let manifests = self.hosted.referrers(&repository, subject, query).await?;
             if !manifests.is_empty() {
                 request.trace.outcome = Some(Outcome::Local);

@@ -68,7 +68,7 @@ impl Reader {
         reference: &Reference,
     ) -> Result<Arc<Manifest>, PullError> {
         let mut manifest = self.hosted.manifest(repository, reference).await?;
-        if let (None, Some(other)) = (&manifest, self.router.fallback_for(&request.asked, repository)) {
+        if let (None, Some(other)) = (&manifest, self.router.fallback_for(&request.requested, repository)) {
             manifest = self.hosted.manifest(&other, reference).await?;
         }
         request.trace.outcome = Some(Outcome::Local);
@@ -140,7 +140,7 @@ impl Reader {
         };
         match result {
             Err(PullError::Offline(name)) if request.caller == Caller::Client => {
-                for repository in self.router.pushed_stand_ins(&name) {
+                for repository in self.router.pushed_equivalents(&name) {
                     if let Some(manifest) = self.hosted.manifest(&repository, reference).await? {
                         request.trace.outcome = Some(Outcome::Local);
                         return Ok(manifest);

@@ -76,7 +76,7 @@ impl Writer {
             self.reader.router.look_for_loop(&name, &request.via).await;
         }
         let repository = match self.reader.router.resolve(request)? {
-            Target::Local(local) => request.asked.own_repository(&local).cloned().unwrap_or(local),
+            Target::Local(local) => request.requested.own_repository(&local).cloned().unwrap_or(local),
             Target::Remote(Remote { local: Some(repository), .. }) => repository,
             Target::Remote(remote) => return Err(PushError::OtherRegistry(remote.name.registry)),
         };
@@ -103,7 +103,7 @@ impl Writer {
             return Err(WriteError::from(UploadError::WrongDigest { found, claimed: claimed.clone() }).into());
         }
         let manifest = Arc::new(Manifest::parse(bytes, found, content_type)?);
-        let upstream = self.reader.router.remote_behind(&request.asked);
+        let upstream = self.reader.router.remote_behind(&request.requested);
         let is_first = !self.hosted.has_repository(repository);
 
         let children = self.adopt_parts(request, upstream.as_ref(), repository, &manifest).await?;

@@ -5,7 +5,7 @@ use super::*;
 /// `app` was pushed, and `self.test` is this process.
 struct Known;
 
-impl Facts for Known {
+impl RuntimeState for Known {
     fn is_pushed(&self, repository: &Repository) -> bool {
         repository.as_str() == "app"
     }
@@ -26,9 +26,12 @@ fn resolver(yaml: &str) -> Resolver {
 }
 
 fn meaning(resolver: &Resolver, name: &str, namespace: &str, host: &str) -> String {
-    let asked =
-        Asked { name: name.parse().unwrap(), namespace: namespace.parse().ok(), host: host.parse().ok() };
-    match resolver.resolve(&asked, &Known).unwrap() {
+    let requested = RequestedName {
+        name: name.parse().unwrap(),
+        namespace: namespace.parse().ok(),
+        host: host.parse().ok(),
+    };
+    match resolver.resolve(&requested, &Known).unwrap() {
         Target::Local(repository) => format!("local {repository}"),
         Target::Remote(remote) => format!("{:?} {}", remote.chosen_by, remote.name),
     }
@@ -65,10 +68,10 @@ fn the_first_rule_that_applies_names_the_registry() {
 #[test]
 fn our_own_names_are_ignored_on_any_port() {
     let resolver = resolver("mirrors: {'k3d.test:5001': {endpoint: ['http://self.test:5000']}}");
-    for ours in ["alias.test:1", "box:2", "localhost:3", "x.localhost", "asked.test:4", "k3d.test:5001"] {
-        assert_eq!(meaning(&resolver, "app", ours, "asked.test:5000"), "local app");
-        assert_eq!(meaning(&resolver, &format!("{ours}/app"), "", "asked.test:5000"), "local app");
-        assert_eq!(meaning(&resolver, "quay.test/b", ours, "asked.test:5000"), "Path quay.test/b");
+    for ours in ["alias.test:1", "box:2", "localhost:3", "x.localhost", "requested.test:4", "k3d.test:5001"] {
+        assert_eq!(meaning(&resolver, "app", ours, "requested.test:5000"), "local app");
+        assert_eq!(meaning(&resolver, &format!("{ours}/app"), "", "requested.test:5000"), "local app");
+        assert_eq!(meaning(&resolver, "quay.test/b", ours, "requested.test:5000"), "Path quay.test/b");
     }
 }
 

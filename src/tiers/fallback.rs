@@ -14,7 +14,7 @@ fn is_outage(failures: &Failures) -> bool {
 }
 
 /// The upstream's answer, or `None` if it is slow or down and there is somewhere else to look.
-pub async fn unless_out<T>(
+pub async fn unless_outage<T>(
     upstream: impl Future<Output = Result<T, Failures>>,
     has_tiers: bool,
 ) -> Result<Option<T>, Failures> {

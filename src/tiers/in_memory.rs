@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use futures_util::stream;
 use parking_lot::Mutex;
 
-use super::{CacheTier, Place, Search, Supply, Tagged, When};
+use super::{CacheTier, Search, Supply, Tagged, TierSource, When};
 use crate::oci::MutableRef;
 use crate::oci::{Algorithm, Digest, INDEX, Manifest, RemoteName, Repository};
 use crate::storage::disk::TagRecord;
@@ -20,7 +20,7 @@ pub fn manifest(note: &str) -> Arc<Manifest> {
 }
 
 pub struct MemoryTier {
-    place: Place,
+    place: TierSource,
     content: Option<Arc<Manifest>>,
     confirmed_ago: Option<Duration>,
     questions: Mutex<Vec<When>>,
@@ -28,7 +28,7 @@ pub struct MemoryTier {
 
 impl MemoryTier {
     pub fn new(label: &str, content: Option<&Arc<Manifest>>, confirmed_ago: Option<Duration>) -> Arc<Self> {
-        let place = Place { label: label.into(), supplier: None };
+        let place = TierSource { label: label.into(), supplier: None };
         Arc::new(Self { place, content: content.cloned(), confirmed_ago, questions: Mutex::default() })
     }
 
@@ -44,7 +44,7 @@ impl CacheTier for MemoryTier {
         Box::new(MemorySearch { place: self.place.clone(), content, has_supplied: false })
     }
 
-    async fn manifest(&self, _: &RemoteName, digest: &Digest, when: When) -> Option<(Manifest, Place)> {
+    async fn manifest(&self, _: &RemoteName, digest: &Digest, when: When) -> Option<(Manifest, TierSource)> {
         self.questions.lock().push(when);
         let found = self.content.as_ref().filter(|it| it.digest == *digest)?;
         Some((Manifest::parse(found.bytes.clone(), digest.clone(), Some(INDEX)).ok()?, self.place.clone()))
@@ -56,7 +56,7 @@ impl CacheTier for MemoryTier {
         _: &MutableRef,
         rewritten: &Repository,
         when: When,
-    ) -> Option<(Tagged, Place)> {
+    ) -> Option<(Tagged, TierSource)> {
         self.questions.lock().push(when);
         let manifest = self.content.clone()?;
         let (digest, rewritten) = (manifest.digest.clone(), rewritten.clone());
@@ -66,14 +66,14 @@ impl CacheTier for MemoryTier {
 }
 
 struct MemorySearch {
-    place: Place,
+    place: TierSource,
     content: Option<Arc<Manifest>>,
     has_supplied: bool,
 }
 
 #[async_trait]
 impl Search for MemorySearch {
-    async fn open(&mut self, offset: u64, _: When) -> Option<(Supply, Place)> {
+    async fn open(&mut self, offset: u64, _: When) -> Option<(Supply, TierSource)> {
         let bytes = &self.content.as_ref()?.bytes;
         let chunks = Box::pin(stream::iter([Ok(bytes.slice(offset as usize..))]));
         self.has_supplied = true;

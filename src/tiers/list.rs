@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::{CacheTier, Content, Place, Search, SharedCache, Source, Supply, Tagged, When};
+use super::{CacheTier, Content, Search, SharedCache, Source, Supply, Tagged, TierSource, When};
 use crate::oci::MutableRef;
 use crate::oci::{Digest, Manifest, RemoteName, Repository};
 use crate::storage::disk::TagRecord;
@@ -33,7 +33,7 @@ impl Tiers {
         name: &RemoteName,
         digest: &Digest,
         when: When,
-    ) -> Option<(Manifest, Place)> {
+    ) -> Option<(Manifest, TierSource)> {
         for tier in self.0.iter() {
             if let found @ Some(_) = tier.manifest(name, digest, when).await {
                 return found;
@@ -48,7 +48,7 @@ impl Tiers {
         reference: &MutableRef,
         rewritten: &Repository,
         when: When,
-    ) -> Option<(Tagged, Place)> {
+    ) -> Option<(Tagged, TierSource)> {
         for tier in self.0.iter() {
             if let found @ Some(_) = tier.tag(name, reference, rewritten, when).await {
                 return found;
@@ -84,7 +84,7 @@ struct EachInTurn(Vec<Box<dyn Search>>);
 
 #[async_trait]
 impl Search for EachInTurn {
-    async fn open(&mut self, offset: u64, when: When) -> Option<(Supply, Place)> {
+    async fn open(&mut self, offset: u64, when: When) -> Option<(Supply, TierSource)> {
         for search in &mut self.0 {
             if let found @ Some(_) = search.open(offset, when).await {
                 return found;

@@ -32,7 +32,7 @@ use crate::config::{PeerFlags, Watched};
 use crate::oci::MutableRef;
 use crate::oci::{Digest, Manifest, RemoteName, Repository};
 
-use crate::tiers::{CacheTier, Place, Search, Tagged, When};
+use crate::tiers::{CacheTier, Search, Tagged, TierSource, When};
 use crate::util::task::Tasks;
 
 /// A peer that has nothing to send says so this often.
@@ -114,7 +114,12 @@ impl CacheTier for Peers {
         Box::new(search::BlobSearch::new(self, (name.clone(), digest.clone()), size))
     }
 
-    async fn manifest(&self, name: &RemoteName, digest: &Digest, when: When) -> Option<(Manifest, Place)> {
+    async fn manifest(
+        &self,
+        name: &RemoteName,
+        digest: &Digest,
+        when: When,
+    ) -> Option<(Manifest, TierSource)> {
         self.find_manifest(name, digest, when).await
     }
 
@@ -124,7 +129,7 @@ impl CacheTier for Peers {
         mutable_ref: &MutableRef,
         rewritten: &Repository,
         when: When,
-    ) -> Option<(Tagged, Place)> {
+    ) -> Option<(Tagged, TierSource)> {
         self.find_tag(name, mutable_ref, rewritten, when).await
     }
 
@@ -137,6 +142,6 @@ impl CacheTier for Peers {
     }
 }
 
-fn place_of(peer: SocketAddr, supplier: Option<String>) -> Place {
-    Place { label: format!("peer {peer}").into(), supplier }
+fn source_of(peer: SocketAddr, supplier: Option<String>) -> TierSource {
+    TierSource { label: format!("peer {peer}").into(), supplier }
 }

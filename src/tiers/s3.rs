@@ -20,7 +20,7 @@ use crate::storage::StorageError;
 use crate::storage::disk::Store;
 use crate::storage::disk::TagRecord;
 use crate::storage::s3::{Bucket, Result};
-use crate::tiers::{CacheTier, Content, Place, Search, SharedCache, Source, Tagged, When};
+use crate::tiers::{CacheTier, Content, Search, SharedCache, Source, Tagged, TierSource, When};
 
 pub struct BucketTier {
     cache: Arc<BucketCache>,
@@ -40,7 +40,7 @@ impl BucketTier {
         read: impl Future<Output = Result<T>>,
     ) -> Result<T, StorageError> {
         match when {
-            When::Only => Ok(read.await?),
+            When::NoUpstream => Ok(read.await?),
             _ => Ok(self.cache.attempt(when, read).await.unwrap_or_default()),
         }
     }
@@ -52,7 +52,12 @@ impl CacheTier for BucketTier {
         Box::new(BucketSearch::new(self.cache.clone(), name, digest))
     }
 
-    async fn manifest(&self, name: &RemoteName, digest: &Digest, when: When) -> Option<(Manifest, Place)> {
+    async fn manifest(
+        &self,
+        name: &RemoteName,
+        digest: &Digest,
+        when: When,
+    ) -> Option<(Manifest, TierSource)> {
         self.stored_manifest(name, digest, when).await.ok()?
     }
 
@@ -63,7 +68,7 @@ impl CacheTier for BucketTier {
         reference: &MutableRef,
         rewritten: &Repository,
         when: When,
-    ) -> Option<(Tagged, Place)> {
+    ) -> Option<(Tagged, TierSource)> {
         if when == When::BeforeUpstream {
             return None;
         }
@@ -106,7 +111,7 @@ impl SharedCache for BucketTier {
         name: &RemoteName,
         digest: &Digest,
         when: When,
-    ) -> Result<Option<(Manifest, Place)>, StorageError> {
+    ) -> Result<Option<(Manifest, TierSource)>, StorageError> {
         self.read(when, self.cache.manifest(name, digest)).await
     }
 

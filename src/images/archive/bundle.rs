@@ -1,4 +1,4 @@
-//! pullgate's own format: an OCI layout with a seal in front. `docs/air-gap.md` specifies it.
+//! pullgate's own format: an OCI layout with a header file in front. `docs/air-gap.md` specifies it.
 
 use std::collections::BTreeSet;
 
@@ -9,24 +9,24 @@ use crate::oci::Digest;
 
 /// The version of the bundle format.
 pub const FORMAT: u64 = 1;
-pub const SEAL_FILE: &str = "pullgate-bundle.json";
+pub const HEADER_FILE: &str = "pullgate-bundle.json";
 pub const ATTACHMENT_NAME: &str = "pullgate.attachment.name";
 pub const ATTACHMENT_SUBJECT: &str = "pullgate.attachment.subject";
 
 /// The first file of a bundle. It lets an import tell a platform that was left out from one that was lost.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Seal {
+pub struct BundleHeader {
     pub format: u64,
     /// Of `index.json`, which nothing else protects.
     pub index: Digest,
     pub manifests: BTreeSet<Digest>,
 }
 
-pub fn is_seal(path: &[&str]) -> bool {
-    matches!(path, [SEAL_FILE] | [_, SEAL_FILE])
+pub fn is_header(path: &[&str]) -> bool {
+    matches!(path, [HEADER_FILE] | [_, HEADER_FILE])
 }
 
-pub fn parse_seal(bytes: &[u8]) -> Result<Seal> {
+pub fn parse_header(bytes: &[u8]) -> Result<BundleHeader> {
     #[derive(Deserialize)]
     struct Versioned {
         format: u64,

@@ -2,19 +2,19 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::bundle::Seal;
+use super::bundle::BundleHeader;
 use crate::oci::Digest;
 
 /// What a file is for.
 pub enum Role {
     /// With its digest, where the path gives that.
     Content(Option<Digest>),
-    Seal,
+    BundleHeader,
     Index,
     /// The `manifest.json` of `docker save`.
     DockerList,
     /// Only Docker's own image store writes `repositories`.
-    DockerMark,
+    DockerRepositories,
     /// In a registry's storage, a tag or else a manifest of a repository.
     Link {
         repository: String,
@@ -49,11 +49,11 @@ pub struct RegistryLink {
 
 #[derive(Default)]
 pub struct Contents {
-    pub seal: Option<Seal>,
+    pub bundle_header: Option<BundleHeader>,
     /// With its path.
     pub index: Option<(String, Vec<u8>)>,
     pub docker_list: Option<Vec<u8>>,
-    pub has_docker_mark: bool,
+    pub has_docker_repositories: bool,
     pub links: Vec<RegistryLink>,
     pub files: HashMap<String, Digest>,
     pub(super) symlinks: HashMap<String, String>,

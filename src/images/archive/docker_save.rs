@@ -34,7 +34,7 @@ struct RootFs {
 pub fn role_of(path: &[&str]) -> Option<Role> {
     match path {
         ["manifest.json"] => Some(Role::DockerList),
-        ["repositories"] => Some(Role::DockerMark),
+        ["repositories"] => Some(Role::DockerRepositories),
         [_, "layer.tar"] => Some(Role::Content(None)),
         // Docker, skopeo and crane name configs and layers after their digests.
         [file] => Role::content("sha256", file.trim_start_matches("sha256:").split('.').next()?),

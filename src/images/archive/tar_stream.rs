@@ -8,7 +8,7 @@ use std::io::{self, Read};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tar::EntryType;
 
-use super::bundle::{self, SEAL_FILE, parse_seal};
+use super::bundle::{self, HEADER_FILE, parse_header};
 use super::contents::{Contents, RegistryLink, Role, normalise};
 use super::{docker_save, oci_layout, registry_storage};
 use crate::images::tap::Tap;
@@ -37,7 +37,9 @@ pub fn file_header(size: u64) -> tar::Header {
 pub fn role_of(path: &str) -> Option<Role> {
     let path: Vec<&str> = path.split('/').collect();
     let formats = [oci_layout::role_of, registry_storage::role_of, docker_save::role_of];
-    bundle::is_seal(&path).then_some(Role::Seal).or_else(|| formats.iter().find_map(|role_of| role_of(&path)))
+    bundle::is_header(&path)
+        .then_some(Role::BundleHeader)
+        .or_else(|| formats.iter().find_map(|role_of| role_of(&path)))
 }
 
 /// Stores content that is claimed to have a digest, and returns the digest that it has.
@@ -131,19 +133,21 @@ impl Contents {
                 self.files.insert(path.into(), claimed.clone().unwrap_or(found.clone()));
                 self.damaged.extend(claimed.filter(|claimed| *claimed != found));
             }
-            Role::Seal => self.seal = Some(parse_seal(&document(entry, MAX_DOCUMENT_BYTES)?)?),
+            Role::BundleHeader => {
+                self.bundle_header = Some(parse_header(&document(entry, MAX_DOCUMENT_BYTES)?)?)
+            }
             Role::Index if self.index.as_ref().is_some_and(|(other, _)| other.len() < path.len()) => {}
             Role::Index => self.index = Some((path.into(), document(entry, MAX_DOCUMENT_BYTES)?)),
             Role::DockerList => self.docker_list = Some(document(entry, MAX_DOCUMENT_BYTES)?),
-            Role::DockerMark => self.has_docker_mark = true,
+            Role::DockerRepositories => self.has_docker_repositories = true,
             Role::Link { repository, tag } => {
                 let target = String::from_utf8_lossy(&document(entry, 256)?).trim().into();
                 self.links.push(RegistryLink { repository, tag, target });
             }
         }
-        if let (Some(seal), Some((index_path, index))) = (&self.seal, &self.index)
-            && (path == index_path || path.ends_with(SEAL_FILE))
-            && seal.index != Digest::of(Algorithm::Sha256, index)
+        if let (Some(bundle_header), Some((index_path, index))) = (&self.bundle_header, &self.index)
+            && (path == index_path || path.ends_with(HEADER_FILE))
+            && bundle_header.index != Digest::of(Algorithm::Sha256, index)
         {
             bail!("the bundle's list of images has been altered");
         }

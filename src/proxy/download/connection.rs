@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use futures_util::StreamExt;
 
-use crate::tiers::{Place, Supply};
+use crate::tiers::{Supply, TierSource};
 use crate::upstream::{BlobBody, Cause, Failure};
 
 pub struct BlobConnection {
@@ -15,7 +15,7 @@ pub struct BlobConnection {
 
 pub enum BlobStream {
     Upstream(Box<BlobBody>),
-    Tier(Supply, Place),
+    Tier(Supply, TierSource),
 }
 
 impl BlobConnection {

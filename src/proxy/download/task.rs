@@ -24,7 +24,7 @@ use crate::util::task::{PumpError, blocking, pump};
 /// A blob this small is worth a moment's wait, to verify it before promising anything.
 const SMALL_BLOB_BYTES: u64 = 256 << 10;
 const SMALL_BLOB_WAIT: Duration = Duration::from_millis(250);
-/// How long the last bytes wait for the blob to be filed. A slow disk does not hold up a pull.
+/// How long the last bytes wait for the blob to be committed. A slow disk does not hold up a pull.
 const COMMIT_WAIT: Duration = Duration::from_millis(100);
 /// Tries at an endpoint whose wrong bytes may not have been its fault.
 const SECOND_CHANCES: usize = 2;
@@ -91,8 +91,8 @@ impl DownloadTask {
         });
     }
 
-    fn note_filed<T>(&self, filed: std::io::Result<T>, source: Option<&Source>) {
-        match filed {
+    fn note_committed<T>(&self, committed: std::io::Result<T>, source: Option<&Source>) {
+        match committed {
             Err(error) => self.warn_not_cached(&error),
             Ok(_) => self.downloads.tiers.note_content(
                 &self.spec().name,
@@ -232,16 +232,16 @@ impl DownloadTask {
 
     async fn commit(&self, partial: Arc<Partial>, source: Option<&Source>) -> End {
         let (digest, provenance) = (self.spec().digest.clone(), self.provenance(source));
-        let mut filing =
+        let mut committing =
             pin!(blocking(move || partial.commit(&digest, &provenance).inspect_err(|_| partial.discard())));
-        let filed = match timeout(COMMIT_WAIT, &mut filing).await {
-            Ok(filed) => filed,
+        let committed = match timeout(COMMIT_WAIT, &mut committing).await {
+            Ok(committed) => committed,
             Err(_) => {
                 self.download.progress.send_modify(|progress| progress.end = Some(End::Verified));
-                filing.await
+                committing.await
             }
         };
-        self.note_filed(filed, source);
+        self.note_committed(committed, source);
         End::Verified
     }
 

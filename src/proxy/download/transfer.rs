@@ -14,10 +14,10 @@ use super::suspicions::Suspicion;
 use super::{DownloadSpec, Downloads};
 use crate::oci::Digest;
 use crate::routing::Route;
-use crate::tiers::{Place, Search, Source, Supply, When, upstream_or};
+use crate::tiers::{Search, Source, Supply, TierSource, When, upstream_or};
 use crate::upstream::{Cause, Failure, Failures, Need, Subject, UpstreamChain};
 
-/// Before each new connection, while none has brought a new byte. When they run out, so has hope.
+/// Pauses before reconnecting while no new byte arrives. After the last, the download fails.
 const PAUSES_IN_MILLIS: [u64; 6] = [0, 100, 400, 1000, 2000, 4000];
 /// However the pauses go, this many time-outs without a new byte are the end.
 const MAX_IDLE_TIMEOUTS: u32 = 6;
@@ -182,7 +182,7 @@ impl Transfer {
     pub async fn next(&mut self, limit: u64) -> Result<Option<Bytes>, Failures> {
         let end = self.range_end.or(self.size).unwrap_or(u64::MAX);
         while self.position < end.min(limit) {
-            let trouble = match self.connection.is_some() {
+            let error = match self.connection.is_some() {
                 true => match self.read(end.min(limit)).await {
                     Ok(Some(chunk)) => return Ok(Some(chunk)),
                     Ok(None) => return Ok(None),
@@ -194,7 +194,7 @@ impl Transfer {
                     Err(failures) => failures,
                 },
             };
-            self.prepare_to_resume(trouble).await?;
+            self.prepare_to_resume(error).await?;
         }
         // Reading to the end of the reply frees the connection for reuse.
         if let Some(mut connection) = self.connection.take_if(|_| self.position >= end) {
@@ -237,10 +237,10 @@ impl Transfer {
         }
     }
 
-    /// Waits until the next try is due, or gives up with `trouble`.
-    async fn prepare_to_resume(&mut self, trouble: Failures) -> Result<(), Failures> {
+    /// Waits until the next try is due, or gives up with `error`.
+    async fn prepare_to_resume(&mut self, error: Failures) -> Result<(), Failures> {
         if self.connection.take_if(|connection| connection.is_from_tier()).is_some() {
-            tracing::info!(digest = %self.spec.digest, offset = self.position, error = %trouble, "resuming a download");
+            tracing::info!(digest = %self.spec.digest, offset = self.position, error = %error, "resuming a download");
             self.last_progress = Instant::now();
             return Ok(());
         }
@@ -253,21 +253,21 @@ impl Transfer {
         }
         // A range has the main transfer to fall back on.
         let is_hopeless =
-            !trouble.is_outage() || trouble.any(Cause::Loop) || (self.range_end.is_some() && !was_connected);
+            !error.is_outage() || error.any(Cause::Loop) || (self.range_end.is_some() && !was_connected);
         let pause = PAUSES_IN_MILLIS.get(self.fruitless_tries).map(|&millis| Duration::from_millis(millis));
         let pause = pause.map(|pause| {
-            pause.max(trouble.retry_after().filter(|_| self.chain.routes.len() == 1).unwrap_or_default())
+            pause.max(error.retry_after().filter(|_| self.chain.routes.len() == 1).unwrap_or_default())
         });
         let Some(pause) =
             pause.filter(|&pause| !is_hopeless && self.last_progress.elapsed() + pause < time_limit)
         else {
-            // The trouble may have been that the bytes are not gzip at all.
+            // The error may have been that the bytes are not gzip at all.
             if self.decoding == Some(true) {
                 self.blame_wrong_bytes();
             }
-            return Err(trouble);
+            return Err(error);
         };
-        tracing::info!(digest = %self.spec.digest, offset = self.position, error = %trouble, "resuming a download");
+        tracing::info!(digest = %self.spec.digest, offset = self.position, error = %error, "resuming a download");
         if self.fruitless_tries > 0 || self.position == 0 || self.slow_connections > 0 {
             // This endpoint brought little or nothing, so the others go first.
             let last = self.source.as_ref().and_then(Source::route);
@@ -303,13 +303,13 @@ impl Transfer {
     }
 }
 
-/// The next nearer place whose copy has the right size.
+/// Opens the next tier's copy that has the expected size.
 async fn open_in_tiers(
     search: &mut Option<Box<dyn Search>>,
     offset: u64,
     size: Option<u64>,
     when: When,
-) -> Option<(Supply, Place)> {
+) -> Option<(Supply, TierSource)> {
     let search = search.as_mut()?;
     loop {
         let (supply, place) = search.open(offset, when).await?;

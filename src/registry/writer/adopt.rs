@@ -8,7 +8,7 @@ use super::{PushError, Writer};
 use crate::hosted::{Lookup, WriteError};
 use crate::oci::{Digest, Manifest, ManifestError, Name, Part, Reference, Repository};
 use crate::proxy::{Intent, RequestContext};
-use crate::routing::{Asked, Permit, Remote, Target};
+use crate::routing::{Permit, Remote, RequestedName, Target};
 use crate::storage::disk::Store;
 
 /// Real indexes nest once or twice.
@@ -29,7 +29,7 @@ impl Writer {
     ) -> Result<bool, PushError> {
         let mut source = RequestContext::new(
             request.caller,
-            Asked { name: from, ..request.asked.clone() },
+            RequestedName { name: from, ..request.requested.clone() },
             request.via.clone(),
         );
         let local = match self.reader.router.resolve(&mut source) {
@@ -37,7 +37,7 @@ impl Writer {
             Ok(Target::Remote(remote)) => remote.local,
             Err(_) => None,
         };
-        let upstream = self.reader.router.remote_behind(&source.asked).map(|(_, permit)| permit);
+        let upstream = self.reader.router.remote_behind(&source.requested).map(|(_, permit)| permit);
         self.adopt_stored_blob(repository, digest, local, upstream).await
     }
 
@@ -75,7 +75,7 @@ impl Writer {
     ) -> Result<Vec<Arc<Manifest>>, PushError> {
         let stand_in = match self.reader.router.resolve(request)? {
             Target::Local(local) if local != *repository => Some(local),
-            _ => self.reader.router.fallback_for(&request.asked, repository),
+            _ => self.reader.router.fallback_for(&request.requested, repository),
         };
         request.trace.target = Some(Target::Local(repository.clone()));
         if upstream.is_none() && stand_in.is_none() {

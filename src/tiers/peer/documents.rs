@@ -10,11 +10,11 @@ use tokio::time::sleep;
 use super::link::PeerError;
 use super::members::RankKey;
 use super::wire::{About, Answer, Frame, Question};
-use super::{HEARTBEAT, Peers, SILENCE, WAVE, place_of};
+use super::{HEARTBEAT, Peers, SILENCE, WAVE, source_of};
 use crate::oci::MutableRef;
 use crate::oci::{Digest, Manifest, RemoteName, Repository};
 
-use crate::tiers::{Place, Tagged, When};
+use crate::tiers::{Tagged, TierSource, When};
 
 /// A dead owner refuses at once, so trying the next costs little.
 const MAX_OWNERS: usize = 4;
@@ -22,7 +22,7 @@ const MAX_OWNERS: usize = 4;
 struct Document {
     manifest: Manifest,
     about: About,
-    place: Place,
+    place: TierSource,
 }
 
 impl Peers {
@@ -31,12 +31,12 @@ impl Peers {
         name: &RemoteName,
         digest: &Digest,
         when: When,
-    ) -> Option<(Manifest, Place)> {
+    ) -> Option<(Manifest, TierSource)> {
         let (subject, may_fetch) = (RankKey::content(digest), when == When::BeforeUpstream);
         let question = Question::Manifest { name: name.clone(), digest: digest.clone(), may_fetch };
         let found = match when {
             When::BeforeUpstream => self.ask_owner(&subject, &question).await,
-            When::InOutage | When::Only => {
+            When::InOutage | When::NoUpstream => {
                 let ask = |peer| self.copy_at(peer, &question);
                 pin!(self.canvass(&subject, ask)).next().await
             }
@@ -50,7 +50,7 @@ impl Peers {
         mutable_ref: &MutableRef,
         rewritten: &Repository,
         when: When,
-    ) -> Option<(Tagged, Place)> {
+    ) -> Option<(Tagged, TierSource)> {
         let (subject, may_fetch) = (RankKey::mutable_ref(name, mutable_ref), when == When::BeforeUpstream);
         let question = Question::Tag {
             name: name.clone(),
@@ -60,7 +60,7 @@ impl Peers {
         };
         let Document { manifest, about, place } = match when {
             When::BeforeUpstream => self.ask_owner(&subject, &question).await?,
-            When::InOutage | When::Only => self.newest_copy(&subject, &question).await?,
+            When::InOutage | When::NoUpstream => self.newest_copy(&subject, &question).await?,
         };
         let record = about.tag.filter(|tag| tag.digest == manifest.digest && tag.rewritten == *rewritten)?;
         let confirmed_ago = about.confirmed_ago.filter(|_| may_fetch);
@@ -111,6 +111,6 @@ impl Peers {
         }
         let manifest = Manifest::parse(bytes, expected.clone(), Some(&about.media_type));
         let manifest = manifest.map_err(PeerError::refused)?;
-        Ok(Document { manifest, place: place_of(peer, about.supplier.clone()), about })
+        Ok(Document { manifest, place: source_of(peer, about.supplier.clone()), about })
     }
 }

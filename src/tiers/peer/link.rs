@@ -83,7 +83,7 @@ impl PeerConnection {
         timeout(SILENCE, connect).await.map_err(|_| PeerError::Silent)?
     }
 
-    /// A refusal is trouble.
+    /// A refusal is returned as an error.
     pub async fn next(&mut self) -> Result<Frame<Answer>, PeerError> {
         match timeout(SILENCE, wire::receive(&mut self.stream)).await.map_err(|_| PeerError::Silent)?? {
             Frame::Message(Answer::No(refusal)) => Err(PeerError::Refused(refusal)),

@@ -15,8 +15,8 @@ use super::feed::{Feed, Opened};
 use super::link::PeerError;
 use super::members::RankKey;
 use super::wire::{BlobQuestion, Lack, Question, Refusal};
-use super::{BlobKey, HEARTBEAT, Peers, WAVE, place_of};
-use crate::tiers::{Place, Search, Supply, When};
+use super::{BlobKey, HEARTBEAT, Peers, WAVE, source_of};
+use crate::tiers::{Search, Supply, TierSource, When};
 use crate::util::task::logging_panic;
 
 /// Owners that are well but do not deliver. After these, the fault is the upstream's.
@@ -27,7 +27,7 @@ const MAX_FAILED_RELAYS: usize = 3;
 /// A peer whose bytes break off this often is given up on, even if no other has them.
 const MAX_SUPPLIES: usize = 3;
 
-type Found = (Supply, Place);
+type Found = (Supply, TierSource);
 
 pub struct BlobSearch {
     state: Arc<SearchState>,
@@ -68,7 +68,7 @@ impl Search for BlobSearch {
         self.sole_sender = None;
         let offer = match when {
             When::BeforeUpstream => self.before_upstream(offset).await?,
-            When::InOutage | When::Only => self.in_outage(offset).await?,
+            When::InOutage | When::NoUpstream => self.in_outage(offset).await?,
         };
         self.pending = JoinSet::new();
         self.senders.push(offer.feed.peer());
@@ -242,6 +242,6 @@ impl SearchState {
                 }
             }
         });
-        (Supply { size, chunks: Box::pin(chunks) }, place_of(sender, supplier))
+        (Supply { size, chunks: Box::pin(chunks) }, source_of(sender, supplier))
     }
 }

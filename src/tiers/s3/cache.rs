@@ -12,7 +12,7 @@ use crate::storage::disk::Store;
 use crate::storage::disk::TagRecord;
 use crate::storage::s3::{Bucket, BucketError, Result, layout};
 use crate::telemetry::metrics::METRICS;
-use crate::tiers::{Place, When};
+use crate::tiers::{TierSource, When};
 
 /// Says that content may be served under a name. The object's time is that of the last use.
 #[derive(Serialize, Deserialize)]
@@ -42,8 +42,8 @@ pub struct CachedTag {
     pub confirmed: u64,
 }
 
-pub fn place(supplier: Option<String>) -> Place {
-    Place { label: "bucket".into(), supplier }
+pub fn place(supplier: Option<String>) -> TierSource {
+    TierSource { label: "bucket".into(), supplier }
 }
 
 pub struct BucketCache {
@@ -76,7 +76,7 @@ impl BucketCache {
             When::BeforeUpstream => self.bucket.health.if_prompt(read).await,
             When::InOutage if self.bucket.health.answers() => read.await.ok(),
             When::InOutage => None,
-            When::Only => read.await.ok(),
+            When::NoUpstream => read.await.ok(),
         }
     }
 
@@ -118,7 +118,11 @@ impl BucketCache {
         Ok(Some((bytes, link)))
     }
 
-    pub async fn manifest(&self, name: &RemoteName, digest: &Digest) -> Result<Option<(Manifest, Place)>> {
+    pub async fn manifest(
+        &self,
+        name: &RemoteName,
+        digest: &Digest,
+    ) -> Result<Option<(Manifest, TierSource)>> {
         Ok(self.document(name, digest).await?.and_then(|(bytes, link)| {
             let manifest = Manifest::parse(bytes, digest.clone(), Some(&link.media_type?)).ok()?;
             Some((manifest, place(link.supplier)))

@@ -11,7 +11,7 @@ use super::cache::{BucketCache, place};
 use crate::oci::{Digest, RemoteName};
 use crate::storage::hosted_name;
 use crate::storage::s3::{Reading, Result, layout};
-use crate::tiers::{Place, Search, Supply, When};
+use crate::tiers::{Search, Supply, TierSource, When};
 
 /// Connections in a row that may bring no byte.
 const FRUITLESS_TRIES: usize = 2;
@@ -46,7 +46,7 @@ impl BucketSearch {
         }
     }
 
-    async fn open_hosted(&self, offset: u64) -> Result<Option<(Reading, Place)>> {
+    async fn open_hosted(&self, offset: u64) -> Result<Option<(Reading, TierSource)>> {
         let (bucket, mut tried) = (&self.cache.bucket, None);
         // Another upload may have replaced the object since the journal was read.
         while let Some(object) = bucket.objects.get(&self.digest).filter(|object| tried != Some(object.id)) {
@@ -71,7 +71,7 @@ impl BucketSearch {
         }
     }
 
-    async fn open_cached(&self, offset: u64) -> Result<Option<(Reading, Place)>> {
+    async fn open_cached(&self, offset: u64) -> Result<Option<(Reading, TierSource)>> {
         let (bucket, key) = (&self.cache.bucket, layout::cached_blob(&self.digest));
         let (link, reading) =
             tokio::try_join!(self.cache.link(&self.name, &self.digest), bucket.client.open(&key, offset))?;
@@ -82,7 +82,7 @@ impl BucketSearch {
 
 #[async_trait]
 impl Search for BucketSearch {
-    async fn open(&mut self, offset: u64, when: When) -> Option<(Supply, Place)> {
+    async fn open(&mut self, offset: u64, when: When) -> Option<(Supply, TierSource)> {
         let tries = self.tried.filter(|(earlier, _)| *earlier == offset).map_or(0, |(_, tries)| tries);
         // Once its bytes have broken off, the upstream is the better bet.
         if self.is_exhausted

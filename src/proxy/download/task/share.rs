@@ -9,7 +9,7 @@ use super::DownloadTask;
 use crate::proxy::download::Download;
 use crate::proxy::download::progress::{Attempt, Backing, End, Progress};
 use crate::routing::Route;
-use crate::tiers::{Source, unless_out};
+use crate::tiers::{Source, unless_outage};
 use crate::upstream::{Cause, EndpointClient, Failures, Need, Subject, UpstreamChain};
 
 /// How long to wait for another repository's download to say where its bytes come from.
@@ -59,7 +59,7 @@ impl DownloadTask {
         let ask = |client: EndpointClient| async move { client.blob_size(&self.spec().digest).await };
         let subject = Subject::blob_size(&self.spec().digest);
         let asking = self.downloads.upstreams.first_success(&chain, Need::Miss, &subject, ask);
-        match unless_out(asking, !self.downloads.tiers.is_empty()).await {
+        match unless_outage(asking, !self.downloads.tiers.is_empty()).await {
             Ok(Some((confirmed, route))) => {
                 Ok((confirmed.is_some() && confirmed == size).then_some(Source::Upstream(route)))
             }
@@ -78,7 +78,7 @@ impl DownloadTask {
     async fn link(&self, confirmed_by: &Source) {
         let (digest, provenance) = (self.spec().digest.clone(), self.provenance(None));
         let linked = self.downloads.store.run(move |store| store.blobs.link(&digest, &provenance)).await;
-        self.note_filed(linked, Some(confirmed_by));
+        self.note_committed(linked, Some(confirmed_by));
     }
 
     /// Passes another download's progress on to our readers. `None` if we must download after all.
