@@ -22,6 +22,7 @@ use crate::images::{CommandContext, Export, ImageRequest, Import, Notice};
 use crate::oci::ImageName;
 use crate::registry::Reader;
 use crate::storage::disk::Store;
+use crate::tiers::peer::Peers;
 use crate::util::task::{Tasks, log_panic};
 
 const SOCKET: &str = "admin.sock";
@@ -34,6 +35,7 @@ pub enum Command {
     Pin(ImageRequest),
     Unpin { images: Vec<ImageName> },
     Remove { images: Vec<ImageName> },
+    RemoveEverywhere { images: Vec<ImageName> },
     List,
     Missing,
     Inventory,
@@ -46,6 +48,7 @@ pub enum Command {
 pub struct Service {
     pub store: Arc<Store>,
     pub reader: Arc<Reader>,
+    pub peers: Option<Arc<Peers>>,
     pub runtime: Handle,
     /// What a warmed set must fit in.
     pub cache_size: u64,
@@ -74,7 +77,11 @@ impl Service {
     fn execute(&self, command: Command, input: impl Read, output: &Sender) -> Result<Value> {
         let is_write = matches!(
             command,
-            Command::Pin(_) | Command::Unpin { .. } | Command::Remove { .. } | Command::Import(_)
+            Command::Pin(_)
+                | Command::Unpin { .. }
+                | Command::Remove { .. }
+                | Command::RemoveEverywhere { .. }
+                | Command::Import(_)
         );
         if is_write || matches!(command, Command::Warm(_)) {
             self.store.dir.require_writable()?;
@@ -102,7 +109,7 @@ impl Service {
     }
 
     fn perform(&self, command: Command, input: impl Read, output: &Sender) -> Result<Value> {
-        let Self { store, reader, runtime, cache_size } = self;
+        let Self { store, reader, peers, runtime, cache_size } = self;
         let notify = &|notice| output.send(&Message::Notice(notice));
         let job = CommandContext { store, reader, runtime, cache_size: *cache_size, notify };
         Ok(match command {
@@ -114,7 +121,8 @@ impl Service {
             Command::Warm(request) => to_value(job.warm(&request)),
             Command::Pin(request) => to_value(job.pin(&request)),
             Command::Unpin { images } => to_value(job.unpin(&images)?),
-            Command::Remove { images } => to_value(job.remove(&images)?),
+            Command::Remove { images } => to_value(job.remove(&images, peers.as_deref(), false)?),
+            Command::RemoveEverywhere { images } => to_value(job.remove(&images, peers.as_deref(), true)?),
             Command::List => to_value(job.list()?),
             Command::Missing => to_value(job.missing()),
             Command::Inventory => to_value(job.inventory()?),
@@ -148,7 +156,12 @@ impl Drop for Socket {
 }
 
 /// A read-only data directory has no socket. Commands open it themselves, beside the server.
-pub fn listen(store: Arc<Store>, reader: Arc<Reader>, tasks: &Tasks) -> io::Result<Option<Socket>> {
+pub fn listen(
+    store: Arc<Store>,
+    reader: Arc<Reader>,
+    peers: Option<Arc<Peers>>,
+    tasks: &Tasks,
+) -> io::Result<Option<Socket>> {
     if store.dir.is_read_only() {
         return Ok(None);
     }
@@ -157,7 +170,8 @@ pub fn listen(store: Arc<Store>, reader: Arc<Reader>, tasks: &Tasks) -> io::Resu
     let _ = fs::remove_file(&path);
     let listener = at_socket(store.dir.path(), |path| UnixListener::bind(path))?;
     fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
-    let service = Service { cache_size: store.space.cache_size(), store, reader, runtime: Handle::current() };
+    let service =
+        Service { cache_size: store.space.cache_size(), store, reader, peers, runtime: Handle::current() };
     tasks.spawn("admin socket", async move {
         loop {
             let stream = listener.accept().await.and_then(|(stream, _)| stream.into_std());

@@ -6,6 +6,7 @@ mod body;
 mod browser;
 mod error;
 mod exchange;
+mod fallback;
 mod gate;
 mod hints;
 mod listings;
@@ -15,7 +16,9 @@ pub mod peer_server;
 mod query;
 mod range;
 mod reads;
+mod refusals;
 mod reports;
+mod request_id;
 mod route;
 mod status;
 mod writes;
@@ -25,7 +28,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::header::{CONTENT_LENGTH, CONTENT_TYPE, HOST};
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE, HOST, WWW_AUTHENTICATE};
 use http::request::Parts;
 use http::{HeaderValue, Method, Request, StatusCode};
 use hyper::body::Incoming;
@@ -45,9 +48,8 @@ pub use self::{
     range::{ByteRange, parse_chunk_range},
     route::HttpRoute as ParsedRoute,
 };
-use crate::api::access::Access;
+use crate::api::access::{Access, Tokens};
 use crate::config::Reload;
-use crate::net::zero_copy::Mappings;
 use crate::net::{Client, MAX_HEADER_BYTES};
 use crate::oci::{Code, Host};
 use crate::proxy::RequestContext;
@@ -56,7 +58,7 @@ use crate::registry::writer::Writer;
 use crate::routing::Caller;
 use crate::routing::RequestedName;
 use crate::storage::disk::Store;
-use crate::upstream::{Passage, Upstreams};
+use crate::upstream::{Passage, Requester, Upstreams};
 use crate::util::task::Tasks;
 
 type Response = http::Response<Body>;
@@ -75,6 +77,8 @@ pub struct Api {
     pub authority: Arc<arc_swap::ArcSwapOption<Bytes>>,
     pub client_timeout: Duration,
     pub access: Option<Access>,
+    pub tokens: Arc<Tokens>,
+    pub forwards_credentials: bool,
     pub configuration: Vec<Arc<dyn Reload>>,
     pub reports: Arc<Reports>,
     pub tasks: Tasks,
@@ -91,8 +95,8 @@ struct Context<'a> {
     head: &'a Parts,
     query: Query<'a>,
     request: &'a mut RequestContext,
-    /// Present if the connection can send files without copying them.
-    mappings: Option<&'a Mappings>,
+    client: &'a Client,
+    forwards_credentials: bool,
 }
 
 impl crate::net::Application for Api {
@@ -160,9 +164,14 @@ impl Api {
                     Box::pin(self.reader.catch_up()).await;
                 }
                 let query = Query::of(head);
-                let asked = RequestedName { name, namespace: query.namespace()?, host: host_of(head) };
-                let request = notes.request.insert(RequestContext::new(Caller::Client, asked, via));
-                let mut context = Context { head, query, request, mappings: client.mappings.as_ref() };
+                let asked = RequestedName { name, namespace: query.host("ns")?, host: host_of(head) };
+                let request =
+                    notes.request.insert(RequestContext::new(Caller::Client, asked, Requester::new(via)));
+                if purpose == Purpose::Pull && self.may_ask_for_logins(client) {
+                    request.offer = Some(self.offer(head, client).await?);
+                }
+                let mut context =
+                    Context { head, query, request, client, forwards_credentials: self.forwards_credentials };
                 match purpose {
                     Purpose::Push => Box::pin(self.write(&mut context, &resource, body)).await,
                     _ => self.read_past_loops(&mut context, &resource).await,
@@ -212,7 +221,12 @@ impl Api {
                 }),
             _ => {
                 self.via(head)?;
-                self.authenticate(head, client, Purpose::Ping).await.map(|_| document(JSON, "{}"))
+                self.authenticate(head, client, Purpose::Ping).await?;
+                let mut response = document(JSON, "{}");
+                response
+                    .headers_mut()
+                    .extend(self.ping_challenge(head, client).map(|it| (WWW_AUTHENTICATE, it)));
+                Ok(response)
             }
         }
     }
@@ -245,7 +259,7 @@ impl Api {
 
 fn finish(result: Result<Response, ApiError>, method: &Method, notes: &mut Notes) -> Response {
     let mut response = result.unwrap_or_else(|error| {
-        notes.error = Some(error.to_string());
+        (notes.error, notes.fallback) = (Some(error.to_string()), error.fallback);
         error.into_response()
     });
     // Clients look for this when they ping. Content does without it.

@@ -71,7 +71,11 @@ async fn serve(
         tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
     };
 
-    let listeners = net::bind(&settings.listen)?;
+    let mut listeners = net::bind(&settings.listen)?;
+    for mut listener in net::bind(&flags.private.node_local_listen)? {
+        listener.is_node_local = true;
+        listeners.push(listener);
+    }
     let addresses: Vec<SocketAddr> = listeners.iter().map(|listener| listener.address).collect();
     let s3 = tokio::select! {
         s3 = S3Backend::for_server(flags.bucket(), store, flags.dial.upstream_timeout, flags.gc_grace, tasks) => s3?,
@@ -81,7 +85,7 @@ async fn serve(
     let backends = Backends::new(store, peers.clone(), s3.as_ref());
     let mut api = parts::api(settings, store, routing, backends, tasks)?;
     api.configuration.extend(peers.iter().map(|peers| peers.identity.clone() as Arc<dyn Reload>));
-    let answers = peers.map(|peers| Answers::new(peers, api.reader.clone(), store.clone()));
+    let answers = peers.clone().map(|peers| Answers::new(peers, api.reader.clone(), store.clone()));
     let tls = parts::tls(settings, api.authority.clone())?;
     api.configuration.extend(tls.clone().map(|tls| tls as Arc<dyn Reload>));
     tasks.spawn("configuration reload", follow_files(api.configuration.clone(), hang_up));
@@ -104,7 +108,7 @@ async fn serve(
     };
     let reader = api.reader.clone();
     let server = Server::start(api, listeners, options).context("cannot start listening")?;
-    let _admin = crate::admin::listen(store.clone(), reader, tasks)
+    let _admin = crate::admin::listen(store.clone(), reader, peers, tasks)
         .inspect_err(|error| tracing::warn!(%error, "commands cannot reach this server"));
     // Ended before the drain, so that it leaves the disk to the last requests.
     let maintenance = Tasks::default();

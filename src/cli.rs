@@ -52,7 +52,7 @@ enum Command {
     /// Return pinned images to the cache
     Unpin(images::Args),
     /// Remove cached, pinned or imported images
-    Rm(images::Args),
+    Rm(images::RemoveArgs),
     /// Write images to a bundle, to carry to another site
     Export(Box<export::Args>),
     /// Add the images of a bundle or other archive, to be served under their original names
@@ -111,8 +111,8 @@ fn execute() -> anyhow::Result<()> {
         Command::Warm(args) => images::fetch(&args, Admin::Warm, "warmed"),
         Command::Ls(args) => listings::ls(&args),
         Command::Pin(args) => images::fetch(&args, Admin::Pin, "pinned"),
-        Command::Unpin(args) => images::release(&args, |images| Admin::Unpin { images }, "unpinned"),
-        Command::Rm(args) => images::release(&args, |images| Admin::Remove { images }, "removed"),
+        Command::Unpin(args) => images::unpin(&args),
+        Command::Rm(args) => images::remove(&args),
         Command::Export(args) => export::run(&args),
         Command::Import(args) => import::run(&args),
         Command::Inventory(store) => listings::inventory(&store),

@@ -8,6 +8,7 @@ mod env_file;
 mod finding;
 mod pattern;
 mod peers;
+mod private;
 mod registries;
 mod registries_file;
 mod rewrite;
@@ -30,6 +31,7 @@ pub use env_file::EnvFile;
 pub use finding::{Finding, Location, Severity};
 pub use pattern::{ImagePattern, Pattern};
 pub use peers::{PeerAddress, PeerFlags, read_peer_secrets};
+pub use private::PrivateFlags;
 pub use registries::{Credentials, HostConfig, Mirror, Registries};
 pub use rewrite::{Rewrites, Rule};
 pub use routing::{RoutingFlags, hostname};
@@ -39,7 +41,7 @@ pub use settings::{
     CacheFlags, DEFAULT_CACHE_SIZE, DialFlags, FetchFlags, ListenFlags, ServeFlags, Settings, StoreFlags,
     duration,
 };
-pub use size::Size;
+pub use size::{DiskShare, Size};
 pub use text::{decode_text, read_text};
 pub use tls::{Identity, TlsSettings, read_certificates};
 pub use users::Users;

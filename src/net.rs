@@ -44,10 +44,19 @@ const ACCEPT_RETRY_PAUSE: Duration = Duration::from_millis(100);
 pub struct Client {
     pub address: SocketAddr,
     pub is_encrypted: bool,
-    /// It showed a certificate from `--client-ca`.
-    pub is_certified: bool,
+    /// It came to a `--node-local-listen` address.
+    pub is_node_local: bool,
+    /// The name in its certificate, if it showed one from `--client-ca`.
+    pub certified_as: Option<String>,
     /// Present if the connection can send files without copying them.
     pub mappings: Option<Mappings>,
+}
+
+impl Client {
+    /// Whether a password from it would stay off the network, or be encrypted there.
+    pub fn may_send_passwords(&self) -> bool {
+        self.is_encrypted || self.is_node_local || self.address.ip().to_canonical().is_loopback()
+    }
 }
 
 /// Makes the service that answers one connection's requests. It must always be ready.
@@ -119,13 +128,14 @@ impl<A: Application> Server<A> {
             tasks: Tasks::default(),
         });
         for listener in listeners {
-            let accepting = server.clone().accept(TcpListener::from_std(listener.socket)?);
+            let accepting =
+                server.clone().accept(TcpListener::from_std(listener.socket)?, listener.is_node_local);
             server.tasks.spawn("listener", accepting);
         }
         Ok(server)
     }
 
-    async fn accept(self: Arc<Self>, listener: TcpListener) {
+    async fn accept(self: Arc<Self>, listener: TcpListener, is_node_local: bool) {
         let mut is_failing = false;
         while let Ok(descriptor) = self.descriptors.clone().acquire_owned().await {
             match listener.accept().await {
@@ -134,7 +144,7 @@ impl<A: Application> Server<A> {
                     let (server, place) = (self.clone(), self.places.clone().try_acquire_owned());
                     self.tasks.spawn_to_completion("connection", async move {
                         METRICS.connections.inc();
-                        server.serve(stream, client, place.is_ok()).await;
+                        server.serve(stream, client, place.is_ok(), is_node_local).await;
                         METRICS.connections.dec();
                         drop((place, descriptor));
                     });

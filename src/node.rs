@@ -6,6 +6,7 @@ pub mod engines;
 mod mirror;
 pub mod rancher;
 pub mod setup;
+pub mod standby;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -40,11 +41,13 @@ pub struct Node {
     /// The base URLs of pullgate that runtimes were found to use, each with the lists of CA files that they
     /// verify it by.
     pub in_use: BTreeMap<String, BTreeSet<Vec<PathBuf>>>,
+    /// The standby addresses that `setup --apply` wrote, by base URL.
+    pub standbys: BTreeMap<String, Mirror>,
 }
 
 impl Node {
     pub fn new(root: PathBuf, addresses: Vec<Host>) -> Self {
-        Self { root, addresses, in_use: BTreeMap::new() }
+        Self { root, addresses, in_use: BTreeMap::new(), standbys: BTreeMap::new() }
     }
 
     pub fn path(&self, path: impl AsRef<Path>) -> PathBuf {

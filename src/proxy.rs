@@ -16,7 +16,7 @@ mod recent;
 mod referrers;
 mod router;
 mod shared_cache;
-mod single_flight;
+pub mod single_flight;
 mod tag_lists;
 mod tags;
 mod waiting;
@@ -26,9 +26,9 @@ use std::sync::Arc;
 pub use self::blob::{Blob, BlobSource, Intent};
 use self::blob_head::BlobHeads;
 use self::blobs::Blobs;
-pub use self::context::{Outcome, RequestContext, Trace};
+pub use self::context::{Offer, Outcome, RequestContext, Trace};
 use self::download::Downloads;
-pub use self::error::PullError;
+pub use self::error::{Denial, PullError};
 use self::linker::Linker;
 use self::manifest_cache::ManifestCache;
 use self::manifests::Manifests;
@@ -88,7 +88,10 @@ impl Proxy {
             tasks: tasks.clone(),
         };
         let (to_linker, batches) = tokio::sync::mpsc::channel(MAX_BATCHES);
-        let (shared, mentions) = (Arc::new(SharedReads::new(parts)), Arc::new(Mentions::new(to_linker)));
+        // A larger image could evict its own beginning.
+        let completion_limit = options.complete_images.then(|| store.space.cache_size() / 2);
+        let (shared, mentions) =
+            (Arc::new(SharedReads::new(parts)), Arc::new(Mentions::new(to_linker, completion_limit)));
         let prefetcher = Arc::new(Prefetcher::new(parts, &mentions));
         let manifests = Arc::new(Manifests::new(parts, &shared, &mentions, &prefetcher));
         let tags = Arc::new(Tags::new(parts, &shared, &manifests));

@@ -9,6 +9,8 @@ mod history;
 mod lists;
 mod manifests;
 mod operator;
+mod private;
+mod refusals;
 #[cfg(test)]
 mod tests;
 pub mod writer;
@@ -16,6 +18,9 @@ pub mod writer;
 use std::sync::Arc;
 
 pub use self::for_peer::ForPeer;
+use self::private::AccessChecks;
+pub use self::private::AccessOptions;
+use self::refusals::RecentRefusals;
 use crate::config::Watched;
 use crate::hosted::HostedStore;
 use crate::oci::{Name, RemoteName};
@@ -33,6 +38,8 @@ pub struct Reader {
     pub hosted: Arc<dyn HostedStore>,
     pub router: Arc<Router>,
     pub proxy: Proxy,
+    access_checks: Option<Arc<AccessChecks>>,
+    refusals: RecentRefusals,
 }
 
 impl Reader {
@@ -48,7 +55,15 @@ impl Reader {
         let router =
             Arc::new(Router::new(resolver.clone(), upstreams.clone(), hosted.clone(), options.offline));
         let proxy = Proxy::new(store, &upstreams, &router, tiers, options, tasks);
-        Ok(Self { store: store.clone(), upstreams, hosted, router, proxy })
+        let refusals = RecentRefusals::default();
+        Ok(Self { store: store.clone(), upstreams, hosted, router, proxy, access_checks: None, refusals })
+    }
+
+    /// Lets clients read private repositories with their own logins.
+    pub fn forward_credentials(&mut self, options: AccessOptions, tasks: &Tasks) -> anyhow::Result<()> {
+        let checks = AccessChecks::new(&self.store, &self.router, &self.upstreams, options, tasks)?;
+        self.access_checks = Some(Arc::new(checks));
+        Ok(())
     }
 
     /// Takes in what other replicas have written and removed.
@@ -62,7 +77,8 @@ impl Reader {
             namespace: Some(name.registry.clone()),
             host: None,
         };
-        RequestContext::new(caller, asked, self.upstreams.loops.own_via())
+        let requester = self.upstreams.own_requester();
+        RequestContext { is_private: name.is_private, ..RequestContext::new(caller, asked, requester) }
     }
 
     /// The error for an offline miss that no pushed repository stands in for.

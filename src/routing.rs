@@ -99,6 +99,16 @@ pub enum Unroutable {
     Unlisted(Host),
     #[error(transparent)]
     Forbidden(#[from] Forbidden),
+    #[error(
+        "clients' logins go only to registries that are named; to allow {0}, add it to --allow, or to \
+         registries.yaml: mirrors: {{\"{0}\": {{endpoint: [\"https://{0}\"]}}}}"
+    )]
+    LoginsNotAllowed(Host),
+    #[error(
+        "clients' logins go to no mirror, and {0} itself is not dialled; add \"https://{0}\" to its endpoints in \
+         registries.yaml"
+    )]
+    OnlyMirrors(Host),
     #[error("a rewrite rule for {0} gives an {1}")]
     BadRewrite(RemoteName, Invalid),
 }
@@ -309,6 +319,20 @@ impl Resolver {
         }
         if routes.is_empty() { Err(Unroutable::Unlisted(registry.clone())) } else { Ok(routes) }
     }
+
+    /// The one route that a client's login may take. Any pod can name a registry, so the operator must have too.
+    pub fn route_for_logins(
+        &self,
+        name: &RemoteName,
+        state: &impl RuntimeState,
+    ) -> Result<Route, Unroutable> {
+        let registry = &name.registry;
+        if !self.registries.lists(registry) && !self.policy.allow.iter().any(|it| it.names(registry)) {
+            return Err(Unroutable::LoginsNotAllowed(registry.clone()));
+        }
+        let own = self.routes(name, state)?.into_iter().find(|route| route.namespace.is_none());
+        own.ok_or_else(|| Unroutable::OnlyMirrors(registry.clone()))
+    }
 }
 
 fn remote(
@@ -325,7 +349,11 @@ fn remote(
             (Err(invalid), None) => return Err(invalid),
         }
     }
-    Ok(Target::Remote(Remote { name: RemoteName { registry, repository }, chosen_by, local: local.cloned() }))
+    Ok(Target::Remote(Remote {
+        name: RemoteName::new(registry, repository),
+        chosen_by,
+        local: local.cloned(),
+    }))
 }
 
 #[cfg(test)]

@@ -22,5 +22,5 @@ pub enum StorageError {
 
 /// What the disk links hosted content to when it only caches it. No client can ask for this name.
 pub fn hosted_name() -> RemoteName {
-    RemoteName { registry: Host::unnameable(), repository: "kept".parse().expect("the name is valid") }
+    RemoteName::new(Host::unnameable(), "kept".parse().expect("the name is valid"))
 }

@@ -1,5 +1,6 @@
 //! The registry client: logins, redirects, retries and the health of endpoints.
 
+mod access;
 mod blobs;
 mod challenge;
 mod credentials;
@@ -15,6 +16,7 @@ mod manifests;
 mod rate_limits;
 mod reply;
 mod report;
+mod requester;
 mod slots;
 mod stall;
 mod transport;
@@ -22,10 +24,10 @@ mod transport;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::HeaderValue;
 use quick_cache::sync::Cache;
 use tokio::time::Instant;
 
+pub use self::access::Readable;
 pub use self::blobs::{BlobBody, BlobRequest};
 pub use self::endpoint_client::EndpointClient;
 use self::endpoint_client::auth::Logins;
@@ -35,6 +37,7 @@ use self::health::Health;
 pub use self::incidents::Subject;
 pub use self::loops::{LOOP_HEADER, Loops, Passage};
 pub use self::report::EndpointReport;
+pub use self::requester::{ClientLogin, LoginId, Requester};
 pub use self::slots::{Demand, DemandGuard};
 #[cfg(any(test, fuzzing))]
 pub use self::{
@@ -60,18 +63,18 @@ pub fn client_time_limit(upstream_timeout: Duration) -> Duration {
     upstream_timeout * 5 / 2
 }
 
-/// The endpoints to ask for one repository, in order, and the `Via` header to send.
+/// The endpoints to ask for one repository, in order, and on whose behalf.
 #[derive(Clone, Debug)]
 pub struct UpstreamChain {
     pub routes: Vec<Route>,
-    pub via: HeaderValue,
+    pub requester: Requester,
 }
 
 impl UpstreamChain {
     /// The chain's endpoints after `route`.
     pub fn after(&self, route: &Route) -> Self {
         let later = self.routes.iter().skip_while(|other| *other != route).skip(1);
-        Self { routes: later.cloned().collect(), via: self.via.clone() }
+        Self { routes: later.cloned().collect(), requester: self.requester.clone() }
     }
 
     /// For a wait that was given up on while the endpoints were still being asked.
@@ -123,16 +126,35 @@ impl Upstreams {
         client_time_limit(self.timeout)
     }
 
-    pub fn client(self: &Arc<Self>, route: &Route, via: &HeaderValue) -> EndpointClient {
+    /// For requests that no client has caused.
+    pub fn own_requester(&self) -> Requester {
+        Requester::new(self.loops.own_via())
+    }
+
+    pub fn client(self: &Arc<Self>, route: &Route, requester: &Requester) -> EndpointClient {
         let health = self.health.get_or_make(&route.endpoint, || Arc::new(Health::new(&route.endpoint)));
         EndpointClient {
             upstreams: self.clone(),
             route: route.clone(),
-            via: via.clone(),
+            requester: requester.clone(),
             health,
             time_limit: self.timeout,
             is_last_resort: false,
         }
+    }
+
+    /// Asks whether the chain's login, or else pullgate's own, may read `readable` now.
+    pub async fn check_access(
+        self: &Arc<Self>,
+        chain: &UpstreamChain,
+        need: Need,
+        readable: &Readable,
+    ) -> Result<(), Failures> {
+        if let Some(login) = chain.requester.login_id() {
+            chain.routes.iter().for_each(|route| self.logins.forget_token(route, login));
+        }
+        let check = |client: EndpointClient| async move { client.check_access(readable).await };
+        self.first_success(chain, need, &readable.subject(), check).await.map(drop)
     }
 
     /// Whether any of the chain's endpoints has sent a reply lately.

@@ -32,7 +32,23 @@ tls:
 # The cap on each pod's cached bytes.
 cacheSize: 20GiB
 
+# Caches private images with each pod's own imagePullSecret, and serves them only to pods whose secret the registry
+# accepts. The registry must be named in registries.yaml or in flags.allow.
+privateImages:
+  forwardCredentials: false
+  # How long the registry's verdict on a secret is trusted.
+  accessTtl: 1m
+  # How long after it was last accepted a secret works while the registry is down.
+  accessGrace: 7d
+
+# Also downloads the layers that a node skips because it has them, so that any node can pull the whole image in an outage.
+completeImages: false
+
+# Whether `helm upgrade` first runs `pullgate check` on the new settings, and stops if they are broken.
+checkOnUpgrade: true
+
 # More flags of `pullgate serve`, such as {tag-ttl: 30s, no-default-endpoint: true, allow: [docker.io, quay.io]}.
+# In daemonset mode min-free is 22% by default, so that the cache gives way before the kubelet deletes images.
 flags: {}
 # More variables, such as HTTPS_PROXY, as in a container's env.
 extraEnv: []

@@ -71,6 +71,20 @@ tests:
             exp_annotations:
               summary: 'Pulls get past their first endpoint to m. Run pullgate explain --live on one.'
 
+  - name: PullgateBypassed
+    interval: 1m
+    input_series:
+      - {series: 'pullgate_client_fallbacks_total{cause="needs_login"}', values: 0x9 2x10}
+      - {series: 'pullgate_client_fallbacks_total{cause="not_found"}', values: 0+1x20}
+      - {series: 'pullgate_client_fallbacks_total{cause="upstream"}', values: 3x20}
+    alert_rule_test:
+      - alertname: PullgateBypassed
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {cause: needs_login, severity: warning}
+            exp_annotations:
+              summary: 'Pulls go round pullgate, or fail: needs_login. Its status page and log name the images.'
+
   - name: PullgateServingStaleTags
     interval: 1m
     input_series:

@@ -43,6 +43,14 @@ groups:
         annotations:
           summary: 'Pulls get past their first endpoint to {{ $labels.endpoint }}. Run pullgate explain --live on one.'
 
+      # An image that does not exist fails at the registry too. One bypassed pull is enough: the node then has the image.
+      - alert: PullgateBypassed
+        expr: sum by (job, cause) (increase(pullgate_client_fallbacks_total{cause!="not_found"}[30m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: 'Pulls go round pullgate, or fail: {{ $labels.cause }}. Its status page and log name the images.'
+
       - alert: PullgateServingStaleTags
         expr: sum by (job, instance) (increase(pullgate_requests_total{cache="stale"}[15m])) > 0
         for: 30m

@@ -1,6 +1,7 @@
 //! Who a client is: its password, or a token that stands for one.
 
 mod passwords;
+mod sealed;
 mod tokens;
 
 use std::net::IpAddr;
@@ -10,8 +11,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 
 use self::passwords::Passwords;
-pub use self::tokens::TOKEN_LIFETIME;
-use self::tokens::Tokens;
+pub use self::tokens::{TOKEN_LIFETIME, Tokens};
 use crate::config::{Users, Watched};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,12 +31,16 @@ pub struct Access {
     users: Option<Arc<Watched<Users>>>,
     pub anonymous_pull: bool,
     passwords: Passwords,
-    tokens: Tokens,
+    tokens: Arc<Tokens>,
 }
 
 impl Access {
-    pub fn new(users: Option<Arc<Watched<Users>>>, anonymous_pull: bool) -> anyhow::Result<Self> {
-        Ok(Self { users, anonymous_pull, passwords: Passwords::new()?, tokens: Tokens::new()? })
+    pub fn new(
+        users: Option<Arc<Watched<Users>>>,
+        anonymous_pull: bool,
+        tokens: Arc<Tokens>,
+    ) -> anyhow::Result<Self> {
+        Ok(Self { users, anonymous_pull, passwords: Passwords::new()?, tokens })
     }
 
     pub fn takes_passwords(&self) -> bool {
@@ -78,13 +82,12 @@ impl Access {
         self.tokens.issue(user.and_then(|user| Some((user, self.hash_of(user)?))))
     }
 
-    pub fn token_key(&self) -> String {
-        self.tokens.key.load().expose().to_owned()
-    }
-
-    /// Ends the tokens that were signed with another key.
-    pub fn sign_tokens_with(&self, key: &str) {
-        self.tokens.key.store(Arc::new(crate::config::Secret::new(key)));
+    /// Whether a login that may be meant for a registry is one of ours. `None` if the queue is too long.
+    pub async fn recognises(&self, user: &str, password: &[u8], client: IpAddr) -> Option<bool> {
+        match self.takes_passwords() {
+            true => self.passwords.recognises(user, password, self.hash_of(user), client).await,
+            false => Some(false),
+        }
     }
 
     fn hash_of(&self, user: &str) -> Option<crate::config::Secret> {

@@ -69,7 +69,7 @@ impl Api {
             response.headers_mut().insert(CONTENT_LENGTH, (selected.end - selected.start).into());
         }
         if !is_head {
-            *response.body_mut() = Body::Stream(match context.mappings {
+            *response.body_mut() = Body::Stream(match &context.client.mappings {
                 Some(mappings) => blob.send(selected, mappings),
                 None => blob.read(selected),
             });

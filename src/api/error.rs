@@ -7,11 +7,12 @@ use http::header::{ALLOW, RANGE, RETRY_AFTER, SERVER};
 use http::{HeaderName, HeaderValue, Method, StatusCode};
 use hyper::ext::ReasonPhrase;
 
+use super::fallback::Fallback;
 use super::route::BadRoute;
 use super::{JSON, Response, document, header_value};
 use crate::hosted::WriteError;
 use crate::oci::Code;
-use crate::proxy::PullError;
+use crate::proxy::{Denial, PullError};
 use crate::registry::writer::PushError;
 use crate::routing::Unroutable;
 use crate::storage::StorageError;
@@ -20,11 +21,14 @@ use crate::storage::disk::UploadError;
 use crate::upstream::{Cause, Failures};
 
 #[derive(Debug, thiserror::Error)]
-#[error("{message}")]
+#[error("{}", .detail.as_ref().unwrap_or(.message))]
 pub struct ApiError {
     status: StatusCode,
     code: Code,
     message: String,
+    /// What the log says instead, if that is not for the client to see.
+    detail: Option<String>,
+    pub fallback: Option<Fallback>,
     headers: Vec<(HeaderName, HeaderValue)>,
     found_loop: bool,
     hint: Option<String>,
@@ -36,6 +40,8 @@ impl ApiError {
             status,
             code,
             message: message.to_string(),
+            detail: None,
+            fallback: None,
             headers: Vec::new(),
             found_loop: false,
             hint: None,
@@ -47,9 +53,19 @@ impl ApiError {
         self
     }
 
+    pub fn falling_back(self, cause: Fallback) -> Self {
+        Self { fallback: Some(cause), ..self }
+    }
+
+    /// Gives the client `message`, and leaves the present one to the log.
+    pub fn telling_client(self, message: String) -> Self {
+        Self { detail: Some(self.to_string()), message, ..self }
+    }
+
     /// The hint goes first, since a pullgate in front of this one passes on only the start of a message.
     pub fn with_hint(self, hint: String) -> Self {
-        Self { message: format!("{hint}: {}", self.message), hint: Some(hint), ..self }
+        let detail = self.detail.map(|detail| format!("{hint}: {detail}"));
+        Self { message: format!("{hint}: {}", self.message), detail, hint: Some(hint), ..self }
     }
 
     pub fn found_loop(&self) -> bool {
@@ -111,9 +127,7 @@ impl ApiError {
             PullError::Name(_) => (StatusCode::BAD_REQUEST, Code::NameInvalid),
             PullError::Unroutable(Unroutable::BadRewrite(..)) => (StatusCode::BAD_REQUEST, Code::NameInvalid),
             PullError::Unroutable(Unroutable::Unlisted(_)) if by_default => (StatusCode::NOT_FOUND, unknown),
-            PullError::Unroutable(Unroutable::Unlisted(_) | Unroutable::Forbidden(..)) => {
-                (StatusCode::FORBIDDEN, Code::Denied)
-            }
+            PullError::Unroutable(_) => (StatusCode::FORBIDDEN, Code::Denied),
             PullError::Unknown(_) | PullError::Offline(_) => (StatusCode::NOT_FOUND, unknown),
             PullError::UnknownRepository(_) => (StatusCode::NOT_FOUND, Code::NameUnknown),
             PullError::Busy => (StatusCode::TOO_MANY_REQUESTS, Code::TooManyRequests),
@@ -127,8 +141,11 @@ impl ApiError {
                 (StatusCode::SERVICE_UNAVAILABLE, Code::Unavailable)
             }
             PullError::Upstream(failures) => verdict(failures, unknown, by_default),
+            PullError::Denied(denial) => {
+                return Self { fallback: Fallback::of(&error), ..Self::of_denial(denial) };
+            }
         };
-        let mut reply = Self::new(status, code, &error);
+        let mut reply = Self { fallback: Fallback::of(&error), ..Self::new(status, code, &error) };
         if let PullError::Upstream(failures) = &error {
             reply.found_loop = failures.any(Cause::Loop);
             reply.headers.extend(
@@ -138,6 +155,25 @@ impl ApiError {
             );
         }
         reply
+    }
+
+    fn of_denial(denial: &Denial) -> Self {
+        let with_cause = |status, code, cause: &dyn Display| Self {
+            detail: Some(format!("{denial}: {cause}")),
+            ..Self::new(status, code, denial)
+        };
+        match denial {
+            Denial::Challenge(_) | Denial::NoLogin(_) | Denial::Refused { .. } => {
+                Self::new(StatusCode::UNAUTHORIZED, Code::Unauthorized, denial)
+            }
+            Denial::TooManyRefusals(_) => {
+                Self::new(StatusCode::TOO_MANY_REQUESTS, Code::TooManyRequests, denial)
+            }
+            Denial::Unchecked { cause, .. } => {
+                with_cause(StatusCode::SERVICE_UNAVAILABLE, Code::Unavailable, cause)
+            }
+            Denial::NotForwarded { cause, .. } => with_cause(StatusCode::FORBIDDEN, Code::Denied, cause),
+        }
     }
 }
 

@@ -7,8 +7,11 @@ use http::request::Parts;
 use http::{Method, StatusCode};
 use tracing::Level;
 
+use super::fallback::Fallback;
+use super::request_id::RequestId;
 use super::route::{HttpRoute, Resource, split_last};
 use super::status::{Board, RecentPull, ShownName};
+use crate::oci::RemoteName;
 use crate::proxy::{Outcome, RequestContext, Trace};
 use crate::routing::Target;
 use crate::telemetry::log;
@@ -72,9 +75,11 @@ pub struct Notes {
     /// Present once the request has named a repository.
     pub request: Option<RequestContext>,
     pub error: Option<String>,
+    pub fallback: Option<Fallback>,
 }
 
 pub struct Exchange {
+    pub id: RequestId,
     client: Arc<str>,
     method: Method,
     path: String,
@@ -94,6 +99,7 @@ impl Exchange {
     pub fn begin(client: Arc<str>, head: &Parts) -> Box<Self> {
         let path = head.uri.path();
         Box::new(Self {
+            id: RequestId::next(),
             client,
             method: head.method.clone(),
             // Without the query, which is the client's to put anything in.
@@ -116,9 +122,33 @@ impl Exchange {
         let took = ended - self.began;
         self.log(name, took);
         self.count(board, took, ended);
-        if let (Kind::Manifest, Some(name)) = (self.notes.kind, name) {
-            self.show(board, name, ended);
+        let remote = match &self.trace().target {
+            Some(Target::Remote(remote)) => Some(&remote.name),
+            _ => None,
+        };
+        if let Some(cause) = self.fallback() {
+            METRICS.client_fallbacks.get_or_create(&[("cause", cause.label())]).inc();
+            let reference = Some(self.reference()).filter(|_| self.notes.kind == Kind::Manifest);
+            board.fallbacks.note(cause, remote.filter(|_| !self.trace().needs_login), reference, ended);
         }
+        match (self.notes.kind, name, remote) {
+            (_, _, Some(remote)) if self.trace().needs_login => board.hide(remote),
+            (Kind::Manifest, Some(name), _) => self.show(board, name, remote, ended),
+            _ => {}
+        }
+    }
+
+    /// Why the client must now go elsewhere for an image. A pushed one is nowhere else.
+    fn fallback(&self) -> Option<Fallback> {
+        let is_pull = matches!(self.notes.kind, Kind::Manifest | Kind::Blob)
+            && !matches!(self.trace().target, Some(Target::Local(_)));
+        self.notes.fallback.or(self.aborted.as_ref().map(|_| Fallback::Aborted)).filter(|_| is_pull)
+    }
+
+    /// With its `:` or `@`.
+    fn reference(&self) -> String {
+        let reference = split_last(&self.path).unwrap_or_default().1;
+        format!("{}{reference}", if reference.contains(':') { '@' } else { ':' })
     }
 
     fn trace(&self) -> &Trace {
@@ -176,7 +206,10 @@ impl Exchange {
         line.optional_field("endpoint", trace.source.as_ref().map(Source::label));
         line.optional_field("upstream_name", route.map(|route| route.repository.as_str()));
         trace.outcome.into_iter().for_each(|outcome| line.word_field("cache", [cache_result(outcome)]));
+        trace.digest.iter().for_each(|digest| line.word_field("digest", [&digest.to_string()]));
+        self.fallback().into_iter().for_each(|cause| line.word_field("fallback", [cause.label()]));
         line.optional_field("error", self.error());
+        line.word_field("id", [self.id.as_str()]);
         log::write(&line.finish());
     }
 
@@ -200,14 +233,21 @@ impl Exchange {
         }
     }
 
-    fn show(&self, board: &Board, name @ (registry, repository): ShownName<'_>, now: Instant) {
+    fn show(
+        &self,
+        board: &Board,
+        name @ (registry, repository): ShownName<'_>,
+        remote: Option<&RemoteName>,
+        now: Instant,
+    ) {
         let reference = split_last(&self.path).unwrap_or_default().1;
         let source = self.trace().source.as_ref();
         let describe = || RecentPull {
             when: now,
             client: self.client.clone(),
             name: if registry.is_empty() { repository.into() } else { format!("{registry}/{repository}") },
-            reference: format!("{}{reference}", if reference.contains(':') { '@' } else { ':' }),
+            remote: remote.cloned(),
+            reference: self.reference(),
             result: self.outcome().map_or("failed", cache_result),
             endpoint: source.map(|source| source.label().to_owned()),
             rewritten: source
@@ -244,7 +284,11 @@ pub mod tests {
         let trace = Trace { target, outcome: Some(Outcome::Local), ..Trace::default() };
         exchange.notes.request = Some(RequestContext {
             trace,
-            ..RequestContext::new(crate::routing::Caller::Client, asked, 0.into())
+            ..RequestContext::new(
+                crate::routing::Caller::Client,
+                asked,
+                crate::upstream::Requester::new(0.into()),
+            )
         });
         (exchange.notes.kind, exchange.status) = (Kind::Manifest, Some(StatusCode::OK));
         exchange

@@ -1,22 +1,24 @@
-//! Asks clients for a login where one is required, and gives out tokens.
+//! Asks clients for a login to pullgate itself, where one is required.
 
 mod forwarded;
+mod offers;
+mod token_route;
 
-use http::header::{AUTHORIZATION, CACHE_CONTROL, RETRY_AFTER, WWW_AUTHENTICATE};
+use http::header::{AUTHORIZATION, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::request::Parts;
-use http::{HeaderValue, Method, StatusCode};
+use http::{HeaderName, HeaderValue, StatusCode};
 
 pub use self::forwarded::{public_host, scheme_of};
-use super::body::RequestBody;
 use super::error::ApiError;
-use super::query::Query;
-use super::{Api, JSON, Response, document, header_value};
-use crate::api::access::{Access, Login, TOKEN_LIFETIME};
+use super::fallback::Fallback;
+use super::{Api, header_value};
+use crate::api::access::{Access, Login};
 use crate::net::Client;
 use crate::oci::Code;
 
 const BASIC: HeaderValue = HeaderValue::from_static("Basic realm=\"pullgate\"");
-const MAX_FORM_BYTES: usize = 16 << 10;
+/// A node's login, which leaves `Authorization` free for the pod's.
+const NODE_AUTHORIZATION: HeaderName = HeaderName::from_static("pullgate-authorization");
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
@@ -37,62 +39,54 @@ impl Api {
         purpose: Purpose,
     ) -> Result<Option<String>, ApiError> {
         match &self.access {
-            Some(access) if !(client.is_certified || (access.anonymous_pull && purpose == Purpose::Pull)) => {
-                Box::pin(demand_login(access, head, client, purpose)).await
+            Some(_) if client.certified_as.is_some() => Ok(client.certified_as.clone()),
+            Some(access) if !(access.anonymous_pull && purpose == Purpose::Pull) => {
+                Box::pin(self.demand_login(access, head, client, purpose)).await
             }
             _ => Ok(None),
         }
     }
 
-    /// The token endpoint of Docker's bearer flow, by GET with a Basic login or by OAuth's POST.
-    pub(super) async fn token(
+    async fn demand_login(
         &self,
+        access: &Access,
         head: &Parts,
         client: &Client,
-        body: &mut RequestBody,
-    ) -> Result<Response, ApiError> {
-        let access = self.access.as_ref().filter(|access| uses_tokens(access));
-        let access = access.ok_or_else(|| {
-            ApiError::new(StatusCode::NOT_FOUND, Code::Unsupported, "this pullgate gives out no tokens")
-        })?;
-        let (login, scopes) = match head.method {
-            Method::GET => (identify(access, head, client).await, Query::of(head).all("scope")),
-            Method::POST => {
-                let form = body
-                    .collect(MAX_FORM_BYTES)
-                    .await
-                    .ok()
-                    .and_then(Result::ok)
-                    .map(|form| form.to_bytes())
-                    .unwrap_or_default();
-                let field = |wanted: &str| {
-                    form_urlencoded::parse(&form)
-                        .find(|(name, _)| name == wanted)
-                        .map(|(_, value)| value.into_owned())
-                };
-                let login = match (field("username"), field("password")) {
-                    (Some(user), Some(password)) => {
-                        access.log_in(&user, password.as_bytes(), client.address.ip()).await
-                    }
-                    _ => Login::Absent,
-                };
-                (login, field("scope").into_iter().collect())
+        purpose: Purpose,
+    ) -> Result<Option<String>, ApiError> {
+        let may_be_nobody = access.anonymous_pull && purpose == Purpose::Ping;
+        if !access.takes_passwords() {
+            let message = "this pullgate needs a client certificate, over HTTPS";
+            return match purpose {
+                _ if may_be_nobody => Ok(None),
+                // Clients take any other answer to a ping to mean that this is not a registry.
+                Purpose::Ping => Err(ApiError::new(StatusCode::UNAUTHORIZED, Code::Unauthorized, message)
+                    .with(WWW_AUTHENTICATE, BASIC)),
+                _ => Err(forbidden(message)),
+            };
+        }
+        let is_node = head.headers.contains_key(NODE_AUTHORIZATION);
+        match identify(access, head, if is_node { NODE_AUTHORIZATION } else { AUTHORIZATION }, client).await {
+            Login::User(user) => Ok(Some(user)),
+            Login::Anonymous if may_be_nobody => Ok(None),
+            Login::Unchecked => Err(refusal(&Login::Unchecked, BASIC)),
+            _ if is_node => Err(forbidden("the node's login in Pullgate-Authorization was not accepted")),
+            // containerd would answer a challenge with the pod's secret.
+            _ if purpose == Purpose::Pull && self.forwards_credentials && !client.may_send_passwords() => {
+                Err(forbidden(
+                    "this needs a login, which pullgate asks for only over HTTPS or from its own node",
+                ))
             }
-            _ => return Err(ApiError::wrong_method(&head.method, "GET, POST")),
-        };
-        // dockerd offers its Docker Hub login to mirrors, and must still be able to pull.
-        let only_pulls = !scopes.is_empty()
-            && scopes.iter().flat_map(|scope| scope.split([' ', '+'])).all(|scope| scope.ends_with(":pull"));
-        let token = match login {
-            Login::User(user) => access.token(Some(&user)),
-            Login::Absent | Login::Anonymous => access.token(None),
-            Login::Wrong | Login::Unchecked if only_pulls => access.token(None),
-            refused => return Err(refusal(&refused, BASIC)),
-        };
-        let reply = serde_json::json!({"token": token, "access_token": token, "expires_in": TOKEN_LIFETIME.as_secs()});
-        let mut response = document(JSON, reply.to_string());
-        response.headers_mut().insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
-        Ok(response)
+            login if uses_tokens(access) && purpose != Purpose::Look => {
+                let error = match login {
+                    Login::Anonymous => Some("insufficient_scope"),
+                    Login::Wrong => Some("invalid_token"),
+                    _ => None,
+                };
+                Err(refusal(&login, bearer_challenge(head, client, ("", ""), error)))
+            }
+            login => Err(refusal(&login, BASIC)),
+        }
     }
 }
 
@@ -100,62 +94,42 @@ fn uses_tokens(access: &Access) -> bool {
     access.anonymous_pull && access.takes_passwords()
 }
 
-async fn identify(access: &Access, head: &Parts, client: &Client) -> Login {
-    access
-        .identify(head.headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()), client.address.ip())
-        .await
+async fn identify(access: &Access, head: &Parts, header: HeaderName, client: &Client) -> Login {
+    access.identify(head.headers.get(header).and_then(|value| value.to_str().ok()), client.address.ip()).await
 }
 
-async fn demand_login(
-    access: &Access,
+/// The realm is the one place where we must say what the client calls us. `query` goes into the realm, and
+/// `scope` after it.
+fn bearer_challenge(
     head: &Parts,
     client: &Client,
-    purpose: Purpose,
-) -> Result<Option<String>, ApiError> {
-    let may_be_nobody = access.anonymous_pull && purpose == Purpose::Ping;
-    if !access.takes_passwords() {
-        let message = "this pullgate needs a client certificate, over HTTPS";
-        return match purpose {
-            _ if may_be_nobody => Ok(None),
-            // Clients take any other answer to a ping to mean that this is not a registry.
-            Purpose::Ping => Err(ApiError::new(StatusCode::UNAUTHORIZED, Code::Unauthorized, message)
-                .with(WWW_AUTHENTICATE, BASIC)),
-            _ => Err(ApiError::new(StatusCode::FORBIDDEN, Code::Denied, message)),
-        };
-    }
-    match identify(access, head, client).await {
-        Login::User(user) => Ok(Some(user)),
-        Login::Anonymous if may_be_nobody => Ok(None),
-        login if uses_tokens(access) && purpose != Purpose::Look => {
-            Err(refusal(&login, bearer_challenge(head, client, &login)))
-        }
-        login => Err(refusal(&login, BASIC)),
-    }
-}
-
-/// The realm is the one place where we must say what the client calls us.
-fn bearer_challenge(head: &Parts, client: &Client, login: &Login) -> HeaderValue {
+    (query, scope): (&str, &str),
+    error: Option<&str>,
+) -> HeaderValue {
     let Some(host) = public_host(head) else { return BASIC };
-    let error = match login {
-        Login::Anonymous => ",error=\"insufficient_scope\"",
-        Login::Wrong => ",error=\"invalid_token\"",
-        _ => "",
-    };
+    let error = error.map(|error| format!(",error=\"{error}\"")).unwrap_or_default();
     header_value(format_args!(
-        "Bearer realm=\"{}://{host}/v2/token\",service=\"pullgate\"{error}",
+        "Bearer realm=\"{}://{host}/v2/token{query}\",service=\"pullgate\"{scope}{error}",
         scheme_of(head, client)
     ))
 }
 
+fn forbidden(message: &str) -> ApiError {
+    ApiError::new(StatusCode::FORBIDDEN, Code::Denied, message).falling_back(Fallback::NodeLogin)
+}
+
 fn refusal(login: &Login, challenge: HeaderValue) -> ApiError {
-    let message = match login {
+    let challenge = |message| {
+        ApiError::new(StatusCode::UNAUTHORIZED, Code::Unauthorized, message).with(WWW_AUTHENTICATE, challenge)
+    };
+    match login {
         Login::Unchecked => {
             let message = "too many logins are waiting to be checked; try again shortly";
-            return ApiError::new(StatusCode::TOO_MANY_REQUESTS, Code::TooManyRequests, message)
-                .with(RETRY_AFTER, 1.into());
+            ApiError::new(StatusCode::TOO_MANY_REQUESTS, Code::TooManyRequests, message)
+                .with(RETRY_AFTER, 1.into())
+                .falling_back(Fallback::Busy)
         }
-        Login::Wrong => "the login was not accepted",
-        _ => "this needs a login",
-    };
-    ApiError::new(StatusCode::UNAUTHORIZED, Code::Unauthorized, message).with(WWW_AUTHENTICATE, challenge)
+        Login::Wrong => challenge("the login was not accepted").falling_back(Fallback::NodeLogin),
+        _ => challenge("this needs a login"),
+    }
 }

@@ -19,7 +19,8 @@ pub struct Observed {
 }
 
 impl Observed {
-    pub fn reply(response: Response, mut exchange: Open) -> http::Response<Self> {
+    pub fn reply(mut response: Response, mut exchange: Open) -> http::Response<Self> {
+        response.headers_mut().insert(super::request_id::HEADER, exchange.id.header_value());
         exchange.status = Some(response.status());
         match response.body() {
             Body::Empty => {}

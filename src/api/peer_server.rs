@@ -12,11 +12,13 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, StreamExt};
 use rustls::ServerConfig;
+use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
 
 use self::tree::{Asker, Trees};
+use crate::images::CommandContext;
 use crate::net::{Duplex, Protocol};
-use crate::oci::{Digest, Hasher, Manifest, RemoteName};
+use crate::oci::{Digest, Hasher, ImageName, Manifest, RemoteName};
 use crate::proxy::{BlobSource, PullError};
 use crate::registry::{ForPeer, Reader};
 use crate::storage::disk::{Store, StoredBlob};
@@ -24,7 +26,7 @@ use crate::telemetry::metrics::METRICS;
 use crate::tiers::Tagged;
 use crate::tiers::peer::members::RankKey;
 use crate::tiers::peer::wire::{
-    self, About, Answer, BlobQuestion, Frame, Lack, PROTOCOL, PeerRequest, Question, Refusal,
+    self, About, Answer, BlobQuestion, Frame, Lack, PROTOCOL, PeerRequest, Question, Refusal, Removed,
 };
 use crate::tiers::peer::{BlobKey, HEARTBEAT, Peers, SILENCE};
 use crate::upstream::Cause;
@@ -116,6 +118,7 @@ impl Answers {
                 out.while_waiting(asked.stored_blob(&digest)).await??;
                 out.say(Answer::Yes).await
             }
+            Question::Remove(images) => self.remove(out, from, images).await,
             Question::Blob(question) => self.blob(out, from, question).await,
             Question::Manifest { name, digest, may_fetch } => {
                 let mut asked = self.reader_for(from, name, may_fetch.then(|| RankKey::content(&digest)))?;
@@ -151,7 +154,12 @@ impl Answers {
         let BlobQuestion { name, digest, size, offset, may_fetch, follows_any_but } = question;
         let key = (name.clone(), digest.clone());
         let mut asked = self.reader_for(from, name, may_fetch.then(|| RankKey::content(&digest)))?;
-        let found = out.while_waiting(asked.find_blob(&digest, size, offset == 0)).await??;
+        let found = match out.while_waiting(asked.find_blob(&digest, size, offset == 0)).await? {
+            Err(_) if may_fetch && key.0.is_private => {
+                return out.say(self.appoint(&key, from, follows_any_but.as_deref())).await;
+            }
+            found => found?,
+        };
         if let Some(failed_by) = &follows_any_but {
             let members = &self.peers.members;
             let asker = Asker { address: from, is_member: members.contains(from), failed_by };
@@ -186,6 +194,39 @@ impl Answers {
             out.send(Frame::Content(chunk)).await?;
         }
         out.say(Answer::Yes).await
+    }
+
+    /// Has the first asker of a private blob fetch it, and hands the others on to that one.
+    fn appoint(&self, key: &BlobKey, from: SocketAddr, follows_any_but: Option<&[SocketAddr]>) -> Answer {
+        let members = &self.peers.members;
+        let Some(failed_by) = follows_any_but.filter(|_| members.contains(from)) else {
+            return Answer::Appointed;
+        };
+        // This node's own download of it may be just beginning.
+        let is_usable = |peer| (peer == members.me || members.is_up(peer)) && !failed_by.contains(&peer);
+        match self.peers.appointments.appoint(key, from, is_usable) {
+            appointed if appointed == from => Answer::Appointed,
+            appointed => {
+                let asker = Asker { address: from, is_member: true, failed_by };
+                Answer::Follow(self.trees.place(key, &asker, |peer| members.is_up(peer)).unwrap_or(appointed))
+            }
+        }
+    }
+
+    async fn remove(&self, out: &mut Out<'_>, from: SocketAddr, images: Vec<ImageName>) -> Result<(), Stop> {
+        let (store, reader, runtime) = (self.store.clone(), self.reader.clone(), Handle::current());
+        let remove = blocking(move || {
+            let (cache_size, notify) = (store.space.cache_size(), &|_| Ok(()));
+            let context =
+                CommandContext { store: &store, reader: &reader, runtime: &runtime, cache_size, notify };
+            let outcomes = context.remove_each(&images)?;
+            for (image, _) in images.iter().zip(&outcomes).filter(|(_, it)| matches!(it, Removed::Yes(_))) {
+                tracing::info!(%image, peer = %from, "removed an image for a peer's `rm --everywhere`");
+            }
+            anyhow::Ok(outcomes)
+        });
+        let outcomes = out.while_waiting(remove).await?.map_err(Stop::because)?;
+        out.say(Answer::Removed(outcomes)).await
     }
 
     /// The asker's clients read behind its download, so wrong bytes found only at their end would

@@ -31,10 +31,10 @@ impl<'a> Query<'a> {
         self.0.split('&').any(|pair| pair.split('=').next() == Some(name))
     }
 
-    pub fn namespace(&self) -> Result<Option<Host>, ApiError> {
-        let parsed = self.get("ns").map(|text| text.parse()).transpose();
+    pub fn host(&self, name: &str) -> Result<Option<Host>, ApiError> {
+        let parsed = self.get(name).map(|text| text.parse()).transpose();
         parsed.map_err(|invalid| {
-            ApiError::new(StatusCode::BAD_REQUEST, Code::NameInvalid, format!("ns: {invalid}"))
+            ApiError::new(StatusCode::BAD_REQUEST, Code::NameInvalid, format!("{name}: {invalid}"))
         })
     }
 

@@ -10,8 +10,7 @@ use super::error::ApiError;
 use super::route::{HttpRoute, Resource};
 use super::{Api, Context, Response, header_value};
 use crate::oci::{Code, Digest, MANIFEST_TYPES, Manifest, Reference};
-use crate::proxy::{Outcome, PullError};
-use crate::routing::{ChosenBy, Remote, Target};
+use crate::proxy::Outcome;
 
 pub const CONTENT_DIGEST: HeaderName = HeaderName::from_static("docker-content-digest");
 
@@ -57,20 +56,6 @@ impl Api {
 }
 
 impl Context<'_> {
-    pub(super) fn refusal(&self, error: PullError, unknown: Code) -> ApiError {
-        let by_default = matches!(
-            self.request.trace.target,
-            Some(Target::Remote(Remote { chosen_by: ChosenBy::Default, .. }))
-        );
-        // A rule about Docker Hub's names must not stop a push under one of them.
-        let is_probe = by_default && self.head.method == Method::HEAD;
-        let error = match error {
-            PullError::Unroutable(refusal) if is_probe => PullError::Unknown(refusal.to_string()),
-            error => error,
-        };
-        ApiError::of_pull(error, unknown, by_default)
-    }
-
     /// Whether a conditional header names this content, if the request has that header.
     pub(super) fn matches(&self, condition: HeaderName, digest: &Digest) -> Option<bool> {
         let tags = self.head.headers.get(condition)?.to_str().unwrap_or_default();

@@ -1,6 +1,7 @@
 //! `/` and `/metrics`: what the server is doing.
 
 mod board;
+mod fallbacks;
 mod images;
 mod page;
 
@@ -12,12 +13,14 @@ use http::{HeaderValue, StatusCode};
 pub use self::board::{Board, RecentPull, ShownName};
 use self::page::{Details, Page};
 use super::error::ApiError;
+use super::fallback::Fallback;
 use super::gate::{Purpose, public_host, scheme_of};
 use super::query::Query;
 use super::{Api, Response, document};
 use crate::net::Client;
-use crate::oci::Code;
+use crate::oci::{Code, RemoteName};
 use crate::telemetry::metrics::{METRICS, level};
+use crate::util::task::blocking;
 
 const MAX_SEARCH_CHARS: usize = 200;
 
@@ -67,7 +70,7 @@ impl Api {
             .collect();
         let (images, more_images) =
             self.reports.board.images.search(&self.store, &self.reader.hosted, &search).await;
-        Details {
+        let mut details = Details {
             traffic: self.reports.board.traffic(),
             cached: self.store.space.cached_bytes(),
             cap: self.store.space.cache_size(),
@@ -75,6 +78,7 @@ impl Api {
             bucket_outage: self.reader.hosted.outage(),
             downloads: self.reader.proxy.blobs.report(),
             pulls: self.reports.board.pulls(),
+            fallbacks: self.reports.board.fallbacks.rows(),
             endpoints: self.upstreams.report(),
             search,
             images,
@@ -83,7 +87,17 @@ impl Api {
             host: public_host(head)
                 .filter(|host| !host.is_unspecified())
                 .map_or_else(|| "localhost:5000".to_owned(), |host| host.to_string()),
-        }
+        };
+        let (reader, reports) = (self.reader.clone(), self.reports.clone());
+        blocking(move || {
+            let may_be_named =
+                |name: &RemoteName| !reports.board.is_hidden(name) && !reader.is_known_private(name);
+            details.pulls.retain(|pull| pull.remote.as_ref().is_none_or(may_be_named));
+            details.downloads.retain(|download| may_be_named(&download.name));
+            details.fallbacks.iter_mut().for_each(|row| row.images.retain(|(name, _)| may_be_named(name)));
+            details
+        })
+        .await
     }
 
     pub(super) async fn metrics(&self) -> Response {
@@ -94,6 +108,10 @@ impl Api {
         }
         METRICS.cache_bytes.set(level(self.store.space.cached_bytes()));
         METRICS.cache_limit_bytes.set(level(self.store.space.cache_size()));
+        // `increase` misses a series' first event unless the series was there before.
+        for (_, cause, _) in Fallback::ALL {
+            drop(METRICS.client_fallbacks.get_or_create(&[("cause", cause)]));
+        }
         let reports = self.upstreams.report();
         // One scrape at a time, since this family is rebuilt to forget endpoints that are no longer listed.
         static SCRAPING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());

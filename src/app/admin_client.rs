@@ -51,6 +51,10 @@ impl Client {
         Ok(Self { directory, alone, on_notice: Box::new(drop) })
     }
 
+    pub fn has_server(&self) -> bool {
+        self.alone.is_none()
+    }
+
     pub fn telling(self, on_notice: impl Fn(Notice) + 'static) -> Self {
         self.alone.iter().flat_map(|it| &it.warnings).for_each(|it| on_notice(Notice::Warning(it.clone())));
         Self { on_notice: Box::new(on_notice), ..self }

@@ -8,15 +8,15 @@ use anyhow::Result;
 use arc_swap::ArcSwapOption;
 use bytes::Bytes;
 
-use crate::api::access::Access;
+use crate::api::access::{Access, Tokens};
 use crate::api::{Api, Reports};
 use crate::app::backends::Backends;
 use crate::config::{Reload, Settings, TlsMode, Users, Watched, hostname};
 use crate::net::{Authority, Tls};
 use crate::oci::Host;
 use crate::proxy::ProxyOptions;
-use crate::registry::Reader;
 use crate::registry::writer::{Writer, Writes};
+use crate::registry::{AccessOptions, Reader};
 use crate::routing::Resolver;
 use crate::storage::disk::Store;
 use crate::tiers::peer::{PeerIdentity, Peers};
@@ -44,12 +44,22 @@ pub fn api(
         tag_ttl: flags.tag_ttl,
         strict_tags: flags.strict_tags,
         prefetch: !flags.no_prefetch,
+        complete_images: flags.complete_images,
         offline: flags.dial.offline,
         upstream_timeout: flags.dial.upstream_timeout,
         bytes_per_second: flags.bandwidth_limit.map(|rate| rate.0),
         parallel_ranges: !flags.no_parallel_ranges,
     };
-    let reader = Arc::new(Reader::new(store, hosted, tiers, routing, options, tasks)?);
+    let (mut reader, private) = (Reader::new(store, hosted, tiers, routing, options, tasks)?, &flags.private);
+    if private.forward_credentials {
+        reader.forward_credentials(
+            AccessOptions { ttl: private.access_ttl, grace: private.access_grace },
+            tasks,
+        )?;
+    }
+    let (reader, tokens) = (Arc::new(reader), Arc::new(Tokens::new()?));
+    let access =
+        security.requires_login().then(|| Access::new(users, security.anonymous_pull, tokens.clone()));
     let writes = if flags.read_only {
         Writes::ReadOnly
     } else if flags.dial.offline && !flags.allow_push && !security.requires_login() {
@@ -65,7 +75,9 @@ pub fn api(
         reader,
         store: store.clone(),
         authority: Default::default(),
-        access: security.requires_login().then(|| Access::new(users, security.anonymous_pull)).transpose()?,
+        access: access.transpose()?,
+        tokens,
+        forwards_credentials: private.forward_credentials,
         configuration,
         reports: Arc::new(Reports::new(tasks)),
         tasks: tasks.clone(),

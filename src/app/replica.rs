@@ -27,7 +27,7 @@ impl Replica {
     /// Returns once clients can be served. A bucket that is down does not delay that.
     pub async fn start(self, tasks: &Tasks) {
         let saved: Option<String> = self.bucket.saved.load(TOKEN_KEY).await;
-        self.api.access.iter().zip(&saved).for_each(|(access, key)| access.sign_tokens_with(key));
+        saved.inspect(|key| self.api.tokens.use_key(key));
         let has_keys = self.bucket.health.outage().is_none() && self.share_keys().await.is_ok();
         tasks.spawn("bucket maintenance", self.bucket.clone().maintain());
         tasks.spawn(
@@ -51,9 +51,9 @@ impl Replica {
     }
 
     async fn share_keys(&self) -> Result<()> {
-        if let Some(access) = &self.api.access {
-            let key = self.bucket.client.agree_on(SharedKey::TokenKey, &access.token_key()).await?;
-            access.sign_tokens_with(&key);
+        if self.api.access.is_some() || self.api.forwards_credentials {
+            let key = self.bucket.client.agree_on(SharedKey::TokenKey, &self.api.tokens.key_text()).await?;
+            self.api.tokens.use_key(&key);
             self.bucket.saved.save(TOKEN_KEY, &key).await;
         }
         let Some((directory, tls)) = self.authority.clone() else { return Ok(()) };

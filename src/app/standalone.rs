@@ -60,7 +60,7 @@ impl Standalone {
         let cache_size = fetch.and_then(|flags| flags.cache_size).map(Ok);
         let Size(cache_size) =
             cache_size.unwrap_or(DEFAULT_CACHE_SIZE.parse()).map_err(anyhow::Error::msg)?;
-        let service = Service { store, reader, runtime: runtime.handle().clone(), cache_size };
+        let service = Service { store, reader, peers: None, runtime: runtime.handle().clone(), cache_size };
         Ok(Self { service, warnings, tasks, runtime })
     }
 }

@@ -98,8 +98,12 @@ async fn examine(args: &Args) -> Result<Vec<Section>> {
     let mut node = Node::new(args.node_root.clone(), own_addresses(args, &resolver)?);
     sections.extend(examine_runtimes(&mut node));
     for (base, authorities) in &node.in_use {
-        let checks = server::examine(&node, base, authorities, upstreams.timeout).await?;
+        let checks = server::examine(&node, base, authorities, &directory, upstreams.timeout).await?;
         sections.push(Section { subject: format!("pullgate at {base}"), checks });
+    }
+    for (base, mirror) in &node.standbys {
+        sections
+            .push(Section { subject: format!("standby at {base}"), checks: vec![server::standby(mirror)] });
     }
     Ok(sections)
 }
@@ -120,7 +124,7 @@ async fn examine_endpoint(upstreams: &Arc<Upstreams>, endpoint: Endpoint) -> Sec
     let subject = format!("endpoint {endpoint}");
     let repository = "unused".parse().expect("the name is valid");
     let route = Route { endpoint, repository, namespace: None, guarded: false };
-    Section { subject, checks: upstreams.client(&route, &upstreams.loops.own_via()).examine().await }
+    Section { subject, checks: upstreams.client(&route, &upstreams.own_requester()).examine().await }
 }
 
 async fn examine_peers(args: &Args) -> Result<Vec<Check>> {

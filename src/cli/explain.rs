@@ -170,7 +170,7 @@ impl Explainer<'_> {
     }
 
     async fn attempt(&self, route: &Route, reference: &Reference) -> EndpointAttempt {
-        let client = self.upstreams.client(route, &self.upstreams.loops.own_via());
+        let client = self.upstreams.client(route, &self.upstreams.own_requester());
         let mut url = format!("{}/{}/manifests/{reference}", route.endpoint, route.repository);
         if let Some(namespace) = &route.namespace {
             url.extend(

@@ -100,6 +100,15 @@ pub struct Args {
 }
 
 #[derive(clap::Args)]
+pub struct RemoveArgs {
+    #[command(flatten)]
+    args: Args,
+    /// Remove them from every peer too
+    #[arg(long)]
+    everywhere: bool,
+}
+
+#[derive(clap::Args)]
 pub struct FetchArgs {
     #[command(flatten)]
     args: Args,
@@ -120,7 +129,18 @@ pub fn fetch(all: &FetchArgs, command: fn(ImageRequest) -> Command, done: &str) 
     run(Client::creating(&all.args.store, Some(&all.fetch))?, &command(request), done, all.args.json)
 }
 
-pub fn release(args: &Args, command: fn(Vec<ImageName>) -> Command, done: &str) -> Result<()> {
+pub fn unpin(args: &Args) -> Result<()> {
     let images = args.images.read_some()?;
-    run(Client::existing(&args.store)?, &command(images), done, args.json)
+    run(Client::existing(&args.store)?, &Command::Unpin { images }, "unpinned", args.json)
+}
+
+pub fn remove(RemoveArgs { args, everywhere }: &RemoveArgs) -> Result<()> {
+    let images = args.images.read_some()?;
+    let client = Client::existing(&args.store)?;
+    ensure!(
+        !everywhere || client.has_server() || args.store.bucket.bucket.is_some(),
+        "--everywhere needs a running server, which knows the peers; nothing was removed"
+    );
+    let command = if *everywhere { Command::RemoveEverywhere { images } } else { Command::Remove { images } };
+    run(client, &command, "removed", args.json)
 }

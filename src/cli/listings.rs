@@ -37,7 +37,11 @@ fn table(images: &[ListedImage]) -> String {
             Size(image.size).to_string(),
             platforms.join(","),
             if image.complete { "yes" } else { "no" }.into(),
-            image.pinned.map_or("cached", PinReason::as_str).into(),
+            format!(
+                "{}{}",
+                image.pinned.map_or("cached", PinReason::as_str),
+                if image.private { ",private" } else { "" }
+            ),
             image.last_pull.clone().unwrap_or_default(),
             image.source.clone().unwrap_or_default(),
         ]

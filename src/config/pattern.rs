@@ -39,10 +39,26 @@ fn compile(glob: &str, end: &str) -> Result<Regex, String> {
 pub struct ImagePattern {
     pub text: String,
     registry: Regex,
+    /// The registry as written, in lower case.
+    registry_glob: String,
     repository: Option<Pattern>,
 }
 
 impl ImagePattern {
+    /// Whether it picks out this registry, as `r.corp.test` and `*.corp.test` do. Anyone can own a host
+    /// under `*`, `*.io` or `corp.*`.
+    pub fn names(&self, registry: &Host) -> bool {
+        let is_narrow = self
+            .registry_glob
+            .rsplit_once('*')
+            .is_none_or(|(_, domain)| domain.starts_with('.') && domain.matches('.').count() >= 2);
+        is_narrow && self.matches_registry(registry)
+    }
+
+    fn matches_registry(&self, registry: &Host) -> bool {
+        self.registry.is_match(registry.as_str()) || self.registry.is_match(registry.name())
+    }
+
     /// A pattern without a port covers every port, so that adding `:443` gets around nothing.
     pub fn matches(&self, name: &RemoteName) -> bool {
         let short =
@@ -50,8 +66,7 @@ impl ImagePattern {
         let covers = |pattern: &Pattern| {
             pattern.matches(&name.repository) || short.is_some_and(|short| pattern.0.is_match(short))
         };
-        (self.registry.is_match(name.registry.as_str()) || self.registry.is_match(name.registry.name()))
-            && self.repository.as_ref().is_none_or(covers)
+        self.matches_registry(&name.registry) && self.repository.as_ref().is_none_or(covers)
     }
 }
 
@@ -74,6 +89,7 @@ impl FromStr for ImagePattern {
         Ok(Self {
             text: text.to_owned(),
             registry: compile(&registry, "$")?,
+            registry_glob: registry,
             repository: repository.map(str::parse).transpose()?,
         })
     }
@@ -101,6 +117,14 @@ mod tests {
                 "{pattern} {name}"
             );
         }
+    }
+
+    #[test]
+    fn only_a_pattern_with_a_fixed_domain_names_a_registry() {
+        let names =
+            |pattern: &str| pattern.parse::<ImagePattern>().unwrap().names(&"r.corp.test".parse().unwrap());
+        assert!(["r.corp.test", "R.corp.test/team/*", "*.corp.test"].into_iter().all(names));
+        assert!(!["*", "*/team", "*.test", "r.corp.*", "*corp.test", "s.corp.test"].into_iter().any(names));
     }
 
     #[test]

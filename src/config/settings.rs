@@ -5,7 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 
-use super::{BucketFlags, ListenAddress, PeerFlags, Registries, RoutingFlags, SecurityFlags, Size};
+use super::{
+    BucketFlags, DiskShare, ListenAddress, PeerFlags, PrivateFlags, Registries, RoutingFlags, SecurityFlags,
+    Size,
+};
 
 pub const DEFAULT_CACHE_SIZE: &str = "20GiB";
 const DEFAULT_PORTS: [u16; 2] = [5000, 5001];
@@ -70,9 +73,9 @@ pub struct CacheFlags {
     /// Hard cap on cached bytes, unfinished downloads included
     #[arg(long, value_name = "SIZE", default_value = DEFAULT_CACHE_SIZE)]
     pub cache_size: Size,
-    /// Disk space that the cache leaves free [default: 5% of the file system, at most 2GiB]
+    /// Disk space that the cache leaves free, as a size or a percentage such as 22% [default: 5% of the file system, at most 2GiB]
     #[arg(long, value_name = "SIZE")]
-    pub min_free: Option<Size>,
+    pub min_free: Option<DiskShare>,
 }
 
 #[derive(Clone, Debug, clap::Args)]
@@ -123,6 +126,8 @@ pub struct ServeFlags {
     #[command(flatten)]
     pub security: SecurityFlags,
     #[command(flatten)]
+    pub private: PrivateFlags,
+    #[command(flatten)]
     pub peers: PeerFlags,
     /// How long a client may be idle or stalled
     #[arg(long, value_name = "TIME", default_value = "60s", value_parser = positive_duration)]
@@ -145,6 +150,9 @@ pub struct ServeFlags {
     /// Download no blob before a client asks for it
     #[arg(long)]
     pub no_prefetch: bool,
+    /// Also download the layers that a client skips because it has them, so that the whole image is cached
+    #[arg(long)]
+    pub complete_images: bool,
     /// Download even large blobs over one connection
     #[arg(long)]
     pub no_parallel_ranges: bool,
@@ -193,6 +201,7 @@ impl Settings {
             "--bucket and --peer cannot be used together: replicas share through the bucket"
         );
         let listen = flags.listen.addresses()?;
+        flags.private.validate(&listen)?;
         flags.peers.validate(&listen, flags.dial.offline)?;
         let allow_delete =
             match variable("REGISTRY_STORAGE_DELETE_ENABLED").map(|word| word.to_lowercase()).as_deref() {
@@ -215,7 +224,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     parsed.ok_or_else(|| "write a time with its unit, like 30s, 5m or 2h".into())
 }
 
-fn positive_duration(text: &str) -> Result<Duration, String> {
+pub(super) fn positive_duration(text: &str) -> Result<Duration, String> {
     Some(duration(text)?).filter(|time| !time.is_zero()).ok_or_else(|| "it must be more than zero".into())
 }
 

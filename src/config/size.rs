@@ -40,6 +40,39 @@ impl fmt::Display for Size {
     }
 }
 
+/// A size, or a share of a file system.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum DiskShare {
+    Bytes(u64),
+    Percent(f64),
+}
+
+impl DiskShare {
+    pub fn of(self, total: u64) -> u64 {
+        match self {
+            Self::Bytes(bytes) => bytes,
+            Self::Percent(percent) => (total as f64 * percent / 100.0) as u64,
+        }
+    }
+}
+
+impl FromStr for DiskShare {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let Some(number) = text.trim().strip_suffix('%') else {
+            return text
+                .parse()
+                .map(|Size(bytes)| Self::Bytes(bytes))
+                .map_err(|why| format!("{why}, or like 20%"));
+        };
+        let percent = number.trim().parse().ok().filter(|percent| (0.0..100.0).contains(percent));
+        percent
+            .map(Self::Percent)
+            .ok_or_else(|| format!("{text:?} is not a percentage below 100; write it like 20%"))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -64,6 +97,13 @@ mod tests {
         for text in ["", "GiB", "-1G", "1,5G", "1.2.3G", "20 gigs", "5i", "99999999P", "."] {
             assert!(text.parse::<Size>().is_err(), "{text}");
         }
+    }
+
+    #[test]
+    fn a_share_of_a_disk_is_a_size_or_a_percentage() {
+        let of_1000 = |text: &str| text.parse().ok().map(|share: DiskShare| share.of(1000));
+        assert_eq!(["22%", " 0.5 % ", "2kB"].map(of_1000), [Some(220), Some(5), Some(2000)]);
+        assert_eq!(["100%", "-1%", "%", "NaN%", "5%%"].map(of_1000), [None; 5]);
     }
 
     #[test]

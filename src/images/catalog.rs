@@ -1,5 +1,6 @@
 //! `ls`, `missing` and `inventory`: the store's content as images. Nothing here dials an upstream.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -31,6 +32,9 @@ pub struct ListedImage {
     pub complete: bool,
     #[serde(rename = "kept")]
     pub pinned: Option<PinReason>,
+    /// It was fetched with a client's login, and is served only to clients whom its registry accepts.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub private: bool,
     pub last_pull: Option<String>,
     pub source: Option<String>,
 }
@@ -87,6 +91,12 @@ impl CommandContext<'_> {
         })
     }
 
+    /// What a command means by a name: the private image, if that is stored and no public one is.
+    pub(super) fn meaning_of(&self, name: &ImageName) -> ImageName {
+        let private = name.private();
+        if self.stored(&private).is_some() && self.stored(name).is_none() { private } else { name.clone() }
+    }
+
     /// Attachments included, sorted by name.
     pub(super) fn catalog(&self) -> Result<Vec<CatalogEntry>> {
         let pinned = self.store.pins.images().into_iter().map(|(name, _)| name);
@@ -103,7 +113,7 @@ impl CommandContext<'_> {
         // What is pinned is always shown, or nobody would know to remove it.
         let shown: HashSet<_> = catalog.iter().map(|stored| stored.image.name.clone()).collect();
         catalog.extend(pinned_by_digest.difference(&shown).filter_map(|name| self.stored(name)));
-        catalog.sort_by_cached_key(|stored| stored.image.name.to_string());
+        catalog.sort_by_cached_key(|it| (it.image.name.public().to_string(), it.image.name.name.is_private));
         Ok(catalog)
     }
 
@@ -133,7 +143,8 @@ impl CommandContext<'_> {
         let describe = |CatalogEntry { image, pinned, source }: CatalogEntry| {
             let content: HashSet<&Digest> = image.tree.content().collect();
             ListedImage {
-                name: image.name.to_string(),
+                name: image.name.public().to_string(),
+                private: image.name.name.is_private,
                 digest: image.tree.root().digest.clone(),
                 size: content.iter().filter_map(|digest| self.stored_size(&image.name.name, digest)).sum(),
                 platforms: self.platforms_taken(&image),
@@ -154,8 +165,13 @@ impl CommandContext<'_> {
     /// What has arrived since it was asked for is left out.
     pub fn missing(&self) -> Vec<Miss> {
         let mut misses = self.store.history.misses();
-        misses.retain(|(name, _)| self.stored(name).is_none_or(|stored| !self.is_complete(&stored.image)));
-        misses.sort_by_cached_key(|(name, _)| name.to_string());
+        let is_whole =
+            |name: &ImageName| self.stored(name).is_some_and(|stored| self.is_complete(&stored.image));
+        // A private image is first asked for, and refused, without a login.
+        misses.retain(|(name, _)| !is_whole(name) && !is_whole(&name.private()));
+        misses.iter_mut().for_each(|(name, _)| *name = name.public());
+        misses.sort_by_cached_key(|(name, time)| (name.to_string(), Reverse(*time)));
+        misses.dedup_by(|(one, _), (other, _)| one == other);
         misses
             .iter()
             .map(|(name, time)| Miss { name: name.to_string(), last_asked: timestamp(*time) })

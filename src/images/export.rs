@@ -1,6 +1,6 @@
 //! `export`: writes images as an OCI layout in a tar archive, the same bytes for the same images.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::io::{self, Read, Write};
 use std::sync::Arc;
 use std::time::Duration;
@@ -50,8 +50,15 @@ impl CommandContext<'_> {
             Selection::All => self.everything()?,
             Selection::PulledWithin(time) => self.pulled_since(seconds_now().saturating_sub(time.as_secs())),
         };
-        wanted.retain(|it| !export.images.contains(&it.name));
-        wanted.extend(export.images.iter().map(WantedImage::from));
+        wanted.retain(|it| !export.images.contains(&it.name.public()));
+        self.leave_out_private(&mut wanted);
+        for name in export.images.iter().map(|name| self.meaning_of(name)) {
+            if name.name.is_private {
+                let name = name.public();
+                self.warn(format_args!("{name} is private; whoever gets the bundle, or pulls from a site that imports it, can read it"));
+            }
+            wanted.push(name.into());
+        }
         wanted.sort_by_cached_key(|it| it.name.to_string());
         let families = self.gather(&wanted, export.platforms.as_ref());
         let mut gathered: Vec<(&WantedImage, Result<Family>)> = wanted.iter().zip(families).collect();
@@ -71,18 +78,28 @@ impl CommandContext<'_> {
         for (wanted, family) in &gathered {
             let whole = family.as_ref().map_err(|error| anyhow!("{error:#}"));
             let whole = whole.and_then(|family| stock.check(family).map(|()| family.first()));
-            report.add(&wanted.name, whole.map(|image| image.map(|it| it.tree.root().digest.clone())));
+            report
+                .add(wanted.name.public(), whole.map(|image| image.map(|it| it.tree.root().digest.clone())));
         }
         if report.failures() > 0 {
             report.images.retain(|image| image.error.is_some());
             report.error = Some("no bundle was written, because these images are not whole".into());
             return Ok(report);
         }
-        let images: BTreeMap<String, &Image> = images().map(|it| (it.name.to_string(), it)).collect();
+        let images: BTreeMap<String, &Image> =
+            images().map(|it| (it.name.public().to_string(), it)).collect();
         ensure!(!images.is_empty(), "there is nothing to export");
         self.warn_of_platforms(&images, &export.without);
         self.write_bundle(&images, &export.without, output)?;
         Ok(report)
+    }
+
+    fn leave_out_private(&self, wanted: &mut Vec<WantedImage>) {
+        let private = wanted.extract_if(.., |it| it.name.name.is_private);
+        let names: BTreeSet<_> = private.map(|it| it.name.name.public().to_string()).collect();
+        if !names.is_empty() {
+            self.warn(format_args!("private images are left out unless they are named: {}", some_of(names)));
+        }
     }
 
     fn everything(&self) -> Result<Vec<WantedImage>> {
@@ -120,7 +137,7 @@ impl CommandContext<'_> {
                 let taken = self.platforms_taken(image);
                 image.subject().is_none() && !taken.is_empty() && !taken.iter().any(|it| platform.covers(it))
             };
-            let names: Vec<_> = images.values().filter(lacks).map(|image| &image.name).collect();
+            let names: Vec<_> = images.values().filter(lacks).map(|image| image.name.public()).collect();
             if !names.is_empty() {
                 self.warn(format_args!(
                     "the site uses {platform}, which the bundle lacks for {}; see --platform",

@@ -80,7 +80,8 @@ impl CommandContext<'_> {
 
     fn fetch_images(&self, request: &ImageRequest, to_pin: Option<&StagedContent>) -> CommandReport {
         let _naming = self.reader.router.name_registries(&request.images);
-        let wanted: Vec<WantedImage> = request.images.iter().map(WantedImage::from).collect();
+        let wanted: Vec<WantedImage> =
+            request.images.iter().map(|name| self.meaning_of(name).into()).collect();
         let families = self.gather(&wanted, request.platforms.as_ref());
         let mut stock = self.take_stock(families.iter().flatten().flatten());
         let fits = self.fits(&stock);

@@ -40,9 +40,9 @@ pub struct WantedImage {
     pub used: Arc<HashSet<Digest>>,
 }
 
-impl From<&ImageName> for WantedImage {
-    fn from(name: &ImageName) -> Self {
-        Self { name: name.clone(), digest: None, used: Arc::default() }
+impl From<ImageName> for WantedImage {
+    fn from(name: ImageName) -> Self {
+        Self { name, digest: None, used: Arc::default() }
     }
 }
 
@@ -76,7 +76,7 @@ impl CommandContext<'_> {
     ) -> Vec<Result<Family>> {
         let gatherer = Gatherer { context: self, platforms, silent: DashSet::new() };
         in_parallel(wanted, |wanted| {
-            (self.notify)(Notice::Status(wanted.name.to_string()))?;
+            (self.notify)(Notice::Status(wanted.name.public().to_string()))?;
             gatherer.family(wanted)
         })
     }

@@ -1,14 +1,18 @@
 //! `unpin` and `rm`.
 
 use std::collections::HashSet;
+use std::net::SocketAddr;
 
 use anyhow::{Result, anyhow, bail, ensure};
 
+use super::report::some_of;
 use super::tree::Image;
 use super::{CommandContext, CommandReport};
 use crate::hosted::Forget;
 use crate::oci::{Digest, ImageName, Reference};
 use crate::storage::disk::PinReason;
+use crate::tiers::peer::Peers;
+use crate::tiers::peer::wire::Removed;
 
 /// An image of one repository, as far as its removal goes.
 struct Member {
@@ -61,7 +65,13 @@ impl CommandContext<'_> {
             cached.extend(tree.content().map(|digest| (name.name.clone(), digest.clone())));
         }
         for name in names {
-            let mut family = take_family(&mut self.pinned_members(), name);
+            let mut name = name.clone();
+            let mut family = take_family(&mut self.pinned_members(), &name);
+            if family.is_empty() {
+                name = name.private();
+                family = take_family(&mut self.pinned_members(), &name);
+            }
+            let name = &name;
             let is_imported = family.first().is_some_and(|it| it.pinned == Some(PinReason::Imported));
             family.retain(|it| it.pinned == Some(PinReason::Pinned));
             let mut unpin = || {
@@ -79,32 +89,65 @@ impl CommandContext<'_> {
                 released.extend(family.iter().flat_map(|it| it.content.iter().cloned()));
                 Ok(Some(digest))
             };
-            report.add(name, unpin());
+            report.add(name.public(), unpin());
         }
         self.store.collector.release(&released)?;
         Ok(report)
     }
 
-    pub fn remove(&self, names: &[ImageName]) -> Result<CommandReport> {
+    /// `peers` are the cluster's other nodes, which remove the images too if this is done `everywhere`.
+    pub fn remove(
+        &self,
+        names: &[ImageName],
+        peers: Option<&Peers>,
+        everywhere: bool,
+    ) -> Result<CommandReport> {
+        // They go first, or a pull here could bring an image back from them.
+        let at_peers = peers.filter(|_| everywhere).map(|peers| self.runtime.block_on(peers.remove(names)));
+        let (at_peers, mut report) = (at_peers.unwrap_or_default(), CommandReport::default());
+        for (index, (name, here)) in names.iter().zip(self.remove_each(names)?).enumerate() {
+            let elsewhere = at_peers.iter().map(|(peer, outcomes)| (*peer, &outcomes[index]));
+            report.add(name, conclude(&here, elsewhere));
+        }
+        let others = peers.filter(|_| !everywhere).map_or(0, |peers| peers.members.listed().len());
+        if others > 0 {
+            self.warn(format_args!(
+                "this removes from this node only, and a pull can bring an image back from a peer ({others} \
+                 listed); add --everywhere to remove from all"
+            ));
+        }
+        Ok(report)
+    }
+
+    /// Removes each image from this store, under its public and its private name.
+    pub fn remove_each(&self, names: &[ImageName]) -> Result<Vec<Removed>> {
+        let both: Vec<_> = names.iter().flat_map(|name| [name.clone(), name.private()]).collect();
         let mut members = self.pinned_members();
         let cached = self.catalog()?.into_iter().map(|stored| stored.image);
-        members.extend(cached.chain(self.in_shared_cache(names)?).map(|image| {
+        members.extend(cached.chain(self.in_shared_cache(&both)?).map(|image| {
             let (subject, Image { name, tree }) = (image.subject(), image);
             let (digest, content) = (tree.root().digest.clone(), tree.content().cloned().collect());
             Member { name, digest, subject, content, pinned: None }
         }));
-        let (mut report, mut released) = (CommandReport::default(), HashSet::new());
-        for name in names {
+        let mut released = HashSet::new();
+        let mut remove = |name: &ImageName| {
             let family = take_family(&mut members, name);
-            report.add(name, self.remove_family(name, &family, &members));
+            let removed = self.remove_family(name, &family, &members);
             released.extend(family.into_iter().flat_map(|it| it.content));
-        }
+            removed.unwrap_or_else(|error| Removed::Failed(format!("{error:#}")))
+        };
+        let outcomes = names.iter().map(|name| match (remove(name), remove(&name.private())) {
+            (failed @ Removed::Failed(_), _) | (_, failed @ Removed::Failed(_)) => failed,
+            (Removed::Absent | Removed::Yes(None), private @ Removed::Yes(_)) => private,
+            (public, _) => public,
+        });
+        let outcomes = outcomes.collect();
         self.store.history.save(&self.store.dir, true);
         self.store.collector.release(&released)?;
-        Ok(report)
+        Ok(outcomes)
     }
 
-    fn remove_family(&self, name: &ImageName, family: &[Member], rest: &[Member]) -> Result<Option<Digest>> {
+    fn remove_family(&self, name: &ImageName, family: &[Member], rest: &[Member]) -> Result<Removed> {
         let history = &self.store.history;
         let forget = |name: &ImageName| {
             self.runtime.block_on(self.reader.proxy.cache.forget(name));
@@ -114,12 +157,14 @@ impl CommandContext<'_> {
         if let Reference::Digest(digest) = &name.reference
             && let Some(whole) = siblings().find(|it| family.is_empty() && it.content.contains(digest))
         {
-            bail!("it is part of {}", whole.name);
+            bail!("it is part of {}", whole.name.public());
         }
         // An evicted image is in the record by its digest too.
         let pulled = history.last_pull(name).filter(|_| family.is_empty());
         pulled.map(|pull| history.forget_pull(&ImageName::by_digest(&name.name, &pull.digest)));
-        ensure!(forget(name) || !family.is_empty(), "there is no such image here; `pullgate ls` lists them");
+        if !forget(name) && family.is_empty() {
+            return Ok(Removed::Absent);
+        }
         let images: Vec<_> = family.iter().map(|member| member.name.clone()).collect();
         let content: HashSet<_> = family.iter().flat_map(|member| &member.content).collect();
         let content: Vec<_> = content
@@ -136,6 +181,28 @@ impl CommandContext<'_> {
             forget(&ImageName::by_digest(&name.name, digest));
             self.store.blobs.unlink(&name.name, digest)?;
         }
-        Ok(family.first().map(|it| it.digest.clone()))
+        Ok(Removed::Yes(family.first().map(|it| it.digest.clone())))
     }
+}
+
+/// An image is removed if some node had it, and none has failed to remove it.
+fn conclude<'a>(
+    here: &'a Removed,
+    peers: impl Iterator<Item = (SocketAddr, &'a Removed)>,
+) -> Result<Option<Digest>> {
+    let (mut removed, mut failures, mut has_peers) = (None, Vec::new(), false);
+    for (peer, outcome) in [(None, here)].into_iter().chain(peers.map(|(peer, it)| (Some(peer), it))) {
+        has_peers |= peer.is_some();
+        match (outcome, peer) {
+            (Removed::Yes(digest), _) => removed = Some(removed.flatten().or(digest.clone())),
+            (Removed::Absent, _) => {}
+            (Removed::Failed(why), None) => bail!("{why}"),
+            (Removed::Failed(why), Some(peer)) => {
+                failures.push(format!("{peer} ({})", crate::oci::excerpt(why)))
+            }
+        }
+    }
+    ensure!(failures.is_empty(), "it may still be on {}; run this again", some_of(failures));
+    let place = if has_peers { "on any node" } else { "here" };
+    removed.ok_or_else(|| anyhow!("there is no such image {place}; `pullgate ls` lists them"))
 }

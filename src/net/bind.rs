@@ -15,6 +15,7 @@ const BACKLOG: i32 = 16384;
 pub struct Listener {
     pub(super) socket: TcpListener,
     pub address: SocketAddr,
+    pub is_node_local: bool,
 }
 
 pub fn bind(addresses: &[ListenAddress]) -> Result<Vec<Listener>> {
@@ -57,7 +58,7 @@ fn open(address: SocketAddr) -> io::Result<Listener> {
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
     let socket = TcpListener::from(socket);
-    Ok(Listener { address: socket.local_addr()?, socket })
+    Ok(Listener { address: socket.local_addr()?, socket, is_node_local: false })
 }
 
 fn explain(address: SocketAddr, error: &io::Error) -> anyhow::Error {

@@ -36,7 +36,13 @@ const LINGER_TIME: Duration = Duration::from_secs(2);
 const FIRST_REQUEST_GRACE: Duration = Duration::from_millis(500);
 
 impl<A: Application> Server<A> {
-    pub(super) async fn serve(&self, mut stream: TcpStream, client: SocketAddr, has_place: bool) {
+    pub(super) async fn serve(
+        &self,
+        mut stream: TcpStream,
+        client: SocketAddr,
+        has_place: bool,
+        is_node_local: bool,
+    ) {
         let _ = stream.set_nodelay(true);
         let time_limit = if has_place { self.options.client_timeout } else { LINGER_TIME };
         let mut first = [0];
@@ -55,7 +61,8 @@ impl<A: Application> Server<A> {
                 let client = Client {
                     address: client,
                     is_encrypted: false,
-                    is_certified: false,
+                    is_node_local,
+                    certified_as: None,
                     mappings: socket.mappings.clone(),
                 };
                 self.serve_http1(socket, client, activity).await
@@ -137,8 +144,15 @@ impl<A: Application> Server<A> {
         if !has_place {
             return refuse_as_full(stream).await;
         }
-        let is_certified = stream.get_ref().1.peer_certificates().is_some();
-        let client = Client { address: client, is_encrypted: true, is_certified, mappings: None };
+        let certificate = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
+        let certified_as = certificate.map(|der| super::x509::name_in(der));
+        let client = Client {
+            address: client,
+            is_encrypted: true,
+            is_node_local: false,
+            certified_as,
+            mappings: None,
+        };
         if stream.get_ref().1.alpn_protocol() != Some(b"h2") {
             return self.serve_http1(stream, client, activity).await;
         }

@@ -1,4 +1,4 @@
-//! The fields of a certificate that webpki does not show: its dates, and all of a version 1 one.
+//! The fields of a certificate that webpki does not show: its dates and name, and all of a version 1 one.
 
 use std::ops::RangeInclusive;
 
@@ -10,12 +10,15 @@ const OBJECT_ID: u8 = 0x06;
 const UTC_TIME: u8 = 0x17;
 const GENERALIZED_TIME: u8 = 0x18;
 const SEQUENCE: u8 = 0x30;
+const SET: u8 = 0x31;
+const COMMON_NAME: &[u8] = &[0x55, 4, 3];
 const VERSION: u8 = 0xa0;
 
 pub struct Certificate<'a> {
     /// It has no version, and so no extensions.
     pub is_version_1: bool,
     pub issuer: &'a [u8],
+    subject: &'a [u8],
     /// In seconds since 1970.
     pub validity: RangeInclusive<i64>,
     pub key: PublicKey<'a>,
@@ -38,11 +41,12 @@ impl<'a> Certificate<'a> {
         fields.next(SEQUENCE).filter(|&inner| inner == signature_algorithm)?;
         let (issuer, mut dates) = (fields.next(SEQUENCE)?, DerReader(fields.next(SEQUENCE)?));
         let validity = dates.time()?..=dates.time()?;
-        let _subject = fields.next(SEQUENCE)?;
+        let subject = fields.next(SEQUENCE)?;
         let key = PublicKey::parse(fields.next(SEQUENCE)?)?;
         (!is_version_1 || fields.0.is_empty()).then_some(Self {
             is_version_1,
             issuer,
+            subject,
             validity,
             key,
             signed,
@@ -50,6 +54,26 @@ impl<'a> Certificate<'a> {
             signature,
         })
     }
+
+    /// The last, which is the most specific.
+    fn common_name(&self) -> Option<String> {
+        let (mut names, mut found) = (DerReader(self.subject), None);
+        while let Some(mut attributes) = names.next(SET).map(DerReader) {
+            while let Some(mut attribute) = attributes.next(SEQUENCE).map(DerReader) {
+                if attribute.next(OBJECT_ID)? == COMMON_NAME {
+                    found = attribute.next(*attribute.0.first()?);
+                }
+            }
+        }
+        Some(String::from_utf8_lossy(found?).into_owned()).filter(|name| !name.is_empty())
+    }
+}
+
+/// Whose certificate it is: its common name, or else its first DNS name, or else its fingerprint.
+pub fn name_in(der: &rustls::pki_types::CertificateDer<'_>) -> String {
+    let dns_name = || Some(webpki::EndEntityCert::try_from(der).ok()?.valid_dns_names().next()?.to_owned());
+    let name = Certificate::parse(der).and_then(|it| it.common_name()).or_else(dns_name);
+    name.unwrap_or_else(|| crate::oci::Digest::of(crate::oci::Algorithm::Sha256, der).to_string())
 }
 
 pub struct PublicKey<'a> {
@@ -131,6 +155,20 @@ mod tests {
             let parsed = Certificate::parse(&der).unwrap();
             assert_eq!((parsed.validity, parsed.is_version_1), (validity, false));
         }
+    }
+
+    #[test]
+    fn a_certificate_is_named_by_its_common_name_or_dns_name_or_fingerprint() {
+        let name = |common_name: Option<&str>, dns_names: &[String]| {
+            let mut parameters = rcgen::CertificateParams::new(dns_names).unwrap();
+            parameters.distinguished_name = rcgen::DistinguishedName::new();
+            parameters.distinguished_name.push(rcgen::DnType::OrganizationName, "system:nodes");
+            common_name.inspect(|name| parameters.distinguished_name.push(rcgen::DnType::CommonName, *name));
+            name_in(parameters.self_signed(&rcgen::KeyPair::generate().unwrap()).unwrap().der())
+        };
+        assert_eq!(name(Some("system:node:a"), &["a.test".into()]), "system:node:a");
+        assert_eq!(name(None, &["a.test".into()]), "a.test");
+        assert!(name(None, &[]).starts_with("sha256:"));
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, lchown};
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
@@ -10,11 +11,29 @@ use anyhow::{Result, ensure};
 use super::list;
 
 /// Holds the release's `namespace/name`. These steps run as root on a path from the chart's values, where a slip
+/// The chart's `node.cacheDir`.
+pub const DEFAULT_CACHE_DIR: &str = "/var/lib/pullgate-node";
 /// must not cost the node its files, so they touch only a directory that was empty when it got this file.
 const OWNER_FILE: &str = ".chart-owner";
 /// What a server makes in its data directory.
-const STORE_NAMES: [&str; 10] =
-    ["admin.sock", "bucket", "cache", "format", "history.json", "kept", "scrubbed", "staging", "tls", "lock"];
+const STORE_NAMES: [&str; 11] = [
+    "admin.sock",
+    "bucket",
+    "cache",
+    "format",
+    "grants.json",
+    "history.json",
+    "kept",
+    "scrubbed",
+    "staging",
+    "tls",
+    "lock",
+];
+
+/// Whether a pod of the chart is serving from this directory.
+pub fn has_running_server(directory: &Path) -> bool {
+    directory.join(OWNER_FILE).exists() && UnixStream::connect(directory.join("admin.sock")).is_ok()
+}
 
 fn owner_of(directory: &Path) -> io::Result<Option<String>> {
     match fs::read_to_string(directory.join(OWNER_FILE)) {

@@ -5,6 +5,7 @@ mod apply;
 mod args;
 mod containerd;
 mod engines;
+mod identity;
 mod k3s;
 mod local_cluster;
 mod marked;

@@ -24,6 +24,20 @@ impl ImageName {
         Self { name: name.clone(), reference: Reference::Digest(digest.clone()) }
     }
 
+    pub fn private(&self) -> Self {
+        Self { name: self.name.private(), reference: self.reference.clone() }
+    }
+
+    pub fn public(&self) -> Self {
+        Self { name: self.name.public(), reference: self.reference.clone() }
+    }
+
+    /// Reads what `Display` wrote. Unlike the names that people type, it may be private.
+    pub fn from_stored(text: &str) -> Result<Self, Invalid> {
+        let (name, tag, digest) = Self::split_reference(text);
+        Ok(Self { name: name.parse()?, reference: digest.or(tag).unwrap_or_default().parse()? })
+    }
+
     /// Reads `[registry/]repository[:tag][@digest]`, with Docker's defaults for the name.
     pub fn split(text: &str) -> Result<(RemoteName, Option<Tag>, Option<Digest>), Invalid> {
         let (rest, tag, digest) = Self::split_reference(text);
@@ -31,7 +45,7 @@ impl ImageName {
             Some((registry, repository)) => (registry.parse::<Host>()?.canonical(), repository),
             None => (Host::docker_hub(), rest),
         };
-        let mut name = RemoteName { registry, repository: repository.parse()? };
+        let mut name = RemoteName::new(registry, repository.parse()?);
         if name.registry.is_docker_hub() && !repository.contains('/') {
             name.repository = format!("library/{repository}").parse()?;
         }

@@ -106,21 +106,52 @@ impl fmt::Display for Name {
 pub struct RemoteName {
     pub registry: Host,
     pub repository: Repository,
+    /// What is fetched with a client's login is stored under this second name, `docker.io~private/team/app`.
+    /// No request can spell it, and a release without private images cannot parse it.
+    pub is_private: bool,
+}
+
+const PRIVATE_SUFFIX: &str = "~private";
+
+impl RemoteName {
+    pub fn new(registry: Host, repository: Repository) -> Self {
+        Self { registry, repository, is_private: false }
+    }
+
+    pub fn private(&self) -> Self {
+        Self { is_private: true, ..self.clone() }
+    }
+
+    /// The name as clients write it.
+    pub fn public(&self) -> Self {
+        Self { is_private: false, ..self.clone() }
+    }
+
+    /// The part before the first slash.
+    pub fn first_segment(&self) -> String {
+        format!("{}{}", self.registry, if self.is_private { PRIVATE_SUFFIX } else { "" })
+    }
+
+    pub fn from_segments(first: &str, repository: Repository) -> Result<Self, Invalid> {
+        let private = first.strip_suffix(PRIVATE_SUFFIX);
+        Ok(Self { registry: private.unwrap_or(first).parse()?, repository, is_private: private.is_some() })
+    }
 }
 
 impl FromStr for RemoteName {
     type Err = Invalid;
 
     fn from_str(text: &str) -> Result<Self, Invalid> {
-        let (registry, repository) =
+        let (first, repository) =
             text.split_once('/').ok_or_else(|| Invalid::new("name", text, "expected registry/repository"))?;
-        Ok(Self { registry: registry.parse()?, repository: repository.parse()? })
+        Self::from_segments(first, repository.parse()?)
     }
 }
 
 impl fmt::Display for RemoteName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.registry.as_str())?;
+        f.write_str(if self.is_private { PRIVATE_SUFFIX } else { "" })?;
         f.write_str("/")?;
         f.write_str(self.repository.as_str())
     }
@@ -260,6 +291,16 @@ mod tests {
                 "{text}"
             );
         }
+    }
+
+    #[test]
+    fn a_private_name_is_stored_as_text_that_no_request_or_command_can_use() {
+        let private = "r.test:5000/team/app".parse::<RemoteName>().unwrap().private();
+        let (text, first) = (private.to_string(), private.first_segment());
+        assert_eq!(text.parse().as_ref(), Ok(&private));
+        assert!(first.parse::<Host>().is_err() && text.parse::<Name>().is_err());
+        assert!(text.parse::<ImageName>().is_err());
+        assert_eq!(ImageName::from_stored(&format!("{text}:v1")).unwrap().name, private);
     }
 
     #[test]

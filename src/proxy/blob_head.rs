@@ -83,7 +83,7 @@ impl BlobHeads {
         name: &RemoteName,
         digest: &Digest,
     ) -> Result<Option<u64>, PullError> {
-        let (chain, subject) = (self.router.chain(name, &request.via)?, Subject::blob_size(digest));
+        let (chain, subject) = (self.router.chain(name, &request.requester)?, Subject::blob_size(digest));
         let ask = |client: EndpointClient| async move { client.blob_size(digest).await };
         let asking = self.upstreams.first_success(&chain, Need::Miss, &subject, ask);
         let answer = unless_outage(asking, !self.downloads.tiers.is_empty());
@@ -101,7 +101,7 @@ impl BlobHeads {
         name: &RemoteName,
         digest: &Digest,
     ) -> Result<Option<u64>, PullError> {
-        let chain = self.router.chain(name, &request.via)?;
+        let chain = self.router.chain(name, &request.requester)?;
         let (upstreams, own_chain, own_digest) = (self.upstreams.clone(), chain.clone(), digest.clone());
         let probe = async move {
             let digest = &own_digest;

@@ -72,7 +72,7 @@ impl Blobs {
         digest: &Digest,
         intent: Intent,
     ) -> Result<Blob, PullError> {
-        let no_upstream = UpstreamChain { routes: Vec::new(), via: request.via.clone() };
+        let no_upstream = UpstreamChain { routes: Vec::new(), requester: request.requester.clone() };
         self.follow_download(request, &crate::storage::hosted_name(), digest, no_upstream, intent).await
     }
 
@@ -119,7 +119,7 @@ impl Blobs {
             self.downloads.read(spec).map_err(|_| PullError::Busy)
         };
         let (mut reader, began) = (follow()?, Instant::now());
-        self.prefetcher.layers_after(name, digest, &request.via, intent);
+        self.prefetcher.layers_after(name, digest, &request.requester, intent);
         self.mentions.link_for_others(name, digest);
         let limit = request.wait_limit(&self.upstreams);
         let mut opened = timeout(limit, reader.open(intent.needs_size)).await;

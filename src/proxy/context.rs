@@ -1,25 +1,49 @@
 //! One read: who asks for what, and then how it was answered.
 
-use http::HeaderValue;
-
+use crate::config::Credentials;
+use crate::oci::{Digest, Host};
 use crate::routing::{Caller, RequestedName, Target};
 use crate::tiers::Source;
+use crate::upstream::Requester;
+use crate::upstream::{Failure, Failures};
 
 #[derive(Debug)]
 pub struct RequestContext {
     pub caller: Caller,
     pub requested: RequestedName,
     /// For requests made on its behalf.
-    pub via: HeaderValue,
+    pub requester: Requester,
+    /// What a client has to show for a private repository. `None` if it may not be asked.
+    pub offer: Option<Offer>,
+    /// A peer or a command has named the private repository. A client cannot.
+    pub is_private: bool,
     /// When the client must have its headers, once it has had to wait.
     pub headers_due: Option<tokio::time::Instant>,
     pub trace: Trace,
 }
 
 impl RequestContext {
-    pub fn new(caller: Caller, requested: RequestedName, via: HeaderValue) -> Self {
-        Self { caller, requested, via, headers_due: None, trace: Trace::default() }
+    pub fn new(caller: Caller, requested: RequestedName, requester: Requester) -> Self {
+        Self {
+            caller,
+            requested,
+            requester,
+            offer: None,
+            is_private: false,
+            headers_due: None,
+            trace: Trace::default(),
+        }
     }
+}
+
+#[derive(Clone, Debug)]
+pub enum Offer {
+    /// It has not been challenged yet.
+    Nothing,
+    /// It has answered a challenge without a login for the registry.
+    Anonymous,
+    /// With the registry that it was given for, unless it came unasked.
+    Login(Credentials, Option<Host>),
 }
 
 #[derive(Debug, Default)]
@@ -30,8 +54,20 @@ pub struct Trace {
     pub source: Option<Source>,
     /// Why a stale copy was served.
     pub stale_reason: Option<String>,
+    /// The upstream's refusal, if the read succeeded in spite of one.
+    pub refusal: Option<Box<Failure>>,
+    /// The repository needs a login, so the status page does not name it.
+    pub needs_login: bool,
+    /// The manifest that a push stored, or that a deleted tag named.
+    pub digest: Option<Digest>,
     /// This is the first request for a blob that was fetched ahead of it.
     pub was_prefetched: bool,
+}
+
+impl Trace {
+    pub fn note_refusal(&mut self, failures: &Failures) {
+        self.refusal = failures.refusal().cloned().map(Box::new);
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,6 +2,7 @@
 //!
 //! Those bytes are cached, but not for this repository, so the image could not be pulled in an outage. They are
 //! fetched for it as if the client had asked: confirmed by the endpoint that supplied them, or else downloaded.
+//! With `--complete-images`, so are the layers that the client had from elsewhere, which are not cached at all.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -34,6 +35,8 @@ use crate::util::task::Tasks;
 const SHARED_CACHE_INTERVAL: Duration = Duration::from_secs(60);
 /// Time for the client to ask for the part itself, and for other replicas to write what they have fetched.
 const SHARED_CACHE_DELAY: Duration = Duration::from_secs(2);
+/// Time for the client to ask for the layers that it needs, so that those come first.
+const COMPLETION_DELAY: Duration = Duration::from_secs(2);
 const MAX_CONCURRENT_FETCHES: usize = 8;
 const MIN_BACKOFF: Duration = Duration::from_secs(1);
 const MAX_TURN: Duration = Duration::from_secs(1);
@@ -121,7 +124,9 @@ impl Linker {
             let link = async |mention: Mention| (self.link_if_stored(&mention).await, mention);
             for (result, mention) in join_all(mentions.split_off(0).into_iter().map(link)).await {
                 match result {
-                    Ok(Some(child)) => mentions.extend(mentions_in(&child, &mention.name, &mention.via)),
+                    Ok(Some(child)) => {
+                        mentions.extend(mentions_in(&child, &mention.name, &mention.requester))
+                    }
                     Ok(None) => {}
                     Err(error) if error.is_absence() => {}
                     Err(_) => failed.push(mention),
@@ -153,6 +158,7 @@ impl Linker {
                 return Ok(if *is_manifest { self.cache.manifest(name, digest).await } else { None });
             }
             Ok(Some(false)) => {}
+            Ok(None) if mention.is_required => sleep(COMPLETION_DELAY).await,
             Ok(None) if self.is_shared_for_others(name, digest).await => {}
             _ => return Ok(None),
         }
@@ -198,8 +204,8 @@ impl Linker {
     }
 
     async fn fetch_part(&self, mention: &Mention) -> Result<Option<Arc<Manifest>>, PullError> {
-        let Mention { name, part: Part { digest, is_manifest, .. }, via, .. } = mention;
-        let chain = self.router.chain(name, via)?;
+        let Mention { name, part: Part { digest, is_manifest, .. }, requester, .. } = mention;
+        let chain = self.router.chain(name, requester)?;
         if self.upstreams.are_all_down(&chain) {
             return Err(Failures::from(Failure::new(Cause::Broken, name, "its endpoints are down")).into());
         }

@@ -97,13 +97,13 @@ impl Manifests {
             request.trace.outcome = Some(Outcome::Hit);
             return Ok(manifest);
         }
-        if self.router.is_offline
+        if !self.router.may_dial(name, &request.requester)
             && let Some(manifest) = self.shared.manifest(name, digest).await?
         {
             request.trace.outcome = Some(Outcome::Miss);
             return Ok(manifest);
         }
-        let chain = self.router.chain(name, &request.via)?;
+        let chain = self.router.chain(name, &request.requester)?;
         let flight = self.fetch(&chain, name, digest)?;
         self.await_miss(request, &chain, flight, is_probe).await
     }

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http::HeaderValue;
 use parking_lot::Mutex;
 use quick_cache::sync::Cache;
 use tokio::sync::mpsc;
@@ -11,6 +10,7 @@ use tokio::sync::mpsc;
 use super::recent::PULL_TIME;
 use crate::oci::{Digest, Manifest, Part, RemoteName};
 use crate::routing::Permit;
+use crate::upstream::Requester;
 use crate::util::memo::Memo;
 
 /// A manifest is looked into at most this often, so that hits stay cheap.
@@ -25,20 +25,24 @@ const MAX_REPOSITORIES_PER_PART: usize = 64;
 pub struct Mention {
     pub name: RemoteName,
     pub part: Part,
-    pub via: HeaderValue,
+    pub requester: Requester,
     pub at: Instant,
+    /// It is downloaded even if no other repository has brought its bytes.
+    pub is_required: bool,
 }
 
 pub struct Mentions {
-    reviewed: Cache<(RemoteName, Digest), Instant>,
+    reviewed: Cache<(RemoteName, Digest, bool), Instant>,
     /// For content that arrives only after the manifest, as when a client pulls two images at once.
     by_digest: Cache<Digest, Arc<Mutex<Vec<Mention>>>>,
     linker: mpsc::Sender<Vec<Mention>>,
+    /// With `--complete-images`, the size of the largest image that is completed.
+    completion_limit: Option<u64>,
 }
 
 impl Mentions {
-    pub(super) fn new(linker: mpsc::Sender<Vec<Mention>>) -> Self {
-        Self { reviewed: Cache::new(1024), by_digest: Cache::new(4096), linker }
+    pub(super) fn new(linker: mpsc::Sender<Vec<Mention>>, completion_limit: Option<u64>) -> Self {
+        Self { reviewed: Cache::new(1024), by_digest: Cache::new(4096), linker, completion_limit }
     }
 
     pub(super) fn note(&self, mention: &Mention) {
@@ -49,12 +53,24 @@ impl Mentions {
         mentions.insert(0, mention.clone());
     }
 
-    /// A client has been given `manifest`. Never waits.
-    pub fn link_skipped_parts(&self, permit: &Permit, manifest: &Manifest, via: &HeaderValue) {
-        let key = (permit.name().clone(), manifest.digest.clone());
+    /// A client has been given `manifest`, or with `is_head` only its digest. Never waits.
+    pub fn link_skipped_parts(
+        &self,
+        permit: &Permit,
+        manifest: &Manifest,
+        requester: &Requester,
+        is_head: bool,
+    ) {
+        let may_complete = self.completion_limit.filter(|_| !is_head);
+        let key = (permit.name().clone(), manifest.digest.clone(), may_complete.is_some());
         if self.reviewed.get(&key).is_none_or(|at| at.elapsed() > REVIEW_INTERVAL) {
             self.reviewed.insert(key, Instant::now());
-            self.link(mentions_in(manifest, permit, via).collect());
+            let size = manifest.blobs().fold(0_u64, |sum, part| sum.saturating_add(part.size));
+            let is_required =
+                manifest.is_container_image() && may_complete.is_some_and(|limit| size <= limit);
+            self.link(
+                mentions_in(manifest, permit, requester).map(|it| Mention { is_required, ..it }).collect(),
+            );
         }
     }
 
@@ -77,8 +93,14 @@ impl Mentions {
 pub fn mentions_in(
     manifest: &Manifest,
     name: &RemoteName,
-    via: &HeaderValue,
+    requester: &Requester,
 ) -> impl Iterator<Item = Mention> {
     let parts = manifest.distinct_parts().map(|(part, _)| part).filter(|part| !part.foreign).take(MAX_PARTS);
-    parts.map(|part| Mention { name: name.clone(), part, via: via.clone(), at: Instant::now() })
+    parts.map(|part| Mention {
+        name: name.clone(),
+        part,
+        requester: requester.clone(),
+        at: Instant::now(),
+        is_required: false,
+    })
 }

@@ -15,6 +15,7 @@ pub struct ProxyOptions {
     pub tag_ttl: Duration,
     pub strict_tags: bool,
     pub prefetch: bool,
+    pub complete_images: bool,
     pub offline: bool,
     pub upstream_timeout: Duration,
     pub bytes_per_second: Option<u64>,

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use http::HeaderValue;
 use quick_cache::sync::Cache;
 use tokio::sync::Semaphore;
 
@@ -18,6 +17,7 @@ use super::router::Router;
 use crate::oci::{Digest, Manifest, Part, RemoteName};
 use crate::proxy::download::DownloadSpec;
 use crate::storage::disk::Store;
+use crate::upstream::Requester;
 use crate::upstream::UpstreamChain;
 use crate::util::task::Tasks;
 
@@ -71,7 +71,7 @@ impl Prefetcher {
             .config
             .iter()
             .filter(|config| manifest.is_container_image() && config.size <= MAX_CONFIG_BYTES);
-        self.start(name, &chain.via, config.cloned().collect());
+        self.start(name, &chain.requester, config.cloned().collect());
     }
 
     /// A client has asked for `layer`.
@@ -79,15 +79,19 @@ impl Prefetcher {
         self: &Arc<Self>,
         name: &RemoteName,
         layer: &Digest,
-        via: &HeaderValue,
+        requester: &Requester,
         intent: Intent,
     ) {
         if !(intent.is_head || intent.is_partial) {
-            self.start(name, via, following_layers(layer, &self.cache.recently_served(name, PULL_TIME)));
+            self.start(
+                name,
+                requester,
+                following_layers(layer, &self.cache.recently_served(name, PULL_TIME)),
+            );
         }
     }
 
-    fn start(self: &Arc<Self>, name: &RemoteName, via: &HeaderValue, mut parts: Vec<Part>) {
+    fn start(self: &Arc<Self>, name: &RemoteName, requester: &Requester, mut parts: Vec<Part>) {
         if !self.options.prefetch {
             return;
         }
@@ -104,7 +108,7 @@ impl Prefetcher {
             is_wanted
         });
         if !parts.is_empty()
-            && let Ok(chain) = self.router.chain(name, via)
+            && let Ok(chain) = self.router.chain(name, requester)
             && let Ok(place) = self.waiting.clone().try_acquire_owned()
         {
             let (prefetcher, name) = (self.clone(), name.clone());

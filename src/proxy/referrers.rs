@@ -28,6 +28,7 @@ pub async fn fetch_referrers(
         // Recorded so that it is known in an outage too, but not for every digest that a client makes up.
         (Err(failures), Some(first))
             if failures.means_not_found(false)
+                && failures.refusal().is_none_or(|refusal| !refusal.is_from_registry)
                 && !had_referrers
                 && cache.manifest(name, subject).await.is_some() =>
         {

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use http::HeaderValue;
 use parking_lot::Mutex;
 
 use super::{PullError, RequestContext};
@@ -12,6 +11,7 @@ use crate::oci::{Host, ImageName, Invalid, Name, RemoteName, Repository};
 use crate::routing::{
     Caller, ChosenBy, Permit, Remote, RequestedName, Resolver, RuntimeState, Target, Unroutable,
 };
+use crate::upstream::Requester;
 use crate::upstream::{UpstreamChain, Upstreams};
 
 pub struct Router {
@@ -81,17 +81,20 @@ impl Router {
     }
 
     pub fn resolve(&self, request: &mut RequestContext) -> Result<Target, Invalid> {
-        let target = match (&request.requested, request.caller) {
+        let mut target = match (&request.requested, request.caller) {
             // A command names an upstream repository outright, even by one of this server's own names.
             (
                 RequestedName { name: Name::Plain(repository), namespace: Some(registry), .. },
                 Caller::Operator,
             ) => {
-                let name = RemoteName { registry: registry.clone(), repository: repository.clone() };
+                let name = RemoteName::new(registry.clone(), repository.clone());
                 Target::Remote(Remote { name, chosen_by: ChosenBy::Namespace, local: None })
             }
             (requested, _) => self.resolver.get().resolve(requested, self)?,
         };
+        if let (Target::Remote(remote), true) = (&mut target, request.is_private) {
+            (remote.name.is_private, remote.local) = (true, None);
+        }
         request.trace.target = Some(target.clone());
         Ok(target)
     }
@@ -117,22 +120,36 @@ impl Router {
     }
 
     /// Finds out whether a listed registry's first endpoint leads back to this process.
-    pub async fn look_for_loop(&self, name: &RemoteName, via: &HeaderValue) {
-        if let Ok(chain) = self.chain(name, via)
+    pub async fn look_for_loop(&self, name: &RemoteName, requester: &Requester) {
+        if let Ok(chain) = self.chain(name, requester)
             && self.resolver.get().registries.mirrors.contains_key(&name.registry)
             && !name.registry.is_docker_hub()
             && let Some(first) = chain.routes.first()
         {
-            self.upstreams.client(first, via).ping().await;
+            self.upstreams.client(first, requester).ping().await;
         }
     }
 
-    /// The endpoints to ask, in order.
-    pub fn chain(&self, name: &RemoteName, via: &HeaderValue) -> Result<UpstreamChain, PullError> {
-        if self.is_offline {
+    /// False offline, and for a private name without a client's login.
+    pub fn may_dial(&self, name: &RemoteName, requester: &Requester) -> bool {
+        !self.is_offline && name.is_private == requester.login.is_some()
+    }
+
+    /// The endpoints to ask, in order. A client's login goes to its registry alone.
+    pub fn chain(&self, name: &RemoteName, requester: &Requester) -> Result<UpstreamChain, PullError> {
+        if !self.may_dial(name, requester) {
             return Err(PullError::Offline(name.clone()));
         }
-        Ok(UpstreamChain { routes: self.resolver.get().routes(name, self)?, via: via.clone() })
+        let routes = match name.is_private {
+            true => vec![self.resolver.get().route_for_logins(name, self)?],
+            false => self.resolver.get().routes(name, self)?,
+        };
+        Ok(UpstreamChain { routes, requester: requester.clone() })
+    }
+
+    /// Fails if clients' logins are not sent to this registry. Offline, none is sent anywhere.
+    pub fn require_login_route(&self, name: &RemoteName) -> Result<(), Unroutable> {
+        if self.is_offline { Ok(()) } else { self.resolver.get().route_for_logins(name, self).map(drop) }
     }
 
     /// Where an offline miss looks next.

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::PullError;
 use crate::oci::RemoteName;
 use crate::routing::Route;
-use crate::upstream::{Cause, Failure, Failures, UpstreamChain};
+use crate::upstream::{Cause, Failure, Failures, LoginId, UpstreamChain};
 use crate::util::task::Tasks;
 
 /// Each may hold a connection and a document.
@@ -19,13 +19,14 @@ const MAX_FLIGHTS: usize = 1024;
 
 type Answer<V> = Option<Result<V, Failures>>;
 
-/// It holds the routes, so that no request joins a fetch that began under an earlier configuration.
+/// It holds the routes, so that no request joins a fetch that began under an earlier configuration,
+/// and the login, so that none gets another client's refusal.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct FlightKey<K>(RemoteName, Vec<Route>, K);
+pub struct FlightKey<K>(RemoteName, Vec<Route>, Option<LoginId>, K);
 
 impl<K> FlightKey<K> {
     pub fn new(name: &RemoteName, chain: &UpstreamChain, wanted: K) -> Self {
-        Self(name.clone(), chain.routes.clone(), wanted)
+        Self(name.clone(), chain.routes.clone(), chain.requester.login_id(), wanted)
     }
 }
 

@@ -85,9 +85,12 @@ impl TagLists {
         hosted: &[Tag],
     ) -> Result<TagList, PullError> {
         let name = permit.name().clone();
-        let offline = || UpstreamChain { routes: Vec::new(), via: request.via.clone() };
-        let list_key =
-            FlightKey::new(&name, &self.router.chain(&name, &request.via).unwrap_or_else(|_| offline()), ());
+        let offline = || UpstreamChain { routes: Vec::new(), requester: request.requester.clone() };
+        let list_key = FlightKey::new(
+            &name,
+            &self.router.chain(&name, &request.requester).unwrap_or_else(|_| offline()),
+            (),
+        );
         if is_next_page
             && let Some(list) = self.being_paged.get(&list_key)
             && list.made.elapsed() < PAGING_TIME
@@ -108,6 +111,9 @@ impl TagLists {
             Err(error @ PullError::Offline(_)) => (Outcome::Hit, error),
             Err(error) => (Outcome::Stale, error),
         };
+        if let PullError::Upstream(failures) = &error {
+            request.trace.note_refusal(failures);
+        }
         if let Some(cache) = self.shared.tier() {
             cached = merged(&cached, &cache.stored_tags(&name, When::InOutage).await?);
         }
@@ -127,7 +133,7 @@ impl TagLists {
         name: &RemoteName,
         has_fallback: bool,
     ) -> Result<TagList, PullError> {
-        let chain = self.router.chain(name, &request.via)?;
+        let chain = self.router.chain(name, &request.requester)?;
         let fetch = self.clone().fetch_tags(chain.clone(), name.clone());
         let mut flight =
             self.fetches.join(FlightKey::new(name, &chain, ()), self.upstreams.client_time_limit(), fetch)?;

@@ -82,18 +82,17 @@ impl Tags {
             .tag(name, &mutable_ref)
             .await
             .filter(|(tag, _)| self.is_current(&tag.record, &rewritten));
+        let may_dial = self.router.may_dial(name, &request.requester);
         if let Some((tag, manifest)) = &cached
-            && (self.router.is_offline || tag.confirmed_ago().is_some_and(|ago| ago < self.options.tag_ttl))
+            && (!may_dial || tag.confirmed_ago().is_some_and(|ago| ago < self.options.tag_ttl))
         {
             request.trace.outcome = Some(Outcome::Hit);
             return Ok(manifest.clone());
         }
-        if self.router.is_offline
-            && let Some(manifest) = Box::pin(self.shared.tag(request, name, &mutable_ref)).await?
-        {
+        if !may_dial && let Some(manifest) = Box::pin(self.shared.tag(request, name, &mutable_ref)).await? {
             return Ok(manifest);
         }
-        let chain = self.router.chain(name, &request.via)?;
+        let chain = self.router.chain(name, &request.requester)?;
         let wanted = FlightKey::new(name, &chain, Wanted::MutableRef(mutable_ref.clone()));
         let detour = self.tiers.check_delay(name, &mutable_ref);
         let max_age = CHECK_DEADLINE + detour;
@@ -122,7 +121,10 @@ impl Tags {
                 Ok(Err(failures)) if self.rules_out_copies(&failures) => {
                     return Err(failures.into());
                 }
-                Ok(Err(failures)) => failures.into(),
+                Ok(Err(failures)) => {
+                    request.trace.note_refusal(&failures);
+                    failures.into()
+                }
                 Err(_) => chain.unanswered(deadline).into(),
             },
         };
@@ -186,7 +188,8 @@ impl Tags {
                 (Fetched { manifest, source: Source::Tier(place), is_new, is_stale }, record, confirmed)
             }
             Err(failures) => {
-                if self.is_final(&failures) {
+                // One client's refusal must not take a private tag from the others.
+                if self.is_final(&failures) && !(name.is_private && failures.refusal().is_some()) {
                     self.tiers.note_tag(name, mutable_ref, None);
                     if cached.is_some() {
                         self.cache.drop_tag(name, mutable_ref).await;

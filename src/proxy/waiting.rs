@@ -19,7 +19,7 @@ impl RequestContext {
         }
     }
 
-    pub(super) async fn within_time_limit<T>(
+    pub async fn within_time_limit<T>(
         &self,
         upstreams: &Upstreams,
         chain: &UpstreamChain,

@@ -1,12 +1,32 @@
 //! Blobs: from this disk, from hosted content, or behind a download.
 
 use super::Reader;
+use super::private::Read;
 use crate::hosted::{HostedBlob, Lookup};
 use crate::oci::{Digest, MAX_MANIFEST_BYTES, Repository};
 use crate::proxy::{Blob, BlobSource, Intent, Outcome, PullError, RequestContext};
 use crate::routing::{Caller, Permit, Remote, Target, Unroutable};
 use crate::storage::disk::StoredBlob;
-use crate::upstream::UpstreamChain;
+use crate::upstream::{Readable, UpstreamChain};
+
+struct BlobRead<'a>(&'a Digest, Intent);
+
+impl Read for BlobRead<'_> {
+    type Output = Blob;
+
+    fn readable(&self) -> Readable {
+        Readable::Blob(self.0.clone())
+    }
+
+    fn run(
+        &self,
+        reader: &Reader,
+        request: &mut RequestContext,
+        target: Target,
+    ) -> impl Future<Output = Result<Self::Output, PullError>> + Send {
+        reader.read_blob(request, target, self.0, self.1)
+    }
+}
 
 impl Reader {
     pub async fn blob(
@@ -15,7 +35,16 @@ impl Reader {
         digest: &Digest,
         intent: Intent,
     ) -> Result<Blob, PullError> {
-        let target = self.router.resolve(request)?;
+        self.read(request, BlobRead(digest, intent)).await
+    }
+
+    async fn read_blob(
+        &self,
+        request: &mut RequestContext,
+        target: Target,
+        digest: &Digest,
+        intent: Intent,
+    ) -> Result<Blob, PullError> {
         request.start_header_clock();
         let remote = match target {
             Target::Remote(remote) => remote,
@@ -48,7 +77,7 @@ impl Reader {
         {
             match self.is_only_a_manifest(permit, digest, &stored) {
                 true => Box::pin(self.confirm_as_blob(request, remote, permit, digest)).await?,
-                false => self.proxy.prefetcher.layers_after(permit, digest, &request.via, intent),
+                false => self.proxy.prefetcher.layers_after(permit, digest, &request.requester, intent),
             }
             request.trace.outcome = Some(Outcome::Hit);
             return Ok(stored.into());
@@ -149,8 +178,8 @@ impl Reader {
         digest: &Digest,
         intent: Intent,
     ) -> Result<Blob, PullError> {
-        let no_upstream = UpstreamChain { routes: Vec::new(), via: request.via.clone() };
-        let mut chains = [Some(no_upstream), self.router.chain(permit, &request.via).ok()];
+        let no_upstream = UpstreamChain { routes: Vec::new(), requester: request.requester.clone() };
+        let mut chains = [Some(no_upstream), self.router.chain(permit, &request.requester).ok()];
         if self.hosted.outage().is_some() {
             chains.reverse();
         }
@@ -222,8 +251,8 @@ impl Reader {
         digest: &Digest,
         intent: Intent,
     ) -> Result<Blob, PullError> {
-        if !self.router.is_offline {
-            let chain = self.router.chain(permit, &request.via)?;
+        if self.router.may_dial(permit, &request.requester) {
+            let chain = self.router.chain(permit, &request.requester)?;
             return self.proxy.blobs.download(request, permit, digest, chain, intent).await;
         }
         if self.proxy.shared.blob_size(permit, digest).await?.is_some() {

@@ -50,7 +50,7 @@ impl ForPeer<'_> {
         if !self.may_fetch {
             return Err(self.not_cached());
         }
-        let chain = self.reader.router.chain(&self.name, &self.request.via)?;
+        let chain = self.reader.router.chain(&self.name, &self.request.requester)?;
         match self.reader.upstreams.are_all_down(&chain) {
             true => {
                 Err(Failures::from(Failure::new(Cause::Broken, self.name.name(), "its endpoints are down"))
@@ -91,8 +91,10 @@ impl ForPeer<'_> {
 
     /// Tells whether what was found is still waiting for endpoints that have all turned out to be down.
     pub fn is_cut_off(&self, found: &Blob) -> impl Fn() -> bool + use<> {
-        let (upstreams, chain) =
-            (self.reader.upstreams.clone(), self.reader.router.chain(&self.name, &self.request.via).ok());
+        let (upstreams, chain) = (
+            self.reader.upstreams.clone(),
+            self.reader.router.chain(&self.name, &self.request.requester).ok(),
+        );
         let has_begun =
             if let BlobSource::Downloading(reader) = &found.source { Some(reader.has_begun()) } else { None };
         move || {

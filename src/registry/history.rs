@@ -26,7 +26,7 @@ impl Reader {
             Some(manifest) => {
                 history.note_pull(image, &manifest.digest);
                 if !self.router.is_offline {
-                    self.proxy.mentions.link_skipped_parts(permit, manifest, &request.via);
+                    self.proxy.mentions.link_skipped_parts(permit, manifest, &request.requester, is_head);
                 }
             }
             // Clients ask these before a push, and to learn that there are no referrers.

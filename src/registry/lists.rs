@@ -3,10 +3,50 @@
 use std::sync::Arc;
 
 use super::Reader;
+use super::private::Read;
 use crate::oci::MutableRef;
 use crate::oci::{Digest, Index, Manifest, NamesQuery, Reference, ReferrersQuery, Tag};
 use crate::proxy::{Outcome, PullError, RequestContext, merged};
 use crate::routing::{ChosenBy, Permit, Remote, Target, Unroutable};
+use crate::upstream::Readable;
+
+struct TagsRead(NamesQuery);
+
+impl Read for TagsRead {
+    type Output = Arc<[Tag]>;
+
+    fn readable(&self) -> Readable {
+        Readable::TagList
+    }
+
+    fn run(
+        &self,
+        reader: &Reader,
+        request: &mut RequestContext,
+        target: Target,
+    ) -> impl Future<Output = Result<Self::Output, PullError>> + Send {
+        reader.read_tags(request, target, self.0.clone())
+    }
+}
+
+struct ReferrersRead<'a>(&'a Digest, &'a ReferrersQuery);
+
+impl Read for ReferrersRead<'_> {
+    type Output = Index;
+
+    fn readable(&self) -> Readable {
+        Readable::Manifest(self.0.clone())
+    }
+
+    fn run(
+        &self,
+        reader: &Reader,
+        request: &mut RequestContext,
+        target: Target,
+    ) -> impl Future<Output = Result<Self::Output, PullError>> + Send {
+        reader.read_referrers(request, target, self.0, self.1)
+    }
+}
 
 impl Reader {
     /// Sorted, and at least those that `query` asks for.
@@ -15,7 +55,16 @@ impl Reader {
         request: &mut RequestContext,
         query: NamesQuery,
     ) -> Result<Arc<[Tag]>, PullError> {
-        let name = match self.router.resolve(request)? {
+        self.read(request, TagsRead(query)).await
+    }
+
+    async fn read_tags(
+        &self,
+        request: &mut RequestContext,
+        target: Target,
+        query: NamesQuery,
+    ) -> Result<Arc<[Tag]>, PullError> {
+        let name = match target {
             Target::Remote(remote) => remote.name,
             Target::Local(repository) => {
                 if !self.hosted.has_repository(&repository) {
@@ -49,8 +98,18 @@ impl Reader {
         subject: &Digest,
         query: &ReferrersQuery,
     ) -> Result<Index, PullError> {
+        self.read(request, ReferrersRead(subject, query)).await
+    }
+
+    async fn read_referrers(
+        &self,
+        request: &mut RequestContext,
+        target: Target,
+        subject: &Digest,
+        query: &ReferrersQuery,
+    ) -> Result<Index, PullError> {
         request.start_header_clock();
-        let remote = match self.router.resolve(request)? {
+        let remote = match target {
             Target::Remote(remote) => remote,
             Target::Local(repository) => {
                 request.trace.outcome = Some(Outcome::Local);
@@ -77,7 +136,10 @@ impl Reader {
             }
             // Clients try this API on a name before they push to it, and take a 404 to mean that it is missing.
             Err(PullError::Unroutable(Unroutable::Unlisted(_))) if by_default => Index::default(),
-            Err(PullError::Upstream(failures)) if failures.means_not_found(by_default) => Index::default(),
+            Err(PullError::Upstream(failures)) if failures.means_not_found(by_default) => {
+                request.trace.note_refusal(&failures);
+                Index::default()
+            }
             Err(PullError::Unroutable(_)) if self.is_pinned(name, subject) => Index::default(),
             Err(error) => return Err(error),
         };

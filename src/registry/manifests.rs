@@ -3,22 +3,52 @@
 use std::sync::Arc;
 
 use super::Reader;
+use super::private::Read;
 use crate::hosted::Lookup;
 use crate::oci::{Digest, Manifest, Reference, Repository};
 use crate::proxy::{Outcome, PullError, RequestContext};
 use crate::routing::{Caller, ChosenBy, Permit, Remote, Target};
-use crate::upstream::Cause;
+use crate::upstream::{Cause, Readable};
+
+struct ManifestRead<'a>(&'a Reference, bool);
+
+impl Read for ManifestRead<'_> {
+    type Output = Arc<Manifest>;
+
+    fn readable(&self) -> Readable {
+        self.0.into()
+    }
+
+    fn run(
+        &self,
+        reader: &Reader,
+        request: &mut RequestContext,
+        target: Target,
+    ) -> impl Future<Output = Result<Self::Output, PullError>> + Send {
+        reader.read_manifest(request, target, self.0, self.1)
+    }
+}
 
 impl Reader {
     /// `is_head` matters where a client may be probing before a push.
-    pub async fn manifest(
+    pub fn manifest(
         &self,
         request: &mut RequestContext,
         reference: &Reference,
         is_head: bool,
+    ) -> impl Future<Output = Result<Arc<Manifest>, PullError>> {
+        self.read(request, ManifestRead(reference, is_head))
+    }
+
+    async fn read_manifest(
+        &self,
+        request: &mut RequestContext,
+        target: Target,
+        reference: &Reference,
+        is_head: bool,
     ) -> Result<Arc<Manifest>, PullError> {
         // All but hits is boxed, so that a hit does not pay to set up the state of a miss.
-        let remote = match self.router.resolve(request)? {
+        let remote = match target {
             Target::Remote(remote) => remote,
             Target::Local(repository) => {
                 return Box::pin(self.pushed_manifest(request, &repository, reference)).await;
@@ -135,7 +165,14 @@ impl Reader {
             Some(result) => result,
             None => {
                 self.router.require_listed(permit)?;
-                self.proxy.manifest(request, permit, reference, is_probe).await
+                let image = (permit.name(), reference);
+                match self.refusals.recall(request, image, is_head) {
+                    Some(failures) => Err(failures.into()),
+                    None => {
+                        let result = self.proxy.manifest(request, permit, reference, is_probe).await;
+                        result.inspect_err(|error| self.refusals.note(request, image, is_head, error))
+                    }
+                }
             }
         };
         match result {
@@ -150,6 +187,7 @@ impl Reader {
             }
             // A push must work without a network. The client's GET, if it sends one, gets the real cause.
             Err(PullError::Upstream(failures)) if is_probe && !failures.any(Cause::Loop) => {
+                request.trace.needs_login = failures.refusal().is_some();
                 Err(PullError::Unknown(PullError::Upstream(failures).to_string()))
             }
             result => result,

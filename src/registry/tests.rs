@@ -22,6 +22,7 @@ const ALWAYS_CHECK: ProxyOptions = ProxyOptions {
     tag_ttl: Duration::ZERO,
     strict_tags: false,
     prefetch: false,
+    complete_images: false,
     offline: false,
     upstream_timeout: Duration::from_secs(30),
     bytes_per_second: None,

@@ -73,7 +73,7 @@ impl Writer {
         }
         // The other registry may be one of our names that has not been found out yet.
         if let Target::Remote(Remote { name, local: None, .. }) = self.reader.router.resolve(request)? {
-            self.reader.router.look_for_loop(&name, &request.via).await;
+            self.reader.router.look_for_loop(&name, &request.requester).await;
         }
         let repository = match self.reader.router.resolve(request)? {
             Target::Local(local) => request.requested.own_repository(&local).cloned().unwrap_or(local),
@@ -110,6 +110,7 @@ impl Writer {
         // The first manifest hides the upstream's repository, so whatever can refuse the push comes before it.
         self.check_sizes(repository, &manifest, &children).await?;
         self.hosted.put_manifest(repository, &children, &manifest, tag.as_ref()).await?;
+        request.trace.digest = Some(manifest.digest.clone());
 
         if let Some((Remote { name, .. }, _)) = upstream.filter(|_| is_first) {
             let hidden = name.clone();
@@ -127,7 +128,11 @@ impl Writer {
         request: &mut RequestContext,
         reference: &Reference,
     ) -> Result<(), PushError> {
-        let existed = self.hosted.delete_manifest(&self.deleting_from(request).await?, reference).await?;
+        let repository = self.deleting_from(request).await?;
+        // A damaged manifest can still be deleted.
+        let named = self.hosted.manifest(&repository, reference).await.ok().flatten();
+        let existed = self.hosted.delete_manifest(&repository, reference).await?;
+        request.trace.digest = named.map(|manifest| manifest.digest.clone());
         existed.then_some(()).ok_or_else(|| PushError::UnknownManifest(reference.clone()))
     }
 

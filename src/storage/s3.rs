@@ -13,6 +13,7 @@ mod health;
 mod http;
 mod images;
 mod journal;
+mod journal_names;
 pub mod layout;
 mod maintenance;
 mod moving;

@@ -44,6 +44,7 @@ metrics! {
     sendfile_bytes: Counter = Counter::default(), "Bytes sent without being copied";
     connections: Gauge = Gauge::default(), "Open client connections";
     login_failures: Counter = Counter::default(), "Wrong passwords from clients";
+    client_fallbacks: Family<Labels<1>, Counter> = Family::default(), "Refused and failed pull requests, after which a node goes round pullgate, by cause";
     fetched_bytes: Family<EndpointLabels<1>, Counter> = Family::default(), "Bytes of manifests and blobs received, by endpoint";
     upstream_operations: Family<EndpointLabels<2>, Counter> = Family::default(), "Fetches and checks, by endpoint and result";
     endpoint_up: Family<EndpointLabels<1>, Gauge> = Family::default(), "0 while an endpoint is down or has asked us to wait";

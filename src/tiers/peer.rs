@@ -3,12 +3,14 @@
 //! Every blob, manifest and tag ranks the nodes, and the first is its owner. A node asks only those
 //! that outrank it to fetch, so requests cannot go in circles however views of the cluster differ.
 
+mod appointments;
 mod documents;
 mod examine;
 mod feed;
 mod identity;
 mod link;
 pub mod members;
+mod removal;
 mod search;
 mod watch;
 pub mod wire;
@@ -22,6 +24,7 @@ use async_trait::async_trait;
 use quick_cache::sync::Cache;
 use tokio::time::Instant;
 
+use self::appointments::Appointments;
 pub use self::examine::examine;
 pub use self::identity::PeerIdentity;
 use self::members::{Members, RankKey};
@@ -55,6 +58,7 @@ pub enum Idle {
 
 pub struct Peers {
     pub members: Members,
+    pub appointments: Appointments,
     pub identity: Arc<Watched<PeerIdentity>>,
     /// Why each idle download is so, and when that was heard.
     idle: Cache<BlobKey, (Instant, Idle)>,
@@ -77,6 +81,7 @@ impl Peers {
         let idle = Cache::new(MAX_IDLE_ENTRIES);
         let peers = Arc::new(Self {
             members: Members::new(me),
+            appointments: Appointments::default(),
             identity,
             idle,
             upstream_timeout,
@@ -134,7 +139,7 @@ impl CacheTier for Peers {
     }
 
     fn check_delay(&self, name: &RemoteName, mutable_ref: &MutableRef) -> Duration {
-        if self.members.above(&RankKey::mutable_ref(name, mutable_ref)).is_empty() {
+        if name.is_private || self.members.above(&RankKey::mutable_ref(name, mutable_ref)).is_empty() {
             Duration::ZERO
         } else {
             SILENCE

@@ -17,7 +17,7 @@ use super::failure::{Cause, Failure};
 use super::health::Health;
 use super::incidents::{Kind, Scope, Subject};
 use super::transport::{SendOptions, UpstreamRequest, send};
-use super::{Upstreams, reply};
+use super::{ClientLogin, Requester, Upstreams, reply};
 use crate::config::{Credentials, TlsSettings};
 use crate::oci::Host;
 use crate::routing::Route;
@@ -29,7 +29,7 @@ const MAX_REDIRECTS: usize = 10;
 pub struct EndpointClient {
     pub route: Route,
     pub(super) upstreams: Arc<Upstreams>,
-    pub(super) via: HeaderValue,
+    pub(super) requester: Requester,
     pub(super) health: Arc<Health>,
     /// How long each hop may take to answer.
     pub(super) time_limit: Duration,
@@ -120,12 +120,40 @@ impl EndpointClient {
         second
     }
 
-    /// After a refusal the login is looked up afresh, in case it has just been rotated.
     pub(super) async fn ask_url(&self, request: UpstreamRequest) -> Result<Response, Failure> {
+        let result = match self.client_login() {
+            Some(login) => Box::pin(self.ask_with_client_login(request, login)).await,
+            None => self.ask_with_own_login(request).await,
+        };
+        result.map_err(|failure| failure.set_from_registry(self.route.namespace.is_none()))
+    }
+
+    /// A mirror never gets it.
+    fn client_login(&self) -> Option<&ClientLogin> {
+        self.requester.login.as_deref().filter(|_| self.route.namespace.is_none())
+    }
+
+    async fn ask_with_client_login(
+        &self,
+        request: UpstreamRequest,
+        login: &ClientLogin,
+    ) -> Result<Response, Failure> {
+        // Each try with a wrong password counts towards a lockout, and a prefetch would make many.
+        if let Some(refusal) = login.refusal.get().filter(|refusal| refusal.cause == Cause::LoginRefused) {
+            return Err(refusal.clone().unsent());
+        }
+        let result = self.ask_as(request, Some(&login.credentials)).await;
+        if let Some(refusal) = result.as_ref().err().filter(|failure| failure.cause.is_refusal()) {
+            let _ = login.refusal.set(refusal.clone());
+        }
+        result
+    }
+
+    /// After a refusal the login is looked up afresh, in case it has just been rotated.
+    async fn ask_with_own_login(&self, request: UpstreamRequest) -> Result<Response, Failure> {
         let mut login = self.upstreams.credentials(&self.route, false).await;
         let mut result = self.ask_as(request.clone(), login.credentials.as_ref()).await;
-        if result.as_ref().is_err_and(|failure| matches!(failure.cause, Cause::Denied | Cause::LoginRefused))
-        {
+        if result.as_ref().is_err_and(|failure| failure.cause.is_refusal()) {
             let refused = std::mem::replace(&mut login, self.upstreams.credentials(&self.route, true).await);
             if login.credentials != refused.credentials {
                 result = Box::pin(self.ask_as(request, login.credentials.as_ref())).await;
@@ -136,7 +164,11 @@ impl EndpointClient {
 
     /// Asks at a URL that the endpoint redirected to earlier. A refusal there says nothing about the login.
     pub(super) async fn ask_redirect_target(&self, request: UpstreamRequest) -> Result<Response, Failure> {
-        self.ask_as(request, self.upstreams.credentials(&self.route, false).await.credentials.as_ref()).await
+        let credentials = match self.client_login() {
+            Some(login) => Some(login.credentials.clone()),
+            None => self.upstreams.credentials(&self.route, false).await.credentials,
+        };
+        self.ask_as(request, credentials.as_ref()).await
     }
 
     /// Credentials go only to the endpoint's own scheme, host and port, decided anew at each hop.
@@ -201,7 +233,7 @@ impl EndpointClient {
 
     pub(super) async fn transmit(&self, mut request: UpstreamRequest) -> Result<Response, Failure> {
         let (endpoint, tls) = (&self.route.endpoint, self.tls_for(&request.url));
-        request.headers.insert(VIA, self.via.clone());
+        request.headers.insert(VIA, self.requester.via.clone());
         let path = SendOptions { tls, guarded: self.route.guarded, time_limit: self.time_limit };
         let response = send(&self.upstreams.dialer, request, &path).await?;
         self.health.note_contact();

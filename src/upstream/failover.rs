@@ -79,7 +79,7 @@ impl Upstreams {
         subject: &Subject,
     ) -> (Vec<(EndpointClient, Condition)>, Vec<Failure>) {
         let (mut queue, mut skipped) = (Vec::new(), Vec::new());
-        for client in chain.routes.iter().map(|route| self.client(route, &chain.via)) {
+        for client in chain.routes.iter().map(|route| self.client(route, &chain.requester)) {
             match (client.health.condition_for(&Scope::new(&client.route, subject.clone())), need) {
                 (down @ Condition::Down(_), Need::Check) if client.health.take_trial() => {
                     queue.push((client, down))

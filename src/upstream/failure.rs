@@ -12,7 +12,7 @@ pub enum Cause {
     NotFound,
     /// 401 or 403 for this name.
     Denied,
-    /// The token endpoint did not accept the configured login.
+    /// The token endpoint did not accept the login, or the registry a client's password.
     LoginRefused,
     /// The address guard stopped the request here.
     Guarded,
@@ -42,6 +42,11 @@ impl Cause {
         matches!(self, Self::NotFound | Self::Denied | Self::LoginRefused | Self::Guarded | Self::Unsupported)
     }
 
+    /// Whether another login might be let in.
+    pub fn is_refusal(self) -> bool {
+        matches!(self, Self::Denied | Self::LoginRefused)
+    }
+
     /// Whether the whole endpoint may be down. One such failure does not prove it.
     pub fn is_endpoint_down(self) -> bool {
         matches!(self, Self::Broken | Self::Silent | Self::Nonsense)
@@ -56,6 +61,10 @@ pub struct Failure {
     pub retry_after: Option<Duration>,
     /// False if the request was held back here.
     pub was_sent: bool,
+    /// The endpoint is the registry that the client named, and not a mirror of it.
+    pub is_from_registry: bool,
+    /// The reply's status and the gist of its body. It names no endpoint, so a client may see it.
+    pub reply: Option<Box<str>>,
     /// What was asked and what came of it. Holds no secret.
     message: String,
 }
@@ -67,12 +76,18 @@ impl Failure {
             status: None,
             retry_after: None,
             was_sent: true,
+            is_from_registry: false,
+            reply: None,
             message: format!("{subject}: {result}"),
         }
     }
 
     pub fn unsent(self) -> Self {
         Self { was_sent: false, ..self }
+    }
+
+    pub fn set_from_registry(self, is_from_registry: bool) -> Self {
+        Self { is_from_registry, ..self }
     }
 
     pub fn at(url: &Url, cause: Cause, result: impl fmt::Display) -> Self {
@@ -107,6 +122,14 @@ pub struct Failures(pub Vec<Failure>);
 impl Failures {
     pub fn any(&self, cause: Cause) -> bool {
         self.0.iter().any(|failure| failure.cause == cause)
+    }
+
+    /// The registry's own refusal, or else a mirror's.
+    pub fn refusal(&self) -> Option<&Failure> {
+        self.0
+            .iter()
+            .filter(|failure| failure.cause.is_refusal())
+            .max_by_key(|failure| failure.is_from_registry)
     }
 
     /// Whether some endpoint might have had it.

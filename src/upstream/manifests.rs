@@ -13,9 +13,14 @@ use crate::oci::{
 use crate::util::buffer::Buffer;
 
 /// Always our own full list: a client's narrower one could flatten an index for everyone.
-fn accept() -> HeaderMap {
+pub(super) fn accept() -> HeaderMap {
     let list = HeaderValue::try_from(format!("{}, */*", MANIFEST_TYPES.join(", ")));
     list.into_iter().map(|list| (ACCEPT, list)).collect()
+}
+
+/// Nexus has answered HEAD with 404 and 405, and CentOS's registry with 403.
+pub(super) fn says_nothing_of_get(head: &Failure) -> bool {
+    head.status.is_some_and(|status| matches!(status.as_u16(), 400 | 403..=405 | 501))
 }
 
 fn claimed_digest(headers: &HeaderMap) -> Option<Digest> {
@@ -27,10 +32,7 @@ impl EndpointClient {
     pub async fn tag_digest(&self, tag: &Tag) -> Result<Option<Digest>, Failure> {
         match self.ask(Kind::ManifestHead, &format!("manifests/{tag}"), accept()).await {
             Ok(response) => Ok(claimed_digest(response.headers())),
-            // Nexus has answered HEAD with 404 and 405, and CentOS's registry with 403.
-            Err(Failure { status: Some(status), .. }) if matches!(status.as_u16(), 400 | 403..=405 | 501) => {
-                Ok(None)
-            }
+            Err(failure) if says_nothing_of_get(&failure) => Ok(None),
             Err(failure) => Err(failure),
         }
     }

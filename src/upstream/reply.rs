@@ -155,8 +155,8 @@ pub async fn failure(mut response: Response, secrets: &[String]) -> Failure {
         said = said.replace(secret, "<secret>");
     }
     let said = if said.is_empty() { status.to_string() } else { format!("{status} ({})", excerpt(&said)) };
-    let mut failure = Failure::at(response.url(), cause, said);
-    (failure.status, failure.retry_after) = (Some(status), wait);
+    let mut failure = Failure::at(response.url(), cause, &said);
+    (failure.status, failure.retry_after, failure.reply) = (Some(status), wait, Some(said.into()));
     failure
 }
 

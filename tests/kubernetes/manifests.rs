@@ -14,7 +14,7 @@ fn the_manifests_are_current() {
     for (name, arguments) in [
         ("daemonset", format!("--no-hooks {REGISTRIES} --set peers.existingSecret=pullgate-peers")),
         ("daemonset-uninstall", "--show-only templates/uninstall.yaml".into()),
-        ("site", format!("--set mode=site {REGISTRIES}")),
+        ("site", format!("--no-hooks --set mode=site {REGISTRIES}")),
     ] {
         let path = format!("{PROJECT}/deploy/kubernetes/{name}.yaml");
         let mut text =

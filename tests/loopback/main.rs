@@ -22,7 +22,8 @@ mod operate {
     mod doctor_on_a_node;
     mod doctor_on_k3s;
     mod explain;
-    mod files;
+    mod fallbacks;
+    pub mod files;
     mod metrics;
     mod page;
     mod reload;
@@ -46,14 +47,27 @@ mod air_gap {
 mod peers {
     mod faults;
     mod outages;
+    mod removal;
     mod sharing;
     pub mod support;
     mod tap;
     mod trust;
 }
 
+/// Images that need the client's own login.
+mod private {
+    mod commands;
+    mod isolation;
+    mod logins;
+    mod outages;
+    mod passwords;
+    mod peers;
+    mod support;
+}
+
 /// Names, tags, manifests and blobs on their way to a client.
 mod pull {
+    mod completion;
     mod failure_scope;
     mod fills;
     mod listings;

@@ -38,6 +38,17 @@
 {{- $_ := set $flags "anonymous-pull" .Values.site.htpasswd.anonymousPull }}
 {{- end }}
 {{- $_ := set $flags "read-only" (not .Values.site.push) }}
+{{- $_ := set $flags "complete-images" .Values.completeImages }}
+{{- with .Values.privateImages }}
+{{- if .forwardCredentials }}
+{{- $_ := merge $flags (dict "forward-credentials" true "access-ttl" .accessTtl "access-grace" .accessGrace) }}
+{{- $_ := set $flags "node-local-listen" (and (eq $.Values.mode "daemonset") ":5001") }}
+{{- end }}
+{{- end }}
+{{- /* The kubelet deletes images when 15% is free, until 20% is. */}}
+{{- if and (eq .Values.mode "daemonset") (not (hasKey $flags "min-free")) }}
+{{- $_ := set $flags "min-free" "22%" }}
+{{- end }}
 {{- if eq .Values.mode "site" }}
 {{- with .Values.site }}
 {{- $service := printf "%s.%s" $name $.Release.Namespace }}
@@ -99,17 +110,33 @@ affinity: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end }}
 
+{{- define "pullgate.jobPod" -}}
+{{- /*
+A toleration of everything would let it be placed on a dead node, so that is narrowed to NoSchedule. A dead
+node has a NoExecute taint too, which Kubernetes would add a toleration for if there were none with its key.
+*/}}
+{{- $pod := include "pullgate.pod" . | fromYaml }}
+{{- $tolerations := list }}
+{{- range $pod.tolerations }}
+{{- if .key }}
+{{- $tolerations = append $tolerations . }}
+{{- else if eq (.effect | default "NoSchedule") "NoSchedule" }}
+{{- $tolerations = append $tolerations (dict "operator" "Exists" "effect" "NoSchedule") }}
+{{- end }}
+{{- end }}
+{{- range list "node.kubernetes.io/not-ready" "node.kubernetes.io/unreachable" }}
+{{- $tolerations = append $tolerations (dict "key" . "value" "never" "effect" "NoExecute") }}
+{{- end }}
+{{- set $pod "tolerations" $tolerations | toYaml }}
+{{- end }}
+
 {{- define "pullgate.serverMetadata" -}}
 labels: {{- merge (include "pullgate.serverSelector" . | fromYaml) (.Values.podLabels | default dict) | toYaml | nindent 2 }}
 annotations:
   {{- merge (dict "kubectl.kubernetes.io/default-container" "pullgate") (.Values.podAnnotations | default dict) | toYaml | nindent 2 }}
 {{- end }}
 
-{{/* The server's container, without its ports. Its store is the volume named data. */}}
-{{- define "pullgate.server" -}}
-{{ include "pullgate.container" (list . "pullgate") }}
-imagePullPolicy: {{ .Values.image.pullPolicy }}
-args: [serve]
+{{- define "pullgate.environment" -}}
 env:
   - name: POD_IP
     valueFrom:
@@ -133,6 +160,14 @@ envFrom:
   - secretRef:
       name: {{ quote . }}
 {{- end }}
+{{- end }}
+
+{{/* The server's container, without its ports. Its store is the volume named data. */}}
+{{- define "pullgate.server" -}}
+{{ include "pullgate.container" (list . "pullgate") }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+args: [serve]
+{{ include "pullgate.environment" . }}
 {{ include "pullgate.unprivileged" . }}
 # A large store on a slow disk takes a while to index.
 startupProbe:
@@ -155,11 +190,15 @@ lifecycle:
 volumeMounts:
   - name: data
     mountPath: /var/lib/registry
-  {{- range $directory, $_ := include "pullgate.secrets" . | fromJson }}
-  - name: {{ $directory }}
-    mountPath: /etc/pullgate/{{ $directory }}
-    readOnly: true
-  {{- end }}
+  {{- with include "pullgate.secretMounts" . }}{{ trim . | nindent 2 }}{{ end }}
+{{- end }}
+
+{{- define "pullgate.secretMounts" -}}
+{{- range $directory, $_ := include "pullgate.secrets" . | fromJson }}
+- name: {{ $directory }}
+  mountPath: /etc/pullgate/{{ $directory }}
+  readOnly: true
+{{- end }}
 {{- end }}
 
 {{- define "pullgate.secretVolumes" -}}

@@ -26,6 +26,7 @@
   (list "site.bucket needs site.bucket.url" $bucket .site.bucket.url)
   (list "site.replicas above 1 needs site.bucket.url, which holds what they share" (gt (int .site.replicas) 1) .site.bucket.url)
   (list "site.service.nodePort needs the type NodePort or LoadBalancer" .site.service.nodePort (ne .site.service.type "ClusterIP"))
+  (list "privateImages.forwardCredentials needs node.expose=false: passwords would come from other machines in plain HTTP" (and (not $site) (.privateImages).forwardCredentials) (not .node.expose))
   (list "mode=daemonset needs podSecurityContext.runAsUser, to give it the cache" (not $site) (.podSecurityContext).runAsUser) }}
 {{- if and (index $need 1) (not (last $need)) }}{{ fail (first $need) }}{{ end }}
 {{- end }}

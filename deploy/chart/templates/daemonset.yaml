@@ -29,6 +29,7 @@ spec:
             - --address={{ not $node.expose | ternary "127.0.0.1" "[$(NODE_IP)]" }}:{{ $node.port }}
             {{- if $node.standby }}
             - --standby=[$({{ include "pullgate.name" . | replace "-" "_" | upper }}_SERVICE_HOST)]:5000
+            - --probe-standby
             {{- end }}
             {{- range $node.mirrors }}
             - {{ printf "--mirror=%s" . | quote }}
@@ -50,6 +51,11 @@ spec:
           ports:
             - name: registry
               containerPort: 5000
+            {{- if (.Values.privateImages).forwardCredentials }}
+            # Only this port asks for passwords in plain HTTP. No Service leads to it, so none leaves its node.
+            - name: node-local
+              containerPort: 5001
+            {{- end }}
               hostPort: {{ $node.port }}
               {{- if not $node.expose }}
               hostIP: 127.0.0.1

@@ -70,22 +70,7 @@ spec:
     metadata:
       labels: {{- include "pullgate.selector" (list . "uninstall-wait") | nindent 8 }}
     spec:
-      {{- /*
-      A toleration of everything would let it be placed on a dead node, so that is narrowed to NoSchedule. A dead
-      node has a NoExecute taint too, which Kubernetes would add a toleration for if there were none with its key.
-      */}}
-      {{- $tolerations := list }}
-      {{- range $node.tolerations }}
-      {{- if .key }}
-      {{- $tolerations = append $tolerations . }}
-      {{- else if eq (.effect | default "NoSchedule") "NoSchedule" }}
-      {{- $tolerations = append $tolerations (dict "operator" "Exists" "effect" "NoSchedule") }}
-      {{- end }}
-      {{- end }}
-      {{- range list "node.kubernetes.io/not-ready" "node.kubernetes.io/unreachable" }}
-      {{- $tolerations = append $tolerations (dict "key" . "value" "never" "effect" "NoExecute") }}
-      {{- end }}
-      {{- set (include "pullgate.pod" . | fromYaml) "tolerations" $tolerations | toYaml | nindent 6 }}
+      {{- include "pullgate.jobPod" . | nindent 6 }}
       enableServiceLinks: false
       restartPolicy: OnFailure
       containers:

@@ -28,6 +28,8 @@ pub struct Passwords {
     /// the fingerprint, so neither needs an expiry.
     right: Cache<Fingerprint, ()>,
     wrong: Cache<Fingerprint, ()>,
+    /// Logins that are taken to be a registry's.
+    foreign: Cache<Fingerprint, ()>,
     /// Each client and user has one place in the queue, however many guesses it sends.
     turns: Cache<(IpAddr, String), Arc<tokio::sync::Mutex<()>>>,
     hashing: Arc<Semaphore>,
@@ -41,6 +43,7 @@ impl Passwords {
             key: super::random_key()?,
             right: Cache::new(MAX_REMEMBERED),
             wrong: Cache::new(MAX_REMEMBERED),
+            foreign: Cache::new(MAX_REMEMBERED),
             turns: Cache::new(MAX_REMEMBERED),
             hashing: Arc::new(Semaphore::new((cores / 2).max(1))),
             last_duration: Mutex::new(Duration::from_millis(50)),
@@ -67,6 +70,36 @@ impl Passwords {
         Some(verdict)
     }
 
+    /// As [`Self::check`], for a login that is usually somebody else's, and comes with every request. Only its
+    /// first refusal is slow.
+    pub async fn recognises(
+        &self,
+        user: &str,
+        password: &[u8],
+        hash: Option<Secret>,
+        client: IpAddr,
+    ) -> Option<bool> {
+        let stored = hash.as_ref().map_or("", Secret::expose);
+        let fingerprint = self.fingerprint(&format!("{stored} {} {user}", user.len()), password, client);
+        if self.foreign.get(&fingerprint).is_some() {
+            return Some(false);
+        }
+        let is_ours = match hash {
+            Some(_) => self.check(user, password, hash, client).await?,
+            None => self.refuse_slowly().await,
+        };
+        if !is_ours {
+            self.foreign.insert(fingerprint, ());
+        }
+        Some(is_ours)
+    }
+
+    fn fingerprint(&self, hash: &str, password: &[u8], client: IpAddr) -> Fingerprint {
+        hmac::sign(&self.key, &[hash.as_bytes(), format!("{client} ").as_bytes(), password].concat())
+            .as_ref()
+            .to_vec()
+    }
+
     /// Takes as long as a check does, without the work, so that the time does not say who exists.
     async fn refuse_slowly(&self) -> bool {
         let usual = *self.last_duration.lock();
@@ -75,12 +108,7 @@ impl Passwords {
     }
 
     async fn check_against(&self, user: &str, password: &[u8], hash: Secret, client: IpAddr) -> Option<bool> {
-        let fingerprint = hmac::sign(
-            &self.key,
-            &[hash.expose().as_bytes(), format!("{client} ").as_bytes(), password].concat(),
-        )
-        .as_ref()
-        .to_vec();
+        let fingerprint = self.fingerprint(hash.expose(), password, client);
         if self.right.get(&fingerprint).is_some() {
             return Some(true);
         }

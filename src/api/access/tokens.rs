@@ -11,25 +11,57 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 
 use super::Login;
-use crate::config::Secret;
+use super::sealed::SealingKey;
+use crate::config::{Credentials, Secret};
+use crate::oci::Host;
+use crate::proxy::Offer;
 use crate::util::clock::seconds_now;
 
 /// Some clients do not renew a token during a push, which can be long.
 pub const TOKEN_LIFETIME: Duration = Duration::from_secs(6 * 3600);
 
 pub struct Tokens {
-    /// Text, as replicas share it.
-    pub key: ArcSwap<Secret>,
+    keys: ArcSwap<Keys>,
+}
+
+struct Keys {
+    /// What replicas share.
+    text: Secret,
+    signing: hmac::Key,
+    sealing: SealingKey,
+}
+
+impl Keys {
+    fn new(text: &str) -> Self {
+        let signing = hmac::Key::new(hmac::HMAC_SHA256, text.as_bytes());
+        // No token's signature covers text without a line break.
+        let sealing = SealingKey::new(hmac::sign(&signing, b"sealing"));
+        Self { text: Secret::new(text), signing, sealing }
+    }
 }
 
 impl Tokens {
     pub fn new() -> anyhow::Result<Self> {
         let random = hmac::sign(&super::random_key()?, b"tokens");
-        Ok(Self { key: ArcSwap::from_pointee(Secret::new(hex::encode(random))) })
+        Ok(Self { keys: ArcSwap::from_pointee(Keys::new(&hex::encode(random))) })
     }
 
-    fn key(&self) -> hmac::Key {
-        hmac::Key::new(hmac::HMAC_SHA256, self.key.load().expose().as_bytes())
+    pub fn key_text(&self) -> String {
+        self.keys.load().text.expose().to_owned()
+    }
+
+    /// Ends the tokens that were made with another key.
+    pub fn use_key(&self, text: &str) {
+        self.keys.store(Keys::new(text).into());
+    }
+
+    /// A token that carries a client's login for `registry`, or the lack of one.
+    pub fn seal(&self, login: Option<(&Host, &Credentials)>) -> Option<String> {
+        self.keys.load().sealing.seal(seconds_now() + TOKEN_LIFETIME.as_secs(), login)
+    }
+
+    pub fn open(&self, token: &str) -> Option<Offer> {
+        self.keys.load().sealing.open(token, seconds_now())
     }
 
     /// The user's stored hash is signed too, so changing a password ends its tokens.
@@ -40,7 +72,7 @@ impl Tokens {
     fn issue_at(&self, now: u64, user: Option<(&str, Secret)>) -> String {
         let (user, hash) = user.unzip();
         let claims = format!("{}:{}", now + TOKEN_LIFETIME.as_secs(), user.unwrap_or_default());
-        let signature = hmac::sign(&self.key(), &signed(&claims, hash));
+        let signature = hmac::sign(&self.keys.load().signing, &signed(&claims, hash));
         format!("{}.{}", URL_SAFE_NO_PAD.encode(claims), URL_SAFE_NO_PAD.encode(signature))
     }
 
@@ -50,8 +82,12 @@ impl Tokens {
             let claims = String::from_utf8(URL_SAFE_NO_PAD.decode(claims).ok()?).ok()?;
             let (expiry, user) = claims.split_once(':')?;
             let hash = if user.is_empty() { None } else { Some(hash_of(user)?) };
-            hmac::verify(&self.key(), &signed(&claims, hash), &URL_SAFE_NO_PAD.decode(signature).ok()?)
-                .ok()?;
+            hmac::verify(
+                &self.keys.load().signing,
+                &signed(&claims, hash),
+                &URL_SAFE_NO_PAD.decode(signature).ok()?,
+            )
+            .ok()?;
             let login = if user.is_empty() { Login::Anonymous } else { Login::User(user.to_owned()) };
             (seconds_now() < expiry.parse().ok()?).then_some(login)
         };

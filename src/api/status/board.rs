@@ -5,8 +5,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use quick_cache::sync::Cache;
 
+use super::fallbacks::Fallbacks;
 use super::images::ImageList;
+use crate::oci::RemoteName;
 
 const MAX_PULLS: usize = 25;
 /// A pull is several requests. Those that follow within this time do not get a row each.
@@ -21,6 +24,8 @@ pub struct RecentPull {
     pub when: Instant,
     pub client: Arc<str>,
     pub name: String,
+    /// Absent for a pushed repository.
+    pub remote: Option<RemoteName>,
     /// With its `:` or `@`.
     pub reference: String,
     pub result: &'static str,
@@ -57,6 +62,9 @@ pub struct Board {
     history: Mutex<RecentRequests>,
     pulls: Mutex<VecDeque<RecentPull>>,
     pub(super) images: ImageList,
+    pub fallbacks: Fallbacks,
+    /// Repositories that have needed a login. Rows from before that was known must not name them either.
+    hidden: Cache<RemoteName, ()>,
 }
 
 impl Default for Board {
@@ -66,6 +74,8 @@ impl Default for Board {
             history: Mutex::default(),
             pulls: Mutex::default(),
             images: Default::default(),
+            fallbacks: Fallbacks::default(),
+            hidden: Cache::new(1024),
         }
     }
 }
@@ -115,6 +125,16 @@ impl Board {
             pulls.truncate(MAX_PULLS - 1);
             pulls.push_front(describe());
         }
+    }
+
+    pub fn hide(&self, name: &RemoteName) {
+        if self.hidden.get(name).is_none() {
+            self.hidden.insert(name.clone(), ());
+        }
+    }
+
+    pub fn is_hidden(&self, name: &RemoteName) -> bool {
+        self.hidden.contains_key(name)
     }
 
     pub fn pulls(&self) -> Vec<RecentPull> {

@@ -64,9 +64,10 @@ fn list_images(store: &Store, hosted: &dyn HostedStore) -> std::io::Result<Vec<I
     let pushed = hosted.known_tags()?.into_iter();
     let mut images: Vec<_> =
         pushed.map(|(name, tags)| image(name.to_string(), Some("pushed"), tags)).collect();
-    images.extend(store.tags.list_all()?.into_iter().map(|(name, tags)| image(name.to_string(), None, tags)));
+    let cached = store.tags.list_all()?.into_iter().filter(|(name, _)| !name.is_private);
+    images.extend(cached.map(|(name, tags)| image(name.to_string(), None, tags)));
     let mut pinned = BTreeMap::<_, Vec<_>>::new();
-    for (name, pinned_image) in store.pins.images() {
+    for (name, pinned_image) in store.pins.images().into_iter().filter(|(image, _)| !image.name.is_private) {
         if let Reference::Tag(tag) = name.reference {
             pinned.entry((name.name.to_string(), pinned_image.reason.as_str())).or_default().push(tag);
         }

@@ -9,6 +9,7 @@ use base64::engine::general_purpose::STANDARD;
 use http::HeaderValue;
 
 use super::board::{RecentPull, Tally, Traffic};
+use super::fallbacks::FallbackRow;
 use super::images::ImageRow;
 use crate::config::Size;
 use crate::oci::{Algorithm, Digest};
@@ -46,6 +47,7 @@ pub struct Details {
     pub bucket_outage: Option<String>,
     pub downloads: Vec<DownloadReport>,
     pub pulls: Vec<RecentPull>,
+    pub fallbacks: Vec<FallbackRow>,
     pub endpoints: Vec<EndpointReport>,
     pub search: String,
     pub images: Vec<ImageRow>,

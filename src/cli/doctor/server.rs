@@ -1,7 +1,7 @@
 //! Whether a runtime finds a pullgate at the address that it was given, and trusts it.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +10,8 @@ use url::Url;
 
 use crate::config::{TlsSettings, read_certificates};
 use crate::net::outbound::{Dialer, Proxies};
-use crate::node::Node;
+use crate::node::cache_dir::{DEFAULT_CACHE_DIR, has_running_server};
+use crate::node::{Mirror, Node, standby};
 use crate::telemetry::diagnosis::Check;
 use crate::upstream::is_pullgate;
 
@@ -28,6 +29,7 @@ pub async fn examine(
     node: &Node,
     base: &str,
     authorities: &BTreeSet<Vec<PathBuf>>,
+    data_dir: &Path,
     timeout: Duration,
 ) -> Result<Vec<Check>> {
     let url = base.parse()?;
@@ -35,6 +37,16 @@ pub async fn examine(
         Ok(true) => Check::ok("server", "it answers"),
         Ok(false) => {
             Check::failed("server", "something else answers", format!("check the port; {MEANWHILE}"))
+        }
+        Err(failure) if [&node.path(DEFAULT_CACHE_DIR), data_dir].into_iter().any(has_running_server) => {
+            Check::failed(
+                "server",
+                format!("the chart's pod runs on this node, but its hostPort is not mapped: {failure}"),
+                format!(
+                    "the CNI needs the portmap plugin; Cilium needs kubeProxyReplacement, Linux 5.7 and a node.port \
+                     outside the NodePort range. In a pod, run doctor with hostNetwork; {MEANWHILE}"
+                ),
+            )
         }
         Err(failure) => {
             Check::failed("server", failure, format!("start pullgate, or check --listen; {MEANWHILE}"))
@@ -55,6 +67,18 @@ pub async fn examine(
     }
     checks.push(server);
     Ok(checks)
+}
+
+pub fn standby(mirror: &Mirror) -> Check {
+    match standby::drops_packets(&mirror.host, mirror.https) {
+        _ if mirror.host.ip().is_none() => Check::skipped("route", "only an IP address is tried"),
+        true => Check::failed(
+            "route",
+            standby::COST_OF_SILENCE,
+            "let this node reach it, or do without it: node.standby=false in the chart",
+        ),
+        false => Check::ok("route", "it answers or refuses at once"),
+    }
 }
 
 async fn verify(node: &Node, url: &Url, files: &[PathBuf], timeout: Duration) -> Result<()> {

@@ -116,6 +116,11 @@ fn examine_fully(node: &mut Node, runtime: Runtime, directory: &Path) -> Vec<Che
     if !check.is_ok() {
         return vec![check];
     }
+    if hosts.first_line.starts_with(MARK) {
+        let others: Vec<_> =
+            hosts.hosts.iter().map(|it| &it.mirror).filter(|it| !node.is_pullgate(it)).collect();
+        node.standbys.extend(others.into_iter().map(|mirror| (mirror.base(), mirror.clone())));
+    }
     if !can_name_images(&registry) {
         let advice =
             "name the directory as images name their registry: docker.io, HOST:PORT, or _default for all";

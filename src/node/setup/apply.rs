@@ -4,20 +4,28 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use super::address::Address;
 use super::args::SetupArgs;
 use super::containerd::{CA_NAME, hosts_files};
 use super::k3s;
 use super::marked::HostsDir;
 use super::plan::Plan;
 use super::request::SetupRequest;
-use crate::node::Node;
 use crate::node::containerd::{self, Config, DEFAULT_CONFIG_PATH, HOSTS_FILE, Release, Runtime};
+use crate::node::{Node, standby};
 use crate::oci::Host;
 use crate::telemetry::diagnosis::Check;
 
 pub fn apply(args: &SetupArgs, request: &SetupRequest) -> Result<Plan> {
     let (mut node, hosts_dir) = locate(args, request)?;
     let directory = HostsDir::new(node.path(&hosts_dir), args.owner.as_deref());
+    let directory = if request.identity.header.is_some() { directory.for_root_only() } else { directory };
+    for path in request.identity.certificate.iter().flat_map(|(cert, key)| [cert, key]) {
+        // containerd fails every pull if one is missing.
+        ensure!(node.path(path).symlink_metadata().is_ok(), "the node has no {path}; nothing was written");
+    }
+    let mut plan = Plan::default();
+    let request = &without_silent_standby(args, request, &mut plan);
     ensure!(
         directory.path.parent().is_some_and(Path::is_dir),
         "there is no directory above {}: is this the right target for the node? If so, pass --hosts-dir",
@@ -33,7 +41,6 @@ pub fn apply(args: &SetupArgs, request: &SetupRequest) -> Result<Plan> {
     for file in hosts_files(request, &request.address, &hosts_dir) {
         written.extend(directory.write(&Path::new(&file.registry).join(HOSTS_FILE), &file.content)?);
     }
-    let mut plan = Plan::default();
     note_files(&mut plan, "Wrote", &written);
     written.push(directory.own_mark());
     note_files(&mut plan, "Removed", &directory.remove_except(&written)?);
@@ -78,6 +85,18 @@ pub fn undo(args: &SetupArgs, request: &SetupRequest) -> Result<Plan> {
         ));
     }
     Ok(plan)
+}
+
+fn without_silent_standby(args: &SetupArgs, request: &SetupRequest, plan: &mut Plan) -> SetupRequest {
+    let mut request = request.clone();
+    let is_silent = |it: &mut Address| args.probe_standby && standby::drops_packets(&it.host, it.https);
+    if let Some(standby) = request.standby.take_if(is_silent) {
+        plan.warnings.push(format!(
+            "the standby {standby} is left out, because {}. Let this node reach it, and run this again",
+            standby::COST_OF_SILENCE
+        ));
+    }
+    request
 }
 
 /// The node, and the directory of its `hosts.toml` files as it names it.

@@ -21,9 +21,26 @@ pub struct SetupArgs {
     #[arg(long, value_name = "ADDRESS")]
     pub standby: Option<Address>,
 
+    /// With --apply, leave the standby out if it drops packets, which costs containerd 1.x 30 s for each request
+    #[arg(long, requires = "standby", requires = "apply")]
+    pub probe_standby: bool,
+
     /// The CA certificate to trust for an https:// address; pullgate offers its own at /ca.crt
     #[arg(long, value_name = "FILE")]
     pub ca_file: Option<PathBuf>,
+
+    /// With --apply, a file with the node's USER:PASSWORD for --htpasswd. It is sent in a header of its own, so
+    /// that a pod's pull secret does not displace it
+    #[arg(long, value_name = "FILE")]
+    pub node_login: Option<PathBuf>,
+
+    /// The node's certificate for --client-ca, as a path on the node (containerd, k3s and rke2)
+    #[arg(long, value_name = "FILE", requires = "client_key")]
+    pub client_cert: Option<String>,
+
+    /// The key of --client-cert, as a path on the node
+    #[arg(long, value_name = "FILE", requires = "client_cert")]
+    pub client_key: Option<String>,
 
     /// Send only this registry through pullgate (repeats)
     /// [default: every registry, or the well-known ones where the client needs a list]

@@ -59,6 +59,7 @@ pub struct NewHostsFile {
 /// The files that make a node dial `endpoint`, if it finds them and the request's CA in `hosts_dir`.
 pub fn hosts_files(request: &SetupRequest, endpoint: &Address, hosts_dir: &str) -> Vec<NewHostsFile> {
     let ca = request.ca.as_ref().map(|_| format!("ca = \"{hosts_dir}/{CA_NAME}\"\n")).unwrap_or_default();
+    let connection = ca + &request.identity.hosts_toml();
     // `server` replaces the registry itself as the last resort. containerd 1.6 discards a file that has
     // no `host` table, so the endpoint is named there as well. An empty `server` is the registry itself, which
     // the containerd of k3s and RKE2 leaves out if the key is missing.
@@ -71,7 +72,7 @@ pub fn hosts_files(request: &SetupRequest, endpoint: &Address, hosts_dir: &str) 
         format!("{server}[host.\"{endpoint}\"]\n{settings}")
     };
 
-    let pull_only = format!("capabilities = [\"pull\", \"resolve\"]\n{ca}");
+    let pull_only = format!("capabilities = [\"pull\", \"resolve\"]\n{connection}");
     let mut mirror = hosts_toml(&pull_only, request.fallback);
     if let Some(standby) = &request.standby {
         // An address that has lost its route answers nothing, and containerd would wait 30 s for it.
@@ -92,7 +93,7 @@ pub fn hosts_files(request: &SetupRequest, endpoint: &Address, hosts_dir: &str) 
     let own_file = NewHostsFile {
         purpose: "Reach the images pushed to pullgate".into(),
         registry: request.address.host.to_string(),
-        content: hosts_toml(&ca, false),
+        content: hosts_toml(&connection, false),
     };
     request.mirrors_or(&["_default"]).into_iter().map(mirror_file).chain([own_file]).collect()
 }

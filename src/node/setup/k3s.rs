@@ -52,6 +52,11 @@ pub fn add_remedy(plan: &mut Plan, request: &SetupRequest, distribution: &str) {
         "These entries are {distribution}'s, so --undo leaves them. A registry that is dropped from both mirrors \
          and configs needs none, once --apply has run again."
     ));
+    if request.identity.header.is_some() {
+        plan.warnings.push(format!(
+            "{distribution}'s registries.yaml cannot carry --node-login, so these registries need --client-cert"
+        ));
+    }
     let host = &request.address.host;
     if host.ip().is_some() && !host.is_loopback() {
         plan.warnings.push(format!(
@@ -102,8 +107,12 @@ fn add_advice(plan: &mut Plan, request: &SetupRequest) {
 /// A file that makes a node dial `endpoint`, and find the request's CA at `ca_path`.
 pub fn registries_yaml(request: &SetupRequest, endpoint: &Address, ca_path: &str) -> String {
     let mut yaml = mirrors(request, endpoint);
-    if request.ca.is_some() {
-        yaml += &configs(request, endpoint, &format!("tls:\n  ca_file: {ca_path}"));
+    let mut tls: Vec<_> = request.ca.iter().map(|_| format!("ca_file: {ca_path}")).collect();
+    if let Some((cert, key)) = &request.identity.certificate {
+        tls.extend([format!("cert_file: \"{cert}\""), format!("key_file: \"{key}\"")]);
+    }
+    if !tls.is_empty() {
+        yaml += &configs(request, endpoint, &format!("tls:\n  {}", tls.join("\n  ")));
     }
     yaml
 }
@@ -125,8 +134,16 @@ fn configs(request: &SetupRequest, endpoint: &Address, settings: &str) -> String
 
 fn rancher_spec(request: &SetupRequest) -> String {
     let mut registries = mirrors(request, &request.address);
-    if let Some(pem) = &request.ca {
-        registries += &configs(request, &request.address, &format!("caBundle: {}", STANDARD.encode(pem)));
+    let mut settings: Vec<_> =
+        request.ca.iter().map(|pem| format!("caBundle: {}", STANDARD.encode(pem))).collect();
+    if request.identity.certificate.is_some() {
+        settings.push(
+            "tlsSecretName: pullgate-client  # Create it, of type kubernetes.io/tls, beside the cluster"
+                .into(),
+        );
+    }
+    if !settings.is_empty() {
+        registries += &configs(request, &request.address, &settings.join("\n"));
     }
     let mut spec = format!("spec:\n  rkeConfig:\n    registries:\n{}", indent(&registries, 3));
     if !request.fallback {

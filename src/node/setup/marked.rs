@@ -3,7 +3,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -18,6 +18,8 @@ const STAGED_PREFIX: &str = ".pullgate-staged-";
 pub struct HostsDir {
     pub path: PathBuf,
     mark: String,
+    /// Of the files that are written.
+    mode: u32,
 }
 
 impl HostsDir {
@@ -25,7 +27,12 @@ impl HostsDir {
         let owner = owner.map(|owner| format!(" --owner {owner}")).unwrap_or_default();
         // Later versions must know the files of earlier ones by this line.
         let mark = format!("{MARK}{owner}. Delete this line to keep your own changes.\n");
-        Self { path, mark }
+        Self { path, mark, mode: 0o644 }
+    }
+
+    /// For files with a password in them.
+    pub fn for_root_only(self) -> Self {
+        Self { mode: 0o600, ..self }
     }
 
     pub fn is_marked(&self, file: &Path) -> bool {
@@ -36,7 +43,7 @@ impl HostsDir {
     /// Makes the directory if it is missing, and clears away what an interrupted run left.
     pub fn prepare(&self) -> Result<()> {
         if !exists(&self.path) {
-            let created = create_with(&self.path, MADE_HERE, &self.mark);
+            let created = create_with(&self.path, MADE_HERE, &self.mark, self.mode);
             created.with_context(|| format!("cannot create {}", self.path.display()))?;
         }
         self.remove_staged()
@@ -48,7 +55,7 @@ impl HostsDir {
         let (path, content) = (self.path.join(name), &format!("{}{content}", self.mark));
         let directory = path.parent().unwrap_or(&self.path);
         let written = if !exists(directory) {
-            create_with(directory, HOSTS_FILE, content)
+            create_with(directory, HOSTS_FILE, content, self.mode)
         } else if self.is_marked(&path) || (directory == self.path && !exists(&path)) {
             self.replace(&path, content)
         } else {
@@ -90,7 +97,7 @@ impl HostsDir {
 
     fn replace(&self, path: &Path, content: &str) -> io::Result<()> {
         let staged = staging().tempfile_in(&self.path)?;
-        fill(staged.as_file(), content)?;
+        fill(staged.as_file(), content, self.mode)?;
         Ok(staged.persist(path).map(drop)?)
     }
 
@@ -117,18 +124,22 @@ fn staging() -> tempfile::Builder<'static, 'static> {
 }
 
 /// The directory appears with its file in it: an empty one would take its registry past `_default`.
-fn create_with(directory: &Path, name: &str, content: &str) -> io::Result<()> {
+fn create_with(directory: &Path, name: &str, content: &str, mode: u32) -> io::Result<()> {
     let mut staged = staging().tempdir_in(directory.parent().unwrap_or(directory))?;
     fs::set_permissions(&staged, Permissions::from_mode(0o755))?;
-    fill(&File::create(staged.path().join(name))?, content)?;
+    fill(
+        &File::options().write(true).create_new(true).mode(mode).open(staged.path().join(name))?,
+        content,
+        mode,
+    )?;
     fs::rename(&staged, directory)?;
     staged.disable_cleanup(true);
     Ok(())
 }
 
-fn fill(mut file: &File, content: &str) -> io::Result<()> {
+fn fill(mut file: &File, content: &str, mode: u32) -> io::Result<()> {
+    file.set_permissions(Permissions::from_mode(mode))?;
     file.write_all(content.as_bytes())?;
-    file.set_permissions(Permissions::from_mode(0o644))?;
     file.sync_all()
 }
 

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::address::Address;
 use super::args::{SetupArgs, SetupTarget};
+use super::identity::NodeIdentity;
 use crate::oci::Host;
 
 #[derive(Clone)]
@@ -17,6 +18,7 @@ pub struct SetupRequest {
     /// Empty stands for every registry.
     pub mirrors: Vec<String>,
     pub fallback: bool,
+    pub identity: NodeIdentity,
 }
 
 impl SetupRequest {
@@ -52,7 +54,15 @@ impl SetupRequest {
             }
         }
         let ca = args.ca_file.as_deref().map(read_certificates).transpose()?;
-        Ok(Self { address, standby: args.standby.clone(), ca, mirrors, fallback: !args.no_fallback })
+        let identity = NodeIdentity::new(args, &address)?;
+        Ok(Self {
+            identity,
+            address,
+            standby: args.standby.clone(),
+            ca,
+            mirrors,
+            fallback: !args.no_fallback,
+        })
     }
 
     /// `first`, and then the standby if there is one.

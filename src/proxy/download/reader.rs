@@ -99,7 +99,10 @@ impl DownloadReader {
 
     /// Whether the download that this joined failed for a reason that would not hold for a new one under `chain`.
     pub fn is_worth_restarting(&self, chain: &UpstreamChain, failures: &Failures) -> bool {
-        failures.any(Cause::Preempted) || self.download.spec.chain.routes != chain.routes
+        let joined = &self.download.spec.chain;
+        failures.any(Cause::Preempted)
+            || joined.routes != chain.routes
+            || joined.requester.login_id() != chain.requester.login_id()
     }
 
     /// Whether the download has found somewhere to get the bytes.

@@ -90,7 +90,7 @@ impl Transfer {
     pub fn of_range(&self, range: std::ops::Range<u64>) -> Self {
         let chain = UpstreamChain {
             routes: self.route().into_iter().cloned().collect(),
-            via: self.chain.via.clone(),
+            requester: self.chain.requester.clone(),
         };
         Self {
             range_end: Some(range.end),
@@ -110,7 +110,7 @@ impl Transfer {
     /// Whether more connections to the endpoint are likely to help and unlikely to harm.
     pub fn can_split(&self) -> bool {
         let has_spare =
-            |route| self.downloads.upstreams.client(route, &self.chain.via).has_spare_connections();
+            |route| self.downloads.upstreams.client(route, &self.chain.requester).has_spare_connections();
         self.downloads.parallel_ranges
             && self.decoding.is_none()
             && !self.looks_wrong

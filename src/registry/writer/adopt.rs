@@ -30,7 +30,7 @@ impl Writer {
         let mut source = RequestContext::new(
             request.caller,
             RequestedName { name: from, ..request.requested.clone() },
-            request.via.clone(),
+            request.requester.clone(),
         );
         let local = match self.reader.router.resolve(&mut source) {
             Ok(Target::Local(repository)) => Some(repository),

@@ -124,6 +124,21 @@ impl DataDir {
         files::install(self.stage(bytes)?, path, durability)
     }
 
+    /// Which clients' logins the upstreams have accepted. A damaged file counts as missing.
+    pub fn read_grants<T: serde::de::DeserializeOwned>(&self) -> io::Result<Option<T>> {
+        files::read_json(&self.layout.grants())
+    }
+
+    /// If the file cannot be written it is deleted, so that a revoked grant does not come back at the next start.
+    pub fn write_grants(&self, grants: &impl serde::Serialize) -> io::Result<()> {
+        self.check_writable()?;
+        let path = self.layout.grants();
+        let staged =
+            files::to_json(grants).and_then(|it| files::stage_in(&self.layout.staging(), &it, 0o600));
+        let written = staged.and_then(|staged| files::install(staged, &path, Durability::Promised));
+        written.inspect_err(|_| drop(files::remove_durably(&path)))
+    }
+
     pub(super) fn lock_blob(&self, digest: &Digest) -> MutexGuard<'_, ()> {
         self.file_locks[usize::from(digest.as_bytes()[0])].lock()
     }

@@ -115,7 +115,7 @@ impl History {
     pub(super) fn load(&self, dir: &DataDir) -> std::io::Result<()> {
         fn fill<V>(map: &ByImage<V>, saved: BTreeMap<String, V>) {
             for (name, value) in saved {
-                name.parse().ok().and_then(|name| map.insert(name, value));
+                ImageName::from_stored(&name).ok().and_then(|name| map.insert(name, value));
             }
         }
         let saved: Saved = files::read_json(&dir.layout.history())?.unwrap_or_default();

@@ -101,6 +101,10 @@ impl Layout {
         self.0.join("history.json")
     }
 
+    pub fn grants(&self) -> PathBuf {
+        self.0.join("grants.json")
+    }
+
     pub fn uploads(&self) -> PathBuf {
         self.0.join("kept/uploads")
     }
@@ -152,7 +156,7 @@ fn by_digest(mut directory: PathBuf, digest: &Digest) -> PathBuf {
 }
 
 fn by_name(directory: PathBuf, name: &RemoteName) -> PathBuf {
-    directory.join(name.registry.as_str()).join(repository_file(&name.repository))
+    directory.join(name.first_segment()).join(repository_file(&name.repository))
 }
 
 /// Visits the files at `<directory>/<registry>/<repository>/<file>`.
@@ -162,11 +166,8 @@ pub fn each_name(
 ) -> io::Result<()> {
     each_entry(directory, |registry, entry| {
         each_entry(&entry.path(), |repository, entry| {
-            let (Ok(registry), Some(repository)) = (registry.parse(), repository_from_file(repository))
-            else {
-                return Ok(());
-            };
-            let name = RemoteName { registry, repository };
+            let name = repository_from_file(repository).map(|it| RemoteName::from_segments(registry, it));
+            let Some(Ok(name)) = name else { return Ok(()) };
             each_entry(&entry.path(), |file, entry| visit(&name, file, entry))
         })
     })

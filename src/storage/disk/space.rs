@@ -16,30 +16,39 @@ use self::overdraft::Account;
 pub use self::overdraft::Charge;
 use super::data_dir::DataDir;
 use super::usage_index::{BLOCK, Reservation, UsageIndex, on_disk};
-use crate::config::{CacheFlags, Size};
+use crate::config::{CacheFlags, DiskShare, Size};
 
 const MAX_DEFAULT_FLOOR: u64 = 2 << 30;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub cache_size: u64,
-    /// `None` for a share of the file system.
-    pub min_free: Option<u64>,
+    /// `None` for the default.
+    pub min_free: Option<DiskShare>,
 }
 
 impl Limits {
     /// For commands that look at a store without knowing what its server allows.
-    pub const NONE: Self = Self { cache_size: u64::MAX, min_free: Some(0) };
+    pub const NONE: Self = Self { cache_size: u64::MAX, min_free: Some(DiskShare::Bytes(0)) };
 
     /// The bytes to leave free on a file system of `size`.
     pub fn floor(&self, size: u64) -> u64 {
-        self.min_free.unwrap_or((size / 20).min(MAX_DEFAULT_FLOOR))
+        self.min_free.map_or((size / 20).min(MAX_DEFAULT_FLOOR), |share| share.of(size))
+    }
+
+    /// A percentage is for a disk shared with a kubelet, which counts inodes too.
+    fn percentage(&self) -> Option<DiskShare> {
+        self.min_free.filter(|share| matches!(share, DiskShare::Percent(_)))
+    }
+
+    fn inode_floor(&self, inodes: Inodes) -> u64 {
+        inodes.floor().max(self.percentage().map_or(0, |share| share.of(inodes.total)))
     }
 }
 
 impl From<&CacheFlags> for Limits {
     fn from(flags: &CacheFlags) -> Self {
-        Self { cache_size: flags.cache_size.0, min_free: flags.min_free.map(|size| size.0) }
+        Self { cache_size: flags.cache_size.0, min_free: flags.min_free }
     }
 }
 
@@ -132,9 +141,11 @@ impl Space {
         }
         let mut candidates = self.eviction.lock();
         let mut shortfall = self.shortfall(0, 0)?;
-        // If that would not be enough, emptying the cache would lose it for nothing.
-        if shortfall.to_evict > self.usage_index.evictable() {
-            shortfall.to_evict = 0;
+        // If that would not be enough, emptying the cache would lose it for nothing. But every byte puts off
+        // the kubelet's evictions.
+        let evictable = self.usage_index.evictable();
+        if shortfall.to_evict > evictable {
+            shortfall.to_evict = self.limits.percentage().map_or(0, |_| evictable);
         }
         self.make_up(&mut candidates, 0, &shortfall);
         Ok(())
@@ -210,7 +221,7 @@ impl Space {
     /// Whether `bytes` now fit.
     fn make_up(&self, candidates: &mut Candidates, bytes: u64, shortfall: &Shortfall) -> bool {
         let fits = self.evict(candidates, bytes, shortfall.to_evict, 0);
-        if fits && shortfall.inodes.is_some_and(|it| it.free < it.floor()) {
+        if fits && shortfall.inodes.is_some_and(|it| it.free < self.limits.inode_floor(it)) {
             // Counted again, since evicting for bytes frees inodes too.
             self.free_inodes(candidates, Inodes::of(self.dir.layout.root()).unwrap_or_default());
         }

@@ -16,7 +16,7 @@ const BLOB_COST: u64 = 64 << 10;
 fn open(blobs: u64) -> (TempDir, Arc<Store>) {
     let directory = TempDir::new().unwrap();
     let store =
-        Store::open(directory.path(), Limits { cache_size: blobs * BLOB_COST, min_free: Some(0) }).unwrap();
+        Store::open(directory.path(), Limits { cache_size: blobs * BLOB_COST, ..Limits::NONE }).unwrap();
     (directory, store)
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::journal_names;
 use super::layout::ObjectId;
 use super::repository_state::{PushedManifest, RepositoryState};
 use crate::oci::{Digest, ImageName, Manifest, Part, Reference, RemoteName, Repository, Tag};
@@ -17,6 +18,7 @@ pub struct State {
     pub fence: u64,
     pub objects: BTreeMap<Digest, Object>,
     pub repositories: BTreeMap<Repository, RepositoryState>,
+    #[serde(with = "journal_names::by_image")]
     pub images: HashMap<ImageName, Arc<PinnedImage>>,
     /// Oldest first.
     pub removals: Vec<Removal>,
@@ -37,6 +39,7 @@ pub struct Object {
 pub struct Removal {
     /// Later than that of any removal before it.
     pub at: u64,
+    #[serde(with = "journal_names::repository")]
     pub name: RemoteName,
     pub tags: Vec<Tag>,
     pub content: Vec<Digest>,
@@ -52,7 +55,7 @@ pub enum Change {
     DeleteManifest(Repository, Digest, u64),
     Tag(Repository, Tag, Option<Digest>),
     DeleteRepository(Repository),
-    Image(ImageName, Option<Arc<PinnedImage>>),
+    Image(#[serde(with = "journal_names::image")] ImageName, Option<Arc<PinnedImage>>),
     Removal(Removal),
     ExpireRemovals(u64),
     Fence(u64),

@@ -283,7 +283,7 @@ fn any_change() -> impl Strategy<Value = Change> {
                 5 => Change::DeleteRepository(repository),
                 6 => Change::Removal(Removal {
                     at,
-                    name: RemoteName { registry: "r.test".parse().unwrap(), repository },
+                    name: RemoteName::new("r.test".parse().unwrap(), repository),
                     tags: vec![tag],
                     content: Vec::new(),
                 }),

@@ -52,6 +52,10 @@ impl Peers {
         when: When,
     ) -> Option<(Tagged, TierSource)> {
         let (subject, may_fetch) = (RankKey::mutable_ref(name, mutable_ref), when == When::BeforeUpstream);
+        // The owner has no login to check it with.
+        if name.is_private && may_fetch {
+            return None;
+        }
         let question = Question::Tag {
             name: name.clone(),
             mutable_ref: mutable_ref.clone(),

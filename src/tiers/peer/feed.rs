@@ -27,6 +27,7 @@ pub struct Feed {
 pub enum Opened {
     Feed { feed: Box<Feed>, size: Option<u64>, supplier: Option<String> },
     Follow(SocketAddr),
+    Appointed,
 }
 
 impl Feed {
@@ -43,6 +44,7 @@ impl Feed {
             match feed.next_frame(client_time_limit(peers.upstream_timeout)).await? {
                 Frame::Message(Answer::Blob { size, supplier }) => Ok(Opened::Feed { feed, size, supplier }),
                 Frame::Message(Answer::Follow(other)) => Ok(Opened::Follow(other)),
+                Frame::Message(Answer::Appointed) => Ok(Opened::Appointed),
                 _ => Err(PeerError::out_of_turn()),
             }
         };

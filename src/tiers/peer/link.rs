@@ -31,6 +31,8 @@ pub enum PeerError {
     Refused(Refusal),
     #[error("it is waiting for this node")]
     Circular,
+    #[error("it has appointed this node to fetch it")]
+    Appointed,
 }
 
 impl PeerError {
@@ -145,7 +147,7 @@ impl Peers {
     pub(super) fn note<T>(&self, peer: SocketAddr, result: &Result<T, PeerError>) {
         let label = match result {
             Ok(_) => "ok",
-            Err(PeerError::Refused(_) | PeerError::Circular) => "declined",
+            Err(PeerError::Refused(_) | PeerError::Circular | PeerError::Appointed) => "declined",
             Err(PeerError::Silent | PeerError::Broken(_)) => "failed",
             Err(PeerError::Nonsense(_)) => "wrong",
         };
@@ -160,7 +162,7 @@ impl Peers {
         match error {
             PeerError::Silent | PeerError::Broken(_) => self.members.mark_down(peer, Duration::ZERO, error),
             PeerError::Nonsense(_) => self.members.mark_down(peer, BAN, error),
-            PeerError::Refused(_) | PeerError::Circular => {}
+            PeerError::Refused(_) | PeerError::Circular | PeerError::Appointed => {}
         }
     }
 }

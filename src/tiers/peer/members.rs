@@ -73,6 +73,10 @@ impl Members {
         self.others.lock().contains_key(&peer)
     }
 
+    pub fn listed(&self) -> Vec<SocketAddr> {
+        self.those(|_| true)
+    }
+
     pub fn is_up(&self, peer: SocketAddr) -> bool {
         self.others.lock().get(&peer) == Some(&Standing::Up)
     }

@@ -110,6 +110,9 @@ impl BlobSearch {
         while self.owners_left > 0 {
             let Some(owner) = peers.members.above(&state.subject).into_iter().find(|&it| state.claim(it))
             else {
+                if let Some(offer) = self.follow_appointed(offset).await {
+                    return Some(offer);
+                }
                 return self.ask_next_in_rank(offset).await;
             };
             self.pending.spawn(logging_panic("peer request", state.clone().ask(owner, offset, true)));
@@ -123,6 +126,10 @@ impl BlobSearch {
             match timeout(limit, self.pending.join_next()).await {
                 Err(_) if limit == time_left => self.owners_left = 0,
                 Ok(Some(Ok(Some(Ok(offer))))) => return Some(offer),
+                Ok(Some(Ok(Some(Err(PeerError::Appointed))))) => {
+                    self.owners_left = 0;
+                    return self.ask_next_in_rank(offset).await;
+                }
                 Ok(Some(Ok(Some(Err(PeerError::Silent))))) => peers.call_roll(&state.subject).await,
                 Ok(Some(Ok(Some(Err(PeerError::Broken(_) | PeerError::Circular))))) => {}
                 Ok(Some(Ok(Some(Err(PeerError::Refused(Refusal { lack: Some(lack), .. })))))) => match lack {
@@ -130,6 +137,21 @@ impl BlobSearch {
                     Lack::Here => {}
                 },
                 _ => self.owners_left -= 1,
+            }
+        }
+        None
+    }
+
+    /// This node owns the blob, but if it is private, it may have appointed another before its own client asked.
+    async fn follow_appointed(&self, offset: u64) -> Option<Offer> {
+        let (state, peers) = (&self.state, &self.state.peers);
+        while state.key.0.is_private {
+            let is_usable = |peer| peers.members.is_up(peer) && state.claim(peer);
+            let appointed = peers.appointments.appoint(&state.key, peers.members.me, is_usable);
+            if appointed == peers.members.me {
+                break;
+            } else if let Ok(offer) = state.clone().ask(appointed, offset, false).await {
+                return Some(offer);
             }
         }
         None
@@ -210,7 +232,8 @@ impl SearchState {
             let relay = match Feed::open(&self.peers, asked, question(may_fetch, failed)).await? {
                 Opened::Feed { feed, size, supplier } => return offer(feed, size, supplier),
                 Opened::Follow(relay) if may_follow => relay,
-                Opened::Follow(_) => return Err(PeerError::out_of_turn()),
+                Opened::Appointed if may_fetch => return Err(PeerError::Appointed),
+                Opened::Follow(_) | Opened::Appointed => return Err(PeerError::out_of_turn()),
             };
             // A peer's word does not make this node dial a stranger.
             if self.peers.members.is_up(relay) && !self.failed_relays.lock().contains(&relay) {

@@ -11,10 +11,11 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::oci::MutableRef;
-use crate::oci::{Digest, MAX_MANIFEST_BYTES, RemoteName, Repository};
+use crate::oci::{Digest, ImageName, MAX_MANIFEST_BYTES, RemoteName, Repository};
 use crate::storage::disk::TagRecord;
 
-/// For ALPN. Within a version, fields may be added but none may change.
+/// For ALPN. Within a version, fields may be added but none may change. So may questions, which an older node
+/// refuses as not understood, and answers to those questions.
 pub const PROTOCOL: &[u8] = b"pullgate-peer/1";
 const MESSAGE: u8 = b'm';
 const CONTENT: u8 = b'c';
@@ -46,6 +47,8 @@ pub enum Question {
         rewritten: Repository,
         may_fetch: bool,
     },
+    /// `rm --everywhere`.
+    Remove(Vec<ImageName>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -69,6 +72,8 @@ pub enum Answer {
     Yes,
     No(Refusal),
     Follow(SocketAddr),
+    /// To a question about a private blob, which the owner has no login for: the asker is to fetch it.
+    Appointed,
     /// Content follows, and then `Yes` once the sender has verified it.
     Blob {
         size: Option<u64>,
@@ -76,6 +81,16 @@ pub enum Answer {
     },
     /// One frame of content follows.
     Manifest(About),
+    /// One for each image, in order.
+    Removed(Vec<Removed>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Removed {
+    /// With the image's digest, if more than a record of it was there.
+    Yes(Option<Digest>),
+    Absent,
+    Failed(String),
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]

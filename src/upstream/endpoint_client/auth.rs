@@ -16,8 +16,10 @@ use super::EndpointClient;
 use super::token;
 use crate::config::{Credentials, Endpoint};
 use crate::oci::Repository;
+use crate::routing::Route;
+use crate::upstream::LoginId;
 use crate::upstream::challenge::{Bearer, Challenge};
-use crate::upstream::failure::Failure;
+use crate::upstream::failure::{Cause, Failure};
 use crate::upstream::reply;
 use crate::upstream::transport::UpstreamRequest;
 use crate::util::memo::Memo;
@@ -30,13 +32,29 @@ const MAX_TOKENS_PER_REQUEST: usize = 32;
 const VERDICT_TIME: Duration = Duration::from_secs(1);
 
 /// The origin differs from the endpoint's after a redirect. A new login gets a new token.
-type SessionKey = (Endpoint, Origin, Repository, Option<Credentials>);
+type SessionKey = (Endpoint, Origin, Repository, Option<LoginKey>);
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum LoginKey {
+    Own(Credentials),
+    Client(LoginId),
+}
 
 pub struct Logins(Cache<SessionKey, Arc<Mutex<Session>>>);
 
 impl Default for Logins {
     fn default() -> Self {
         Self(Cache::new(MAX_SESSIONS))
+    }
+}
+
+impl Logins {
+    /// Makes the next request with a client's login fetch a new token, since an old one outlives its password.
+    pub fn forget_token(&self, route: &Route, login: LoginId) {
+        let is_that = |(_, _, repository, key): &SessionKey| {
+            *repository == route.repository && *key == Some(LoginKey::Client(login))
+        };
+        self.0.retain(|key, _| !is_that(key));
     }
 }
 
@@ -81,11 +99,12 @@ pub async fn send(
     request: UpstreamRequest,
     credentials: Option<&Credentials>,
 ) -> Result<Response, Failure> {
+    let client_login = client.requester.login_id();
     let key = (
         client.route.endpoint.clone(),
         request.url.origin(),
         client.route.repository.clone(),
-        credentials.cloned(),
+        credentials.map(|own| client_login.map_or_else(|| LoginKey::Own(own.clone()), LoginKey::Client)),
     );
     let login = Login { client, url: &request.url, credentials, key, began: Instant::now() };
     let basic = credentials.and_then(token::basic);
@@ -125,16 +144,19 @@ pub async fn send(
                 token = login.token(bearer, Some(refused)).await?;
             }
             _ => {
-                return Err(
-                    reply::failure(response, &token::secrets(credentials, authorization.as_ref())).await
-                );
+                let mut failure =
+                    reply::failure(response, &token::secrets(credentials, authorization.as_ref())).await;
+                if use_basic && client_login.is_some() && status == StatusCode::UNAUTHORIZED {
+                    failure.cause = Cause::LoginRefused;
+                }
+                return Err(failure);
             }
         }
         if credentials.is_some() {
             client.health.wants_basic.store(use_basic, Relaxed);
         }
     }
-    Err(Failure::at(&request.url, super::Cause::Broken, "every new token was refused"))
+    Err(Failure::at(&request.url, Cause::Broken, "every new token was refused"))
 }
 
 impl Login<'_> {

@@ -358,3 +358,18 @@ fn docker_and_podman_must_ask_for_the_right_path() {
         node.doctor().finds("Podman", &format!("{prefix}:{expected}"), &[]);
     }
 }
+
+#[test]
+fn a_port_that_is_not_mapped_to_a_running_pod_is_told_from_a_server_that_is_down() {
+    let (node, unmapped) = (Node::new(), testkit::ReservedPort::on_loopback());
+    let address = unmapped.addr.to_string();
+    node.write(CONFIG, &format!("{REGISTRY_TABLE}config_path = '/etc/containerd/certs.d'\n"));
+    let line = format!("--node-root {} --address {address}", node.root.path().display());
+    pullgate().run(&format!("setup containerd --apply {line}"));
+    let report =
+        || String::from_utf8(pullgate().cli(&format!("doctor {line}")).output().unwrap().stdout).unwrap();
+    node.write("var/lib/pullgate-node/.chart-owner", "pullgate/pullgate");
+    testkit::assert_mentions(&report(), &["FAIL  server", "start pullgate"]);
+    let _pod = pullgate().data_dir(node.root.path().join("var/lib/pullgate-node")).start();
+    testkit::assert_mentions(&report(), &["FAIL  server", "hostPort is not mapped", "portmap", "Cilium"]);
+}

@@ -309,3 +309,61 @@ fn the_remedy_warns_of_a_nodes_own_address_and_of_having_no_fallback() {
         assert_mentions(plan["warnings"][1].as_str().unwrap(), &words);
     }
 }
+
+#[test]
+fn a_nodes_login_goes_only_to_pullgate_in_a_file_for_root_and_is_never_printed() {
+    let node = Node::containerd();
+    let option = format!("--node-login {}", node.path("login").display());
+    for text in ["node:s3cret: x\n", "\u{feff}# The node's\r\n\r\nnode:s3cret: x \r\n"] {
+        node.write("login", text);
+        assert!(!node.apply(&option).to_string().contains("Basic"));
+        let hosts = node.hosts("_default").unwrap();
+        let header = &hosts["host"][GATE]["header"]["Pullgate-Authorization"];
+        assert_eq!(
+            (header.as_str(), hosts.get("header")),
+            (Some(&*testkit::basic("node", "s3cret: x")), None)
+        );
+        let metadata = fs::metadata(node.path("certs.d/_default/hosts.toml")).unwrap();
+        assert_eq!(std::os::unix::fs::MetadataExt::mode(&metadata) & 0o777, 0o600);
+    }
+    let before = snapshot(node.root.path());
+    for (text, options, named) in [
+        ("node:s3cret", "", "--apply"),
+        ("node:s3cret", "--apply --standby 192.0.2.7", "unencrypted"),
+        ("node:s3cret", "--apply --address gate.test", "unencrypted"),
+        ("s3cret", "--apply", "USER:PASSWORD"),
+        ("node: s3cret", "--apply", "space"),
+        ("node:s3cret\nother:s3cret", "--apply", "one line"),
+        ("node:$2y$04$aaaaaaaaaaaaaaaaaaaaaOaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa", "--apply", "hash"),
+    ] {
+        let file = pullgate();
+        let line = format!(
+            "setup containerd --node-root {} --node-login login {options}",
+            node.root.path().display()
+        );
+        file.write("login", text);
+        let complaint = file.fails(&line);
+        assert_mentions(&complaint, &[named]);
+        assert!(!complaint.contains("s3cret"));
+    }
+    assert_eq!(snapshot(node.root.path()), before);
+}
+
+#[test]
+fn a_client_certificate_is_written_only_if_the_node_has_it() {
+    let node = Node::containerd();
+    let options = "--apply --address https://gate.test --client-cert /etc/containerd/n.crt --client-key /etc/containerd/n.key";
+    node.write("n.crt", "");
+    assert!(!node.path("certs.d").exists());
+    let root = node.root.path().display();
+    assert_mentions(
+        &pullgate().fails(&format!("setup containerd --node-root {root} {options}")),
+        &["has no /etc/containerd/n.key"],
+    );
+    node.write("n.key", "");
+    node.setup(options).succeeded();
+    let pair = &node.hosts("_default").unwrap()["host"]["https://gate.test"]["client"][0];
+    assert_eq!(json!(pair), json!(["/etc/containerd/n.crt", "/etc/containerd/n.key"]));
+    let printed = pullgate().run(&format!("setup k3s {}", options.replace("--apply", "")));
+    assert_mentions(&printed, &["      cert_file: \"/etc/containerd/n.crt\"\n      key_file:"]);
+}

@@ -1,5 +1,6 @@
 //! Shared by the tests and benchmarks. Everything here blocks, and panics where a test should fail.
 
+mod accounts;
 pub mod ca;
 pub mod client;
 pub mod cluster;
@@ -14,6 +15,7 @@ pub mod poll;
 pub mod real;
 pub mod wire;
 
+pub use accounts::{Accounts, Login};
 pub use ca::{Identity, TestCa};
 pub use client::{Call, Client, Connection, Repo, Response, assert_mentions};
 pub use content::{Blob, Image, Index, KIB, MIB, media_type, seeded_bytes, sha256};

@@ -54,7 +54,7 @@ impl DownloadTask {
         let all = &self.spec().chain;
         let chain = UpstreamChain {
             routes: all.routes.iter().filter(|route| supplied(&route.supplier())).cloned().collect(),
-            via: all.via.clone(),
+            requester: all.requester.clone(),
         };
         let ask = |client: EndpointClient| async move { client.blob_size(&self.spec().digest).await };
         let subject = Subject::blob_size(&self.spec().digest);

@@ -35,14 +35,17 @@ impl Space {
     /// Evicts until the floor of inodes holds, or else until one write fits. If neither is in reach,
     /// nothing is evicted, and the write finds out for itself.
     pub(super) fn free_inodes(&self, candidates: &mut Candidates, inodes: Option<Inodes>) {
-        let Some(inodes) = inodes.filter(|it| it.free < it.floor() && !self.dir.is_read_only()) else {
+        let Some(inodes) =
+            inodes.filter(|it| it.free < self.limits.inode_floor(*it) && !self.dir.is_read_only())
+        else {
             return;
         };
         // Some network file systems report none free whatever they have.
         if inodes.free == 0 && tempfile::tempfile_in(self.dir.layout.root()).is_ok() {
             return;
         }
-        let lacking = [inodes.floor(), FOR_ONE_WRITE].map(|wanted| wanted.saturating_sub(inodes.free));
+        let lacking = [self.limits.inode_floor(inodes), inodes.floor(), FOR_ONE_WRITE]
+            .map(|wanted| wanted.saturating_sub(inodes.free));
         if let Some(lacking) = lacking.into_iter().find(|&count| self.usage_index.has_idle_files(count)) {
             self.evict(candidates, 0, 0, lacking);
         }

@@ -1,0 +1,96 @@
+//! Commands on private images. They never have a client's login, so they work on what is cached.
+
+use testkit::assert_mentions;
+
+use super::support::*;
+use crate::site::pullgate;
+
+#[test]
+fn it_is_listed_pinned_unpinned_and_removed_under_its_usual_name_and_stays_private() {
+    let registry = Registry::start(Scheme::Token);
+    let (gate, name) = (registry.gate(LONG_TTL), format!("{}/{SECRET}:v1", registry.host()));
+    let (cli, state) = (gate.launch(), || {
+        let images = gate.launch().images();
+        assert_eq!(
+            (images.len(), &images[0]["name"], &images[0]["private"]),
+            (1, &name.clone().into(), &true.into())
+        );
+        images[0]["kept"].clone()
+    });
+    is_final_refusal(registry.repo_as(&gate, None, SECRET).manifest("v1"));
+    assert_eq!(cli.run("missing").trim(), name);
+    registry.pull_as_alice(&gate);
+    assert!(state().is_null() && cli.run("missing").is_empty());
+
+    cli.run(&format!("pin {name}"));
+    assert_eq!(state(), "pinned");
+    assert_mentions(&cli.run("ls"), &["pinned,private"]);
+    registry.server.add_image(SECRET, "v1", &registry.other);
+    registry.repo_as(&gate, ALICE, SECRET).pull("v1", &registry.image);
+    [None, Some(BOB)]
+        .into_iter()
+        .for_each(|login| registry.assert_gets_nothing(&registry.repo_as(&gate, login, SECRET)));
+
+    cli.run(&format!("unpin {name}"));
+    assert!(state().is_null());
+    registry.assert_gets_nothing(&registry.repo_as(&gate, None, SECRET));
+    assert_mentions(&cli.run(&format!("rm {name}")), &[&registry.image.manifest.digest]);
+    assert!(cli.images().is_empty() && !gate.has_cached(&registry.image.layers[0]));
+}
+
+#[test]
+fn export_takes_it_only_when_it_is_named_and_then_warns() {
+    let registry = Registry::start(Scheme::Token);
+    let (gate, name) = (registry.gate(LONG_TTL), format!("{}/{SECRET}:v1", registry.host()));
+    registry.pull_as_alice(&gate);
+    registry.repo(gate.client(), PUBLIC).pull("v1", &registry.other);
+    let imported = |selection: &str, warning: &str| {
+        assert_mentions(
+            &gate.launch().remarks(&format!("export {selection} -o out.tar")),
+            &[warning, SECRET],
+        );
+        let site = pullgate();
+        site.run(&format!("import {}", gate.launch().path("out.tar").display()));
+        site.image_names()
+    };
+    for selection in ["--all", "--pulled-since 1h"] {
+        assert_eq!(imported(selection, "left out"), [name.replace(SECRET, PUBLIC)]);
+    }
+    assert_eq!(imported(&name, "is private"), [name.clone()]);
+}
+
+#[test]
+fn pinning_one_that_is_not_whole_says_why_it_cannot_be_fetched() {
+    let registry = Registry::start(Scheme::Basic);
+    let gate = registry.gate(LONG_TTL);
+    registry.repo_as(&gate, ALICE, SECRET).pull_manifest("v1", &registry.image.manifest);
+    let complaint = gate.launch().fails(&format!("pin {}/{SECRET}:v1", registry.host()));
+    assert_mentions(&complaint, &["private", "client's login"]);
+}
+
+#[test]
+fn an_imported_image_under_the_same_name_stands_for_everyone() {
+    let registry = Registry::start(Scheme::Basic);
+    let (gate, host) = (registry.gate(LONG_TTL), registry.host());
+    registry.pull_as_alice(&gate);
+    let operator = pullgate().registries(
+        crate::yaml::mirror(&host, &[registry.server.url("")])
+            + &crate::yaml::login(&registry.server, ALICE.0, ALICE.1),
+    );
+    registry.server.add_image(SECRET, "v2", &registry.other);
+    operator.run(&format!("export {host}/{SECRET}:v2 -o v2.tar"));
+    gate.launch().run(&format!("import {}", operator.path("v2.tar").display()));
+    registry.server.add_image(SECRET, "v2", &registry.image);
+    registry.repo(gate.client(), SECRET).pull("v2", &registry.other);
+    registry.repo_as(&gate, ALICE, SECRET).pull("v2", &registry.other);
+    is_challenge(registry.repo(gate.client(), SECRET).blob(&registry.image.layers[0]));
+}
+
+#[test]
+fn complete_images_fetches_its_skipped_layers_with_the_clients_login() {
+    let registry = Registry::start(Scheme::Token);
+    let gate = registry.gate(&["--complete-images"]);
+    registry.repo_as(&gate, ALICE, SECRET).pull_manifest("v1", &registry.image.manifest);
+    registry.image.blobs().for_each(|blob| gate.wait_until_cached(blob));
+    registry.assert_gets_nothing(&registry.repo_as(&gate, None, SECRET));
+}
