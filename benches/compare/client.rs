@@ -81,6 +81,11 @@ impl Client {
         Get { request: self.request("GET", target, ""), expected: expected.clone() }
     }
 
+    pub fn get_authorized(&self, target: &str, authorization: &str, expected: &Blob) -> Get {
+        let request = self.request("GET", target, &format!("Authorization: {authorization}\r\n"));
+        Get { request, expected: expected.clone() }
+    }
+
     /// Fetches one thing over a connection of its own.
     pub async fn fetch(&self, get: &Get) -> Head {
         self.connect().await.fetch(get).await

@@ -17,17 +17,22 @@ use crate::usage::ProcessTree;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum Contender {
     Pullgate,
+    /// The build that `--baseline` names.
+    #[value(skip)]
+    Baseline,
     Direct,
     DockerRegistry,
     Nginx,
 }
 
-pub const PROXIES: &[Contender] = &[Contender::Pullgate, Contender::DockerRegistry, Contender::Nginx];
+pub const PROXIES: &[Contender] =
+    &[Contender::Pullgate, Contender::Baseline, Contender::DockerRegistry, Contender::Nginx];
 
 impl Contender {
     pub fn name(self) -> &'static str {
         match self {
             Self::Pullgate => "pullgate",
+            Self::Baseline => "baseline",
             Self::Direct => "direct",
             Self::DockerRegistry => "docker-registry",
             Self::Nginx => "nginx",
@@ -59,12 +64,17 @@ impl Default for Setup<'_> {
 pub struct Field {
     pub contenders: Vec<Contender>,
     pub binary: PathBuf,
+    pub baseline: Option<PathBuf>,
 }
 
 impl Field {
     /// Those of `able` that take part.
     pub fn among(&self, able: &[Contender]) -> Vec<Contender> {
         self.contenders.iter().copied().filter(|contender| able.contains(contender)).collect()
+    }
+
+    fn of_baseline(&self) -> Self {
+        Self { contenders: Vec::new(), binary: self.baseline.clone().unwrap(), baseline: None }
     }
 
     /// Starts `contender` as a cache of `upstream`.
@@ -79,6 +89,7 @@ impl Field {
                 let launch = setup.bucket.iter().fold(launch, |launch, bucket| bucket.attach(launch));
                 Server::pullgate(launch.args((!setup.sendfile).then_some("--no-sendfile")))
             }
+            Contender::Baseline => return self.of_baseline().start(Contender::Pullgate, upstream, setup),
             Contender::Direct => Server::new(upstream.addr, None, ()),
             Contender::DockerRegistry => {
                 let proxy = json!({ "remoteurl": format!("http://{}", upstream.addr) });
@@ -100,6 +111,7 @@ impl Field {
     pub fn start_without_upstream(&self, contender: Contender) -> Server {
         match contender {
             Contender::Pullgate => Server::pullgate(Launch::new(&self.binary)),
+            Contender::Baseline => self.of_baseline().start_without_upstream(Contender::Pullgate),
             Contender::DockerRegistry => Server::docker_registry(DockerRegistry::options()),
             Contender::Direct | Contender::Nginx => panic!("{} takes no pushes", contender.name()),
         }
@@ -115,6 +127,7 @@ impl Field {
     pub fn version_command(&self, contender: Contender) -> Option<Command> {
         let (mut command, flag) = match contender {
             Contender::Pullgate => (Command::new(&self.binary), "--version"),
+            Contender::Baseline => return self.of_baseline().version_command(Contender::Pullgate),
             Contender::Direct => return None,
             Contender::DockerRegistry => (Command::new("docker-registry"), "--version"),
             Contender::Nginx => (Command::new("nginx"), "-v"),

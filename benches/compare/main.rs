@@ -38,6 +38,10 @@ struct Options {
     #[arg(long, env = "PULLGATE_BINARY", default_value = env!("CARGO_BIN_EXE_pullgate"))]
     binary: PathBuf,
 
+    /// Another build of pullgate, by its absolute path, to take turns with it in the hits and the cold pulls
+    #[arg(long)]
+    baseline: Option<PathBuf>,
+
     /// Passed by `cargo bench`.
     #[arg(long, hide = true)]
     bench: bool,
@@ -50,7 +54,9 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     let options = Options::parse();
-    let field = Field { contenders: chosen(&options.contenders), binary: options.binary };
+    let mut contenders = chosen(&options.contenders);
+    contenders.extend(options.baseline.as_ref().map(|_| Contender::Baseline));
+    let field = Field { contenders, binary: options.binary, baseline: options.baseline };
     allow_every_file_descriptor();
 
     let (mut rows, mut broken) = (Vec::new(), Vec::new());

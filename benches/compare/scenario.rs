@@ -39,6 +39,8 @@ pub enum Scenario {
     Ranges,
     /// The hits over TLS
     HitsTls,
+    /// Manifest hits on a private repository, beside a public one
+    HitsPrivate,
     /// The blob hits without sendfile
     HitsNoSendfile,
     /// Manifest latency while large downloads run
@@ -67,6 +69,7 @@ impl Scenario {
             Self::FarImage => far_image::run(field),
             Self::Ranges => cold_layer::ranges(field),
             Self::HitsTls => hits::over_tls(field),
+            Self::HitsPrivate => hits::private(field),
             Self::HitsNoSendfile => hits::without_sendfile(field),
             Self::Latency => latency::run(field),
             Self::Connections => connections::run(field),

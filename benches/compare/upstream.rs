@@ -10,7 +10,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::stream::{self, Stream};
-use http::header::{ACCEPT_RANGES, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, RANGE};
+use http::header::{
+    ACCEPT_RANGES, AUTHORIZATION, CONTENT_LENGTH, CONTENT_RANGE, CONTENT_TYPE, RANGE, WWW_AUTHENTICATE,
+};
 use http::{Method, Request, Response, StatusCode};
 use http_body::Frame;
 use http_body_util::StreamBody;
@@ -41,7 +43,7 @@ pub struct Link {
     pub shared_rate: Option<usize>,
 }
 
-/// Serves its images under every repository name, until it is dropped.
+/// Serves its images under every repository name, until it is dropped. Under `private/` it wants any password.
 pub struct Upstream {
     pub addr: SocketAddr,
     registry: Arc<Registry>,
@@ -59,7 +61,8 @@ impl Upstream {
             );
         }
         let shared_pace = link.shared_rate.map(Pace::new);
-        let registry = Arc::new(Registry { link, content, shared_pace, bytes_sent: AtomicUsize::new(0) });
+        let registry =
+            Arc::new(Registry { link, content, shared_pace, bytes_sent: 0.into(), requests: 0.into() });
 
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let listener = runtime.block_on(async {
@@ -76,6 +79,10 @@ impl Upstream {
     /// The bytes of all bodies sent so far.
     pub fn bytes_sent(&self) -> usize {
         self.registry.bytes_sent.load(Ordering::Relaxed)
+    }
+
+    pub fn requests(&self) -> usize {
+        self.registry.requests.load(Ordering::Relaxed)
     }
 
     /// How many times over `blob` has been sent.
@@ -109,6 +116,7 @@ struct Registry {
     content: HashMap<String, Blob>,
     shared_pace: Option<Pace>,
     bytes_sent: AtomicUsize,
+    requests: AtomicUsize,
 }
 
 async fn accept(listener: TcpListener, registry: Arc<Registry>) {
@@ -171,6 +179,12 @@ impl Registry {
     fn look_up(&self, request: &Request<Incoming>) -> Response<Bytes> {
         let response = Response::builder().header("docker-distribution-api-version", "registry/2.0");
         let path = request.uri().path();
+        self.requests.fetch_add(1, Ordering::Relaxed);
+        if path.starts_with("/v2/private/") && !request.headers().contains_key(AUTHORIZATION) {
+            let response =
+                response.status(StatusCode::UNAUTHORIZED).header(WWW_AUTHENTICATE, "Basic realm=bench");
+            return response.body(Bytes::new()).unwrap();
+        }
         let Some(blob) = path.rsplit('/').next().and_then(|reference| self.content.get(reference)) else {
             let status = if path == "/v2/" { StatusCode::OK } else { StatusCode::NOT_FOUND };
             return response.status(status).body(Bytes::new()).unwrap();

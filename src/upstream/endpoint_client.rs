@@ -6,6 +6,7 @@ pub mod token;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use http::header::{ACCEPT_ENCODING, AUTHORIZATION, LOCATION, RANGE, VIA};
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use reqwest::Response;
@@ -50,7 +51,7 @@ impl EndpointClient {
         let text = format!("{}/{}/{resource}", self.route.endpoint, self.route.repository);
         let url: Url = text.parse().map_err(|error| Failure::new(Cause::NotFound, text, error))?;
         let request = UpstreamRequest { method, url, headers, body: None };
-        self.within_rate_limit(kind, Box::pin(self.ask_with_namespace(request))).await
+        self.within_rate_limit(kind, self.ask_with_namespace(request).boxed()).await
     }
 
     /// Sends `request` unless a 429 covers it, and learns from its answer.

@@ -10,6 +10,7 @@ mod monitoring;
 mod page;
 mod partial_pulls;
 mod peers;
+mod private;
 mod pulls;
 mod pushes;
 mod release;

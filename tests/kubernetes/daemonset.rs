@@ -7,12 +7,12 @@ use std::process::Stdio;
 
 use serde_json::json;
 use testkit::disk::snapshot;
-use testkit::real::{Cluster, Node, Run, Sandbox};
+use testkit::real::{Cluster, Node, Release, Run, Sandbox};
 use testkit::{Client, Image, assert_mentions, wait_until};
 
 use crate::support::{
     CACHE_DIR, DirectRegistry, GREETING, PEER_SECRET, RANCHER_IMAGE, Upstream, assert_servers_are_confined,
-    install, rollout_status, run_pod, servers, start_cluster,
+    install, rollout_status, run_pod, servers, start_cluster, upgrade,
 };
 
 const LOCAL_PORT: &str = "http://127.0.0.1:5050/healthz";
@@ -20,7 +20,7 @@ const LOCAL_PORT: &str = "http://127.0.0.1:5050/healthz";
 #[test]
 fn nodes_pull_through_it_from_install_to_uninstall() {
     let sandbox = Sandbox::enter();
-    let cluster = start_cluster(&sandbox, 2, "privileged");
+    let cluster = start_cluster(&sandbox, &[Release::System; 2], "privileged");
     let (first, second) = (&cluster.nodes[0], &cluster.nodes[1]);
     // The second node has no certs.d at all.
     first.write("/etc/containerd/certs.d/theirs.test/hosts.toml", "[host.\"https://elsewhere.test\"]\n");
@@ -103,7 +103,7 @@ fn pull_throughout_the_rollout(sandbox: &Sandbox, node: &Node) {
 #[test]
 fn the_port_can_be_exposed_and_the_fallback_switched_off() {
     let sandbox = Sandbox::enter();
-    let cluster = start_cluster(&sandbox, 1, "privileged");
+    let cluster = start_cluster(&sandbox, &[Release::System; 1], "privileged");
     let node = &cluster.nodes[0];
     let upstream = Upstream::start();
     let direct = DirectRegistry::start(&sandbox);
@@ -129,6 +129,13 @@ fn the_port_can_be_exposed_and_the_fallback_switched_off() {
     let explanation =
         cluster.kubectl(&format!("exec daemonset/pullgate -- pullgate explain {RANCHER_IMAGE}"));
     assert_mentions(&explanation, &["docker-internal/rancher/greeter"]);
+
+    let secret = || cluster.get("secret pullgate-registries")["data"].take();
+    let before = secret();
+    let broken = json!({ "registries": { "yaml": "mirrors:\n  docker.io:\n    endpoint: [\n" } });
+    assert_mentions(&upgrade(&sandbox, &broken).fails(), &["pre-upgrade", "pullgate-check"]);
+    assert_mentions(&cluster.kubectl("logs job/pullgate-check"), &["registries.yaml:", "would not start"]);
+    assert_eq!(secret(), before);
 
     cluster.kubectl("delete daemonset pullgate --cascade=foreground");
     assert_mentions(&node.pull(&direct.image).unwrap_err(), &["5111"]);

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 
 use testkit::disk::snapshot;
-use testkit::real::{Run, Sandbox};
+use testkit::real::{Release, Run, Sandbox};
 use testkit::{assert_mentions, wait_until};
 
 use crate::support::{
@@ -35,7 +35,7 @@ fn follow(sandbox: &Sandbox, code: &str) -> String {
 #[test]
 fn the_guide_installs_and_removes_pullgate_with_helm_and_without() {
     let sandbox = Sandbox::enter();
-    let cluster = start_cluster_with_image(&sandbox, 1);
+    let cluster = start_cluster_with_image(&sandbox, &[Release::System; 1]);
     let node = &cluster.nodes[0];
     let before = snapshot(&node.path("/etc/containerd"));
     let assert_restored = || {

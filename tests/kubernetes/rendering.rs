@@ -14,7 +14,8 @@ use crate::support::{CHART, PROJECT, template};
 const VARIANTS: [&str; 4] = [
     "",
     "--set registries.yaml=mirrors:,registries.files.ca=pem,peers.secret=0123456789abcdef,tls.existingSecret=tls \
-     --set dockerConfig.existingSecret=pull,serviceMonitor.enabled=true,networkPolicy.enabled=true,node.standby=false",
+     --set dockerConfig.existingSecret=pull,serviceMonitor.enabled=true,networkPolicy.enabled=true,node.standby=false \
+     --set privateImages.forwardCredentials=true,completeImages=true",
     "--set mode=site,site.offline=true,site.push=true,site.ingress.enabled=true,site.ingress.host=mirror.test \
      --set site.htpasswd.users=ci:hash,site.htpasswd.anonymousPull=true",
     "--set mode=site,site.replicas=3,site.bucket.url=s3://images/site,site.bucket.size=1TiB \
@@ -158,6 +159,45 @@ fn a_registries_file_arrives_byte_for_byte_and_only_in_a_secret() {
 }
 
 #[test]
+fn only_the_host_port_leads_to_the_listener_that_asks_for_passwords() {
+    let objects = render(VARIANTS[1]);
+    let ports = &objects.get("DaemonSet", "pullgate")["spec"]["template"]["spec"]["containers"][0]["ports"];
+    let node_local =
+        json!({ "name": "node-local", "containerPort": 5001, "hostPort": 5050, "hostIP": "127.0.0.1" });
+    assert_eq!(*ports, json!([{ "name": "registry", "containerPort": 5000 }, node_local]));
+    assert_eq!(objects.variables()["PULLGATE_NODE_LOCAL_LISTEN"], ":5001");
+    let services = objects.0.iter().filter(|object| object["kind"] == "Service").map(Value::to_string);
+    assert!(services.into_iter().all(|service| !service.contains("5001") && !service.contains("node-local")));
+    let site = render("--set mode=site,privateImages.forwardCredentials=true").variables();
+    assert_eq!(
+        (&site["PULLGATE_FORWARD_CREDENTIALS"], site.get("PULLGATE_NODE_LOCAL_LISTEN")),
+        (&json!("true"), None)
+    );
+}
+
+#[test]
+fn only_the_daemonset_gives_way_before_the_kubelet_unless_told_otherwise() {
+    let floors = ["", "--set flags.min-free=0", "--set mode=site"]
+        .map(|it| render(it).variables()["PULLGATE_MIN_FREE"].take());
+    assert_eq!(json!(floors), json!(["22%", "0", null]));
+}
+
+#[test]
+fn the_check_before_an_upgrade_reads_the_new_files_and_can_be_switched_off() {
+    let objects = render(&format!("{} --set checkOnUpgrade=null", VARIANTS[1]));
+    let volumes =
+        objects.get("Job", "pullgate-check")["spec"]["template"]["spec"]["volumes"].as_array().unwrap();
+    let secrets: Vec<_> =
+        volumes.iter().map(|volume| volume["secret"]["secretName"].as_str().unwrap()).collect();
+    assert_eq!(secrets, ["pull", "pullgate-new-peers", "pullgate-new-registries", "tls"]);
+    assert_eq!(
+        objects.get("Secret", "pullgate-new-registries")["data"],
+        objects.get("Secret", "pullgate-registries")["data"]
+    );
+    assert!(!template("--set checkOnUpgrade=false").succeeds().contains("pre-upgrade"));
+}
+
+#[test]
 fn there_are_no_peers_without_a_secret() {
     let objects = render("");
     assert!(!objects.kinds().contains(&"Secret") && !objects.variables().to_string().contains("PEER"));
@@ -282,6 +322,8 @@ fn mistakes_are_refused_by_name() {
         ("registries.files.ca=pem", "needs registries.yaml"),
         ("peers.secret=short", "16 characters"),
         ("site.push=true", "read-only"),
+        ("privateImages.forwardCredentials=true,node.expose=true", "plain HTTP"),
+        ("privateImages.accessTtl=0s", "accessTtl"),
         ("site.offline=true", "needs mode=site"),
         ("networkPolicy.enabled=true", "ipBlock"),
         ("mode=site,peers.existingSecret=a", "needs mode=daemonset"),

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::process::Command;
 
 use serde_json::{Value, json};
-use testkit::real::{Cluster, Minio, Run, Sandbox};
+use testkit::real::{Cluster, Minio, Release, Run, Sandbox};
 use testkit::{Client, Image, Launch, ReservedPort, TestCa, assert_mentions, basic, wait_until};
 
 use crate::support::{
@@ -55,7 +55,7 @@ fn add_volume(cluster: &Cluster) {
 #[test]
 fn an_offline_mirror_takes_an_import_feeds_a_node_and_takes_pushes_once_they_are_switched_on() {
     let sandbox = Sandbox::enter();
-    let cluster = start_cluster(&sandbox, 1, "restricted");
+    let cluster = start_cluster(&sandbox, &[Release::System; 1], "restricted");
     let node = &cluster.nodes[0];
     add_volume(&cluster);
     let upstream = Upstream::start();
@@ -103,7 +103,7 @@ fn an_offline_mirror_takes_an_import_feeds_a_node_and_takes_pushes_once_they_are
 #[test]
 fn replicas_share_a_bucket_outlive_their_disks_and_are_evicted_one_at_a_time() {
     let sandbox = Sandbox::enter();
-    let cluster = start_cluster(&sandbox, 1, "restricted");
+    let cluster = start_cluster(&sandbox, &[Release::System; 1], "restricted");
     let upstream = Upstream::start();
     let minio = Minio::start_on(ReservedPort::on(Sandbox::ADDRESS.parse::<IpAddr>().unwrap()));
     let bucket = minio.prefix();

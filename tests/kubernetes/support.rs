@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 use testkit::real::images::{ARCHITECTURE, greeter};
-use testkit::real::{Cluster, DockerRegistry, Dockerd, Node, Run, Sandbox, find_program};
+use testkit::real::{Cluster, DockerRegistry, Dockerd, Node, Release, Run, Sandbox, find_program};
 use testkit::{Client, Image, TestCa};
 
 pub const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
@@ -33,7 +33,7 @@ static KIT: LazyLock<PathBuf> = LazyLock::new(|| {
 });
 
 #[track_caller]
-pub fn start_cluster_with_image(sandbox: &Sandbox, nodes: u8) -> Cluster<'_> {
+pub fn start_cluster_with_image<'a>(sandbox: &'a Sandbox, nodes: &[Release]) -> Cluster<'a> {
     let archive = KIT.join("pullgate-image.tar");
     let cluster = Cluster::start(sandbox, nodes);
     cluster.load(&archive);
@@ -42,7 +42,7 @@ pub fn start_cluster_with_image(sandbox: &Sandbox, nodes: u8) -> Cluster<'_> {
 
 /// The same, and its current namespace is `pullgate`, at a Pod Security `level`.
 #[track_caller]
-pub fn start_cluster<'a>(sandbox: &'a Sandbox, nodes: u8, level: &str) -> Cluster<'a> {
+pub fn start_cluster<'a>(sandbox: &'a Sandbox, nodes: &[Release], level: &str) -> Cluster<'a> {
     let cluster = start_cluster_with_image(sandbox, nodes);
     cluster.kubectl("create namespace pullgate");
     cluster.kubectl(&format!("label namespace pullgate pod-security.kubernetes.io/enforce={level}"));
@@ -53,9 +53,14 @@ pub fn start_cluster<'a>(sandbox: &'a Sandbox, nodes: u8, level: &str) -> Cluste
 /// Installs or upgrades the release `pullgate`, and returns its notes. It does not wait for the pods.
 #[track_caller]
 pub fn install(sandbox: &Sandbox, values: &Value) -> String {
+    upgrade(sandbox, values).succeeds()
+}
+
+pub fn upgrade(sandbox: &Sandbox, values: &Value) -> Command {
     sandbox.write("values.json", values.to_string());
     let mut helm = sandbox.command("helm upgrade --install --values values.json pullgate");
-    helm.arg(KIT.join("pullgate-chart.tgz")).succeeds()
+    helm.arg(KIT.join("pullgate-chart.tgz"));
+    helm
 }
 
 pub fn rollout_status(sandbox: &Sandbox, workload: &str) -> Command {

@@ -302,3 +302,20 @@ fn a_bind_mount_that_cannot_be_written_to_is_named_as_the_host_knows_it() {
     let message = launch.data_dir(inside.0.path()).refusal();
     testkit::assert_mentions(&message, &["user 1234", "the host's /srv/registry", "sudo chown -R "]);
 }
+
+#[test]
+fn with_a_percentage_the_cache_gives_way_even_if_that_cannot_restore_the_floor() {
+    let site = Site::start("50%");
+    let images = ["first", "second", "third"].map(|tag| site.cache(tag, 3 * MIB));
+    assert!(site.disk.free() >= 8 * MIB && !site.gate.has_cached(&images[0].layers[0]));
+    site.disk.fill();
+    wait_until("the cache to give way", || site.disk.free() >= 5 * MIB);
+}
+
+#[test]
+fn a_percentage_holds_for_inodes_too() {
+    let site = Site::start("80%");
+    (0..60).for_each(|number| drop(site.cache(&format!("v{number}"), KIB)));
+    let statistics = rustix::fs::statvfs(site.disk.0.path()).unwrap();
+    assert!((780..830).contains(&statistics.f_favail), "{} inodes are free", statistics.f_favail);
+}

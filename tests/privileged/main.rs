@@ -6,6 +6,8 @@ mod full_disk;
 mod guard;
 mod names;
 mod no_network;
+mod private;
+mod standby;
 
 use std::process::Command;
 

@@ -53,6 +53,42 @@ pub fn over_tls(field: &Field) -> Vec<Row> {
     ]
 }
 
+/// One server with `--forward-credentials` answers for a public and a private manifest in turn.
+pub fn private(field: &Field) -> Vec<Row> {
+    let image = Image::seeded("hits", &[KIB; 5]);
+    let upstream = Upstream::start(Link::default(), [(TAG, &image)]);
+    let (host, manifest) = (upstream.addr.to_string(), &image.manifest);
+    let mirrors = format!("mirrors: {{'{host}': {{endpoint: ['http://{host}']}}}}");
+    let server = Server::pullgate(field.pullgate(&upstream).registries(mirrors).args([
+        "--forward-credentials",
+        "--access-ttl",
+        "1h",
+    ]));
+    let token = testkit::Client::new(server.addr)
+        .token_for(&host, Some(("robot$bench", "a-password-of-a-usual-length-0123")));
+    let path = |repository| format!("/v2/{repository}/manifests/{}?ns={host}", manifest.digest);
+    let public = server.client.get_path(&path("public/app"), manifest);
+    let private = server.client.get_authorized(&path("private/app"), &token, manifest);
+    let cpu = |get| {
+        let load = Load::apply(&server, 64, get);
+        load.cpu * 1e6 / load.replies
+    };
+    // The prefetch of the config and the linking of it happen here.
+    (0..4).for_each(|_| _ = [&public, &private].map(cpu));
+    let warm = upstream.requests();
+    let [public, private, ratio] =
+        medians_within(Duration::MAX, &field.among(&[Pullgate]), ROUNDS_FOR_TARGETS, |_| {
+            let [public, private] = [&public, &private].map(cpu);
+            [public, private, private / public]
+        });
+    assert_eq!(upstream.requests(), warm, "a hit dialled the upstream");
+    vec![
+        Row::new("With `--forward-credentials`, a cached public manifest: CPU per request", "µs", public),
+        Row::new("The same for a private manifest", "µs", private),
+        Row::new("The private over the public", "×", ratio).at_most(1.3),
+    ]
+}
+
 /// nginx goes without `sendfile` too.
 pub fn without_sendfile(field: &Field) -> Vec<Row> {
     let caches = WarmCaches::start(field, &[Pullgate, Nginx], Setup { sendfile: false, ..Setup::default() });

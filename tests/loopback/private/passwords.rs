@@ -14,7 +14,7 @@ fn a_wrong_password_gets_a_final_refusal_and_reaches_the_registry_once() {
         in_parallel(4, |_| registry.read_everything(&repo).into_iter().map(is_final_refusal).count());
         is_final_refusal(repo.manifest("v1")).mentions(&["refused the login", SECRET, "401"]);
         assert_eq!(registry.times_shown(wrong), 1);
-        assert!(gate.metric(r#"client_fallbacks_total{cause="login_refused"}"#) > 0.0);
+        assert!(gate.metric(r#"client_fallbacks_total cause="login_refused""#) > 0.0);
     }
 }
 

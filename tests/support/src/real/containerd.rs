@@ -7,6 +7,7 @@ use std::process::{Command, Stdio};
 use tempfile::{NamedTempFile, TempDir};
 
 use super::process::{Daemon, Run, find_program};
+use crate::Login;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Release {
@@ -75,7 +76,12 @@ impl Containerd {
 
     /// Asks for `reference` as the kubelet does, which puts the image in the namespace `k8s.io`.
     pub fn pull_through_cri(&self, reference: &str) -> Result<(), String> {
-        call_image_service(&self.file("socket"), "PullImage", reference)
+        call_image_service(&self.file("socket"), "PullImage", reference, None)
+    }
+
+    /// The same for a pod with a pull secret.
+    pub fn pull_with_secret(&self, reference: &str, secret: Login) -> Result<(), String> {
+        call_image_service(&self.file("socket"), "PullImage", reference, Some(secret))
     }
 
     fn file(&self, name: &str) -> PathBuf {
@@ -84,9 +90,17 @@ impl Containerd {
 }
 
 /// Calls `PullImage` or `RemoveImage` of the Container Runtime Interface.
-pub(super) fn call_image_service(socket: &Path, method: &str, reference: &str) -> Result<(), String> {
-    // A request whose first field is an ImageSpec, whose first field is the name.
-    let request = first_field(&first_field(reference.as_bytes()));
+pub(super) fn call_image_service(
+    socket: &Path,
+    method: &str,
+    reference: &str,
+    secret: Option<Login>,
+) -> Result<(), String> {
+    // A request whose first field is an ImageSpec, whose first field is the name. The second is an AuthConfig.
+    let auth = secret.map(|(user, password)| {
+        field(2, &[field(1, user.as_bytes()), field(2, password.as_bytes())].concat())
+    });
+    let request = [field(1, &field(1, reference.as_bytes())), auth.unwrap_or_default()].concat();
     let frame = [&[0, 0, 0, 0, request.len() as u8], request.as_slice()].concat();
     let file = NamedTempFile::new().unwrap();
     fs::write(&file, frame).unwrap();
@@ -100,8 +114,8 @@ pub(super) fn call_image_service(socket: &Path, method: &str, reference: &str) -
     if headers.contains("grpc-status: 0") { Ok(()) } else { Err(headers) }
 }
 
-/// A protobuf message with `value` as its field 1.
-fn first_field(value: &[u8]) -> Vec<u8> {
+/// A protobuf message with `value` as its field `number`.
+fn field(number: u8, value: &[u8]) -> Vec<u8> {
     assert!(value.len() < 128, "a longer value needs a length of several bytes");
-    [&[0x0a, value.len() as u8], value].concat()
+    [&[number << 3 | 2, value.len() as u8], value].concat()
 }

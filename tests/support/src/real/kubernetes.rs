@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 pub use self::node::Node;
 use super::images::{ARCHITECTURE, Layer, runnable};
-use super::{Daemon, DockerRegistry, Run, Sandbox, find_program};
+use super::{Daemon, DockerRegistry, Release, Run, Sandbox, find_program};
 use crate::ca::TestCa;
 use crate::poll::wait_until;
 
@@ -26,9 +26,9 @@ pub struct Cluster<'a> {
 }
 
 impl<'a> Cluster<'a> {
-    /// Returns once every node is ready. `kubectl` and `helm` in the sandbox then reach it as an administrator.
+    /// With a node for each of `runtimes`. Returns once all are ready. `kubectl` and `helm` in the sandbox then reach it as an administrator.
     #[track_caller]
-    pub fn start(sandbox: &'a Sandbox, node_count: u8) -> Self {
+    pub fn start(sandbox: &'a Sandbox, runtimes: &[Release]) -> Self {
         // Starting takes all of a small machine, and the programs give up if they are kept waiting.
         static STARTING: Mutex<()> = Mutex::new(());
         let _alone = STARTING.lock().unwrap_or_else(PoisonError::into_inner);
@@ -38,7 +38,10 @@ impl<'a> Cluster<'a> {
         registry.add_image("pause", "1", &runnable(ARCHITECTURE, &[Layer::busybox()], &["sleep", "999999"]));
         let pause = format!("{}/pause:1", registry.addr());
         node::lay_network(sandbox);
-        let nodes = (1..=node_count).map(|number| Node::start(sandbox, number, &pause)).collect();
+        let nodes = (1..)
+            .zip(runtimes)
+            .map(|(number, release)| Node::start(sandbox, number, *release, &pause))
+            .collect();
         let cluster = Self { nodes, _control_plane: control_plane, sandbox };
         for node in &cluster.nodes {
             node.fetch_pause(&pause);

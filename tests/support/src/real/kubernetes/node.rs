@@ -9,7 +9,7 @@ use serde_json::json;
 use super::KUBECONFIG;
 use crate::poll::wait_until;
 use crate::real::containerd::call_image_service;
-use crate::real::{Daemon, Run, Sandbox, find_program};
+use crate::real::{Daemon, Release, Run, Sandbox, find_program};
 
 const GATEWAY: &str = "192.0.2.1";
 const POD_NETWORK: &str = "198.51.100.0/24";
@@ -30,7 +30,7 @@ pub(super) fn lay_network(sandbox: &Sandbox) {
 
 impl<'a> Node<'a> {
     /// `number` is from 1 to 7.
-    pub(super) fn start(sandbox: &'a Sandbox, number: u8, pause: &str) -> Self {
+    pub(super) fn start(sandbox: &'a Sandbox, number: u8, release: Release, pause: &str) -> Self {
         let (name, address) = (format!("node-{number}"), format!("192.0.2.{}", 10 + number));
         let pods = format!("198.51.100.{}/27", 32 * number);
         for line in [
@@ -48,6 +48,7 @@ impl<'a> Node<'a> {
         node.configure(&pods, pause);
 
         let mut command = Daemon::contained(&find_program("nsenter"));
+        command.env("PATH", format!("{}:{}", release.directory().display(), std::env::var("PATH").unwrap()));
         command.arg(format!("--net=/run/netns/{}", node.name));
         command.args(["unshare", "--uts", "--cgroup", "bash", "-c", include_str!("node.sh"), "node.sh"]);
         command
@@ -119,12 +120,12 @@ disabled_plugins = ["io.containerd.internal.v1.opt"]
 
     /// Pulls as the kubelet does, but only once.
     pub fn pull(&self, reference: &str) -> Result<(), String> {
-        call_image_service(&self.path(SOCKET), "PullImage", reference)
+        call_image_service(&self.path(SOCKET), "PullImage", reference, None)
     }
 
     #[track_caller]
     pub fn remove_image(&self, reference: &str) {
-        call_image_service(&self.path(SOCKET), "RemoveImage", reference).unwrap();
+        call_image_service(&self.path(SOCKET), "RemoveImage", reference, None).unwrap();
     }
 
     /// Whether a program on the node gets a 200 from `url`.
