@@ -27,11 +27,12 @@ impl Context<'_> {
             !matches!(&error, PullError::Denied(denial) if matches!(**denial, Denial::Challenge(_)));
         let told = match &error {
             PullError::Upstream(failures) => {
-                failures.refusal().map(|it| self.explain(&remote.name, it, by_default))
+                self.request.trace.needs_login |= failures.refusal().is_some();
+                let refusal = failures.refusal().filter(|_| !failures.is_outage());
+                refusal.map(|it| self.explain(&remote.name, it, by_default))
             }
             _ => None,
         };
-        self.request.trace.needs_login |= told.is_some();
         let mut reply = ApiError::of_pull(error, unknown, by_default);
         if let Some(message) = told {
             reply = reply.telling_client(message);

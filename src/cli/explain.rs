@@ -142,6 +142,15 @@ impl Explainer<'_> {
         };
         let attempts = routes.iter().flatten().map(|route| self.attempt(route, reference));
         let mut image = self.look(|store| store.upstream(name, reference))?;
+        if image.is_none() {
+            image = self.look(|store| store.upstream(&name.private(), reference))?.map(|image| StoredImage {
+                source: Some(format!(
+                    "{} (private)",
+                    image.source.as_deref().unwrap_or(name.registry.as_str())
+                )),
+                ..image
+            });
+        }
         for stand_in in self.resolver.pushed_spellings(name).filter(|it| is_offline && self.is_pushed(it)) {
             image = image.or(self.pushed(&stand_in, reference)?);
         }

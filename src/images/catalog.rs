@@ -12,7 +12,7 @@ use super::tree::{Image, Tree};
 use super::{CommandContext, Inventory};
 use crate::oci::MutableRef;
 use crate::oci::{Digest, ImageName, Index, Manifest, Platform, Reference, RemoteName};
-use crate::storage::disk::PinReason;
+use crate::storage::disk::{PinReason, PrivateContent};
 
 /// An image whose top manifest is here, with those of its platforms whose manifests are.
 pub struct CatalogEntry {
@@ -197,6 +197,8 @@ impl CommandContext<'_> {
         }
         let mut digests = self.store.blobs.digests()?;
         digests.extend(self.reader.hosted.remote_digests());
+        let private = PrivateContent::of(self.store);
+        digests.retain(|digest| !private.contains(digest));
         Ok(Inventory::new(if asked.is_empty() { stored } else { asked }, &digests))
     }
 }

@@ -14,7 +14,7 @@ use super::report::some_of;
 use super::tree::{Child, Image, Tree};
 use super::{CommandContext, CommandReport};
 use crate::oci::{Digest, ImageName, Manifest, ManifestError, Part, excerpt};
-use crate::storage::disk::{PinReason, StagedContent};
+use crate::storage::disk::{PinReason, PrivateContent, StagedContent};
 
 /// Room for tens of thousands of ordinary images. An import runs inside the server.
 const MAX_MANIFEST_MEMORY: usize = 256 << 20;
@@ -40,7 +40,7 @@ struct Candidate {
 
 impl CommandContext<'_> {
     pub fn import(&self, import: &Import, input: impl Read) -> Result<CommandReport> {
-        let staged = self.staged();
+        let staged = self.staged().hiding(PrivateContent::of(self.store));
         let contents = archive::read(input, &mut |content, claimed| staged.receive(content, claimed));
         let importer = Importer {
             context: self,

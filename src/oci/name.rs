@@ -127,6 +127,11 @@ impl RemoteName {
         Self { is_private: false, ..self.clone() }
     }
 
+    /// Whether `text` is how a private name is written.
+    pub fn is_private_spelling(text: &str) -> bool {
+        text.split_once('/').is_some_and(|(registry, _)| registry.ends_with(PRIVATE_SUFFIX))
+    }
+
     /// The part before the first slash.
     pub fn first_segment(&self) -> String {
         format!("{}{}", self.registry, if self.is_private { PRIVATE_SUFFIX } else { "" })

@@ -45,6 +45,10 @@ impl Mentions {
         Self { reviewed: Cache::new(1024), by_digest: Cache::new(4096), linker, completion_limit }
     }
 
+    pub fn completes_images(&self) -> bool {
+        self.completion_limit.is_some()
+    }
+
     pub(super) fn note(&self, mention: &Mention) {
         let mentions = self.by_digest.get_or_make(&mention.part.digest, Arc::default);
         let mut mentions = mentions.lock();

@@ -24,9 +24,9 @@ impl Reader {
         match given {
             Some(_) if request.trace.outcome == Some(Outcome::Local) => drop(history.forget_miss(&image)),
             Some(manifest) => {
-                history.note_pull(image, &manifest.digest);
-                if !self.router.is_offline {
-                    self.proxy.mentions.link_skipped_parts(permit, manifest, &request.requester, is_head);
+                let (is_new, mentions) = (history.note_pull(image, &manifest.digest), &self.proxy.mentions);
+                if (is_new || mentions.completes_images()) && !self.router.is_offline {
+                    mentions.link_skipped_parts(permit, manifest, &request.requester, is_head);
                 }
             }
             // Clients ask these before a push, and to learn that there are no referrers.

@@ -6,6 +6,7 @@
 mod checks;
 mod grants;
 mod lockout;
+mod proof;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -82,7 +83,6 @@ enum PublicRead<T> {
     Final(Result<T, PullError>),
     /// The registry refused it, or a repository known to be private could not be asked.
     NeedsLogin {
-        was_refused: bool,
         /// What was cached while the repository was public.
         stale_copy: Option<Box<(T, Trace)>>,
     },
@@ -109,13 +109,16 @@ impl<R: Read> ClientRead<'_, R> {
             self.reader.router.permit(request.caller, name)?;
         } else {
             match self.read_public(request, known.is_some(), !is_anonymous).await {
-                PublicRead::Final(result) => return result,
+                PublicRead::Final(result) => {
+                    // An outage or a 404 does not show that it is public.
+                    request.trace.needs_login |= result.is_err() && login.is_some();
+                    return result;
+                }
                 needs_login => public = Some(needs_login),
             }
         }
         request.trace.needs_login = true;
-        let was_refused = matches!(public, Some(PublicRead::NeedsLogin { was_refused: true, .. }));
-        let denial = match self.read_private(request, login, was_refused).await {
+        let denial = match self.read_private(request, login).await {
             Ok(Some(found)) => return Ok(found),
             Ok(None) => {
                 return self.read.run(self.reader, request, Target::Remote(self.remote.clone())).await;
@@ -130,7 +133,7 @@ impl<R: Read> ClientRead<'_, R> {
         };
         match public {
             PublicRead::Final(Ok(found)) => Ok(found),
-            PublicRead::NeedsLogin { stale_copy: Some(copy), .. } => {
+            PublicRead::NeedsLogin { stale_copy: Some(copy) } => {
                 let (found, trace) = *copy;
                 request.trace = Trace { needs_login: true, ..trace };
                 Ok(found)
@@ -166,7 +169,7 @@ impl<R: Read> ClientRead<'_, R> {
         has_other_way: bool,
     ) -> PublicRead<R::Output> {
         let (name, target) = (&self.remote.name, Target::Remote(self.remote.clone()));
-        let unanswered = PublicRead::NeedsLogin { was_refused: false, stale_copy: None };
+        let unanswered = PublicRead::NeedsLogin { stale_copy: None };
         let reading = self.read.run(self.reader, request, target.clone());
         let result = match is_known_private && has_other_way {
             true => timeout(CHECK_DEADLINE, reading).await.ok(),
@@ -185,7 +188,7 @@ impl<R: Read> ClientRead<'_, R> {
                 self.checks.grants.note_anonymous(name, true);
                 let trace = clear_trace();
                 let copy = result.ok().filter(|_| trace.outcome == Some(Outcome::Stale));
-                PublicRead::NeedsLogin { was_refused, stale_copy: copy.map(|copy| Box::new((copy, trace))) }
+                PublicRead::NeedsLogin { stale_copy: copy.map(|copy| Box::new((copy, trace))) }
             }
             Some(result) if !is_known_private => PublicRead::Final(result),
             Some(Ok(found)) => match request.trace.outcome {
@@ -213,7 +216,6 @@ impl<R: Read> ClientRead<'_, R> {
         &self,
         request: &mut RequestContext,
         login: Option<Arc<ClientLogin>>,
-        was_refused: bool,
     ) -> Result<Option<R::Output>, PullError> {
         let name = &self.remote.name;
         let Some(login) = login else {
@@ -224,9 +226,9 @@ impl<R: Read> ClientRead<'_, R> {
             }
             .into());
         };
-        let check = |was_refused| Check::new(name, &login, self.read.readable(), was_refused);
+        let check = || Check::new(name, &login, self.read.readable());
         if !self.checks.grants.is_fresh(name, &login.id)
-            && Box::pin(self.checks.check(request, check(was_refused))).await? == Verdict::Public
+            && Box::pin(self.checks.check(request, check())).await? == Verdict::Public
         {
             return Ok(None);
         }
@@ -241,7 +243,7 @@ impl<R: Read> ClientRead<'_, R> {
         // It may concern only this tag or blob, so the repository is asked about again.
         if refusal.or(login.refusal.get()).is_some() {
             self.checks.grants.suspend(name, &login.id).await;
-            if Box::pin(self.checks.check(request, check(false))).await? == Verdict::Public {
+            if Box::pin(self.checks.check(request, check())).await? == Verdict::Public {
                 return Ok(None);
             }
         }

@@ -60,7 +60,8 @@ impl EndpointClient {
         kind: Kind,
         request: impl Future<Output = Result<Response, Failure>> + Unpin,
     ) -> Result<Response, Failure> {
-        let (scope, sent) = (Scope::new(&self.route, Subject::any(kind)), Instant::now());
+        let login = self.client_login().map(|login| login.id);
+        let (scope, sent) = (Scope::new(&self.route, Subject::any(kind)).with_login(login), Instant::now());
         if let Some(until) = self.health.rate_limits.lock().blocked_until(&scope, sent) {
             return Err(self.skipped(Cause::Throttled { until }));
         }
@@ -124,6 +125,7 @@ impl EndpointClient {
     pub(super) async fn ask_url(&self, request: UpstreamRequest) -> Result<Response, Failure> {
         let result = match self.client_login() {
             Some(login) => Box::pin(self.ask_with_client_login(request, login)).await,
+            None if self.requester.is_anonymous => Box::pin(self.ask_as(request, None)).await,
             None => self.ask_with_own_login(request).await,
         };
         result.map_err(|failure| failure.set_from_registry(self.route.namespace.is_none()))

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::LoginId;
 use crate::oci::{Digest, Host, Repository};
 use crate::routing::Route;
 
@@ -68,16 +69,25 @@ pub struct Scope {
     registry: Option<Host>,
     repository: Repository,
     pub subject: Subject,
+    login: Option<LoginId>,
 }
 
 impl Scope {
     pub fn new(route: &Route, subject: Subject) -> Self {
-        Self { registry: route.namespace.clone(), repository: route.repository.clone(), subject }
+        Self { registry: route.namespace.clone(), repository: route.repository.clone(), subject, login: None }
+    }
+
+    /// Registries limit each account's rate, so one client's 429 must not hold up another's requests.
+    pub fn with_login(self, login: Option<LoginId>) -> Self {
+        Self { login, ..self }
     }
 
     /// The narrowest level that holds both. Different kinds of request share none.
     fn shares(&self, other: &Self) -> Option<Level> {
-        if self.subject.kind != other.subject.kind || self.registry != other.registry {
+        if self.subject.kind != other.subject.kind
+            || self.registry != other.registry
+            || self.login != other.login
+        {
             None
         } else if self.repository != other.repository {
             Some(Level::Registry)
@@ -190,7 +200,12 @@ pub mod tests {
     /// From `registry/repository`.
     pub fn scope(name: &str, subject: Subject) -> Scope {
         let (registry, repository) = name.split_once('/').unwrap();
-        Scope { registry: registry.parse().ok(), repository: repository.parse().unwrap(), subject }
+        Scope {
+            registry: registry.parse().ok(),
+            repository: repository.parse().unwrap(),
+            subject,
+            login: None,
+        }
     }
 
     #[test]

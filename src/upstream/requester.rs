@@ -12,11 +12,17 @@ pub struct Requester {
     pub via: HeaderValue,
     /// Sent in place of pullgate's own login. Only reads of a private name have one.
     pub login: Option<Arc<ClientLogin>>,
+    /// Not even pullgate's own login is sent.
+    pub is_anonymous: bool,
 }
 
 impl Requester {
     pub fn new(via: HeaderValue) -> Self {
-        Self { via, login: None }
+        Self { via, login: None, is_anonymous: false }
+    }
+
+    pub fn anonymous(via: HeaderValue) -> Self {
+        Self { is_anonymous: true, ..Self::new(via) }
     }
 
     pub fn login_id(&self) -> Option<LoginId> {
@@ -39,5 +45,10 @@ pub struct ClientLogin {
 impl ClientLogin {
     pub fn new(id: LoginId, credentials: Credentials) -> Arc<Self> {
         Arc::new(Self { id, credentials, refusal: OnceLock::new() })
+    }
+
+    /// The same login, without its refusal.
+    pub fn copy(&self) -> Arc<Self> {
+        Self::new(self.id, self.credentials.clone())
     }
 }

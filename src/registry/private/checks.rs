@@ -10,13 +10,14 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::AccessOptions;
 use super::grants::Grants;
 use super::lockout::Lockout;
+use super::proof::ProofSearch;
 use crate::oci::RemoteName;
 use crate::proxy::single_flight::{Flight, FlightKey, SingleFlight};
 use crate::proxy::{Denial, PullError, RequestContext, Router};
 use crate::routing::Unroutable;
 use crate::storage::disk::Store;
 use crate::upstream::{
-    Cause, ClientLogin, Failure, Failures, LoginId, Need, Readable, Requester, UpstreamChain, Upstreams,
+    Cause, ClientLogin, Failures, LoginId, Need, Readable, Requester, UpstreamChain, Upstreams,
 };
 use crate::util::memo::Memo;
 use crate::util::task::Tasks;
@@ -45,15 +46,12 @@ pub struct Check {
     name: RemoteName,
     login: Arc<ClientLogin>,
     wanted: Readable,
-    /// `wanted` has just been refused without the login.
-    was_refused: bool,
 }
 
 impl Check {
-    pub fn new(name: &RemoteName, login: &ClientLogin, wanted: Readable, was_refused: bool) -> Self {
+    pub fn new(name: &RemoteName, login: &ClientLogin, wanted: Readable) -> Self {
         // A copy, so that the read's refusals and the check's are kept apart.
-        let login = ClientLogin::new(login.id, login.credentials.clone());
-        Self { name: name.clone(), login, wanted, was_refused }
+        Self { name: name.clone(), login: login.copy(), wanted }
     }
 }
 
@@ -174,7 +172,9 @@ impl AccessChecks {
             return Ok(Answer::TooManyRefusals);
         }
         let asked = Instant::now();
-        let failures = match self.find_proof(&chain, &check).await {
+        let need = if self.grants.holds_in_outage(name, login) { Need::Check } else { Need::Miss };
+        let search = ProofSearch { upstreams: &self.upstreams, chain: &chain, need };
+        let failures = match search.run(self.grants.proof(name), &check.wanted).await {
             Ok(None) => return Ok(Answer::Verdict(Verdict::Public)),
             Ok(Some(proof)) => {
                 self.lockout.note_accepted(name, login);
@@ -185,6 +185,10 @@ impl AccessChecks {
             Err(failures) => failures,
         };
         let Some(refusal) = failures.refusal() else {
+            // Any reply may be the registry's way to refuse a password.
+            if failures.0.iter().any(|failure| failure.was_sent && failure.status.is_some()) {
+                allowance.iter_mut().for_each(|allowance| allowance.spend_on_other_error());
+            }
             // Some registries hide a repository from those who may not read it.
             if failures.any(Cause::NotFound) {
                 self.grants.revoke(Some(name), login).await;
@@ -193,10 +197,11 @@ impl AccessChecks {
         };
         tracing::info!(%name, error = %refusal, "the registry refused a client's login");
         let reply = refusal.reply.as_deref().unwrap_or("its token server cannot be used safely");
-        allowance.iter_mut().for_each(|allowance| allowance.spend());
+        allowance.iter_mut().for_each(|allowance| allowance.spend_on_refusal());
         self.lockout.note_refused(name, login, reply);
         // A password that used to work here and is now wrong is wrong everywhere.
-        let is_revoked = has_grant && refusal.cause == Cause::LoginRefused;
+        let is_revoked = refusal.cause == Cause::LoginRefused
+            && (has_grant || self.is_refused_elsewhere(&chain, &check.login).await);
         if is_revoked {
             self.lockout.note_revoked(login);
         }
@@ -204,41 +209,13 @@ impl AccessChecks {
         Ok(Answer::Refused(reply.into()))
     }
 
-    /// Something that the login may read and that is refused without it. `None` if what is wanted is public.
-    async fn find_proof(&self, chain: &UpstreamChain, check: &Check) -> Result<Option<Readable>, Failures> {
-        let Check { name, login, wanted, was_refused } = check;
-        let need = if self.grants.holds_in_outage(name, &login.id) { Need::Check } else { Need::Miss };
-        let mut earlier = None;
-        if let Some(proof) = self.grants.proof(name) {
-            match self.upstreams.check_access(chain, need, &proof).await {
-                Ok(()) => return Ok(Some(proof)),
-                // It may have been deleted or quarantined.
-                Err(failures)
-                    if proof != *wanted
-                        && [Cause::NotFound, Cause::Denied, Cause::Rejected]
-                            .iter()
-                            .any(|&it| failures.any(it)) =>
-                {
-                    earlier = Some(failures)
-                }
-                Err(failures) => return Err(failures),
-            }
-        }
-        // A client that picks something on which the registry fails must not earn an outage's grace by it.
-        let settle =
-            |failures: Failures| earlier.clone().filter(|_| failures.is_outage()).unwrap_or(failures);
-        self.upstreams.check_access(chain, need, wanted).await.map_err(settle)?;
-        if *was_refused {
-            return Ok(Some(wanted.clone()));
-        }
-        let anonymous =
-            UpstreamChain { requester: Requester::new(chain.requester.via.clone()), ..chain.clone() };
-        match self.upstreams.check_access(&anonymous, Need::Miss, wanted).await {
-            Ok(()) => Ok(None),
-            Err(failures) if failures.refusal().is_some() => Ok(Some(wanted.clone())),
-            Err(failures) => {
-                Err(Failure::new(Cause::Rejected, "without the client's login", failures).into())
-            }
-        }
+    /// Whether a repository that accepted the login now refuses it. Some registries answer a lack of permission
+    /// as they do a wrong password, so one repository's refusal proves nothing about another.
+    async fn is_refused_elsewhere(&self, chain: &UpstreamChain, login: &ClientLogin) -> bool {
+        let Some((name, proof)) = self.grants.any_granted_to(&login.id) else { return false };
+        let requester = Requester { login: Some(login.copy()), ..chain.requester.clone() };
+        let Ok(chain) = self.router.chain(&name.private(), &requester) else { return false };
+        let answer = self.upstreams.check_access(&chain, Need::Check, &proof).await;
+        answer.is_err_and(|failures| failures.any(Cause::LoginRefused))
     }
 }

@@ -141,6 +141,14 @@ impl Grants {
         self.repositories.read().get(name).map(|repository| repository.proof.clone())
     }
 
+    /// A repository that has accepted the login, and its proof.
+    pub fn any_granted_to(&self, login: &LoginId) -> Option<(RemoteName, Readable)> {
+        let repositories = self.repositories.read();
+        let (name, repository) =
+            repositories.iter().find(|(_, it)| it.logins.contains_key(&HexKey(*login)))?;
+        Some((name.clone(), repository.proof.clone()))
+    }
+
     fn grant(&self, name: &RemoteName, login: &LoginId) -> Option<Grant> {
         self.repositories.read().get(name)?.logins.get(&HexKey(*login)).copied()
     }

@@ -18,6 +18,8 @@ const MAX_BACKOFF_FACTOR: u32 = 8;
 /// How many refusals one user name may meet in a row, and how often one more after that.
 const BURST: u32 = 5;
 const REFILL_INTERVAL: Duration = Duration::from_secs(30);
+/// A 404 or a 5xx is seldom about the password, so it costs less.
+const ERRORS_PER_REFUSAL: u32 = 5;
 
 #[derive(Clone)]
 struct Refusal {
@@ -45,8 +47,16 @@ impl Allowance {
         self.full_at > Instant::now() + REFILL_INTERVAL * (BURST - 1)
     }
 
-    pub fn spend(&mut self) {
-        self.full_at = self.full_at.max(Instant::now()) + REFILL_INTERVAL;
+    pub fn spend_on_refusal(&mut self) {
+        self.spend(REFILL_INTERVAL);
+    }
+
+    pub fn spend_on_other_error(&mut self) {
+        self.spend(REFILL_INTERVAL / ERRORS_PER_REFUSAL);
+    }
+
+    fn spend(&mut self, time: Duration) {
+        self.full_at = self.full_at.max(Instant::now()) + time;
     }
 }
 
@@ -86,7 +96,10 @@ impl Lockout {
     /// Locked during a check, so that guesses cannot all be sent before the first is refused.
     pub fn allowance(&self, registry: &Host, credentials: &Credentials) -> Arc<Mutex<Allowance>> {
         let user = match credentials {
-            Credentials::Password { username, .. } => username.trim().to_lowercase(),
+            // In Basic authentication the user name ends at its first colon.
+            Credentials::Password { username, .. } => {
+                username.split(':').next().unwrap_or_default().trim().to_lowercase()
+            }
             Credentials::IdentityToken(_) => String::new(),
         };
         let key = (registry.clone(), Digest::of(Algorithm::Sha256, user.as_bytes()));
@@ -99,6 +112,7 @@ mod tests {
     use tokio::time::advance;
 
     use super::*;
+    use crate::config::Secret;
 
     #[tokio::test(start_paused = true)]
     async fn a_repeated_refusal_is_remembered_longer_each_time_until_the_login_is_accepted() {
@@ -125,11 +139,22 @@ mod tests {
     async fn a_user_name_gets_five_refusals_and_then_two_a_minute() {
         let mut allowance = Allowance { full_at: Instant::now() };
         let mut spend_all =
-            || std::iter::from_fn(|| (!allowance.is_used_up()).then(|| allowance.spend())).count();
+            || std::iter::from_fn(|| (!allowance.is_used_up()).then(|| allowance.spend_on_refusal())).count();
         assert_eq!(spend_all(), 5);
         advance(Duration::from_secs(60)).await;
         assert_eq!(spend_all(), 2);
         advance(Duration::from_secs(3600)).await;
         assert_eq!(spend_all(), 5);
+    }
+
+    #[test]
+    fn spellings_of_one_user_name_share_an_allowance() {
+        let (lockout, registry) = (Lockout::new(Duration::ZERO), "r.test".parse().unwrap());
+        let of = |user: &str| {
+            let login = Credentials::Password { username: user.into(), password: Secret::new("guess") };
+            lockout.allowance(&registry, &login)
+        };
+        assert!(["Alice ", "alice:1"].iter().all(|user| Arc::ptr_eq(&of("alice"), &of(user))));
+        assert!(!Arc::ptr_eq(&of("alice"), &of("bob")));
     }
 }

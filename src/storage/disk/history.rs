@@ -60,10 +60,11 @@ fn make_room<V>(map: &ByImage<V>, limit: usize, time: fn(&V) -> u64) -> Option<u
 }
 
 impl History {
-    pub fn note_pull(&self, name: ImageName, digest: &Digest) {
+    /// False if the same pull was already noted in this second.
+    pub fn note_pull(&self, name: ImageName, digest: &Digest) -> bool {
         let time = seconds_now();
         match self.pulls.get(&name).filter(|pull| pull.digest == *digest).map(|pull| pull.time) {
-            Some(last) if last == time => return,
+            Some(last) if last == time => return false,
             Some(_) => self.has_new_times.store(true, Relaxed),
             None => {
                 self.dropped.fetch_max(make_room(&self.pulls, MAX_PULLS, |it| it.time).unwrap_or(0), Relaxed);
@@ -72,6 +73,7 @@ impl History {
         }
         self.forget_miss(&name);
         self.pulls.insert(name, Pull { digest: digest.clone(), time });
+        true
     }
 
     pub fn note_miss(&self, name: ImageName) {
@@ -155,7 +157,7 @@ mod tests {
     fn both_records_are_bounded_and_keep_the_latest_entry() {
         let (history, digest) = (History::default(), Digest::of(Algorithm::Sha256, b""));
         let name = |number| format!("r.test/app:{number}").parse::<ImageName>().unwrap();
-        (0..MAX_PULLS).for_each(|number| history.note_pull(name(number), &digest));
+        assert!((0..MAX_PULLS).all(|number| history.note_pull(name(number), &digest)));
         assert!(history.is_whole_since(0));
         history.note_pull(name(MAX_PULLS), &digest);
         (0..=MAX_MISSES).for_each(|number| history.note_miss(name(number)));

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tempfile::TempPath;
 
 use super::blobs::{Blobs, Lease, read_document};
+use super::private_content::PrivateContent;
 use super::record::Provenance;
 use super::space::Charge;
 use crate::oci::{Algorithm, Digest, Hasher};
@@ -27,6 +28,8 @@ pub struct StagedContent {
     incomplete: Charge,
     /// The size of content that need not be here, since a bucket has it.
     elsewhere: Box<Sizes>,
+    /// Stored content that counts as absent until it arrives.
+    hidden: Option<PrivateContent>,
 }
 
 type Sizes = dyn Fn(&Digest) -> Option<u64> + Send + Sync;
@@ -39,7 +42,17 @@ impl StagedContent {
             leases: Mutex::default(),
             incomplete: blobs.space.incomplete.charge(),
             elsewhere,
+            hidden: None,
         }
+    }
+
+    pub fn hiding(mut self, content: PrivateContent) -> Self {
+        self.hidden = Some(content);
+        self
+    }
+
+    fn is_hidden(&self, digest: &Digest) -> bool {
+        self.hidden.as_ref().is_some_and(|hidden| hidden.contains(digest))
     }
 
     /// Reads `source` to its end, and returns its digest. Content that is not what was `claimed` is dropped.
@@ -84,7 +97,7 @@ impl StagedContent {
 
     /// The size of content that an image may rely on.
     pub fn size_of(&self, digest: &Digest) -> Option<u64> {
-        self.size_here(digest).or_else(|| (self.elsewhere)(digest))
+        self.size_here(digest).or_else(|| (self.elsewhere)(digest).filter(|_| !self.is_hidden(digest)))
     }
 
     /// The size of content that has arrived or was in the store, where it now stays for as long as this lives.
@@ -92,7 +105,7 @@ impl StagedContent {
         if let Some(path) = self.staged.lock().get(digest) {
             return Some(path.metadata().ok()?.len());
         }
-        let lease = self.blobs.lease(digest)?;
+        let lease = self.blobs.lease(digest).filter(|_| !self.is_hidden(digest))?;
         let size = lease.size;
         self.leases.lock().push(lease);
         Some(size)
@@ -102,6 +115,7 @@ impl StagedContent {
     pub fn open(&self, digest: &Digest) -> Option<Arc<File>> {
         match self.staged.lock().get(digest) {
             Some(path) => File::open(path).ok().map(Arc::new),
+            None if self.is_hidden(digest) => None,
             None => Some(self.blobs.find(digest).ok()??.file),
         }
     }

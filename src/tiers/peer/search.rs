@@ -145,16 +145,18 @@ impl BlobSearch {
     /// This node owns the blob, but if it is private, it may have appointed another before its own client asked.
     async fn follow_appointed(&self, offset: u64) -> Option<Offer> {
         let (state, peers) = (&self.state, &self.state.peers);
-        while state.key.0.is_private {
+        if !state.key.0.is_private {
+            return None;
+        }
+        loop {
             let is_usable = |peer| peers.members.is_up(peer) && state.claim(peer);
             let appointed = peers.appointments.appoint(&state.key, peers.members.me, is_usable);
             if appointed == peers.members.me {
-                break;
+                return None;
             } else if let Ok(offer) = state.clone().ask(appointed, offset, false).await {
                 return Some(offer);
             }
         }
-        None
     }
 
     /// Ranks shift as nodes come and go, so an owner may lack what the cluster has.

@@ -97,8 +97,9 @@ fn a_helper_that_hangs_does_not_stop_a_pull_that_needs_no_login() {
 }
 
 #[test]
-fn a_helper_that_fails_is_named_in_the_error() {
+fn a_helper_that_fails_is_named_in_the_log() {
     let site = with_script("exit 3");
     site.upstream.require_login("AWS", "any");
-    site.app().manifest("v1").is_error(403).mentions(&["docker-credential-test"]);
+    site.app().manifest("v1").is_error(403).mentions(&["log has the details"]);
+    site.gate.wait_for_log(&["403", "docker-credential-test"]);
 }

@@ -53,9 +53,9 @@ fn images_can_be_searched() {
 #[test]
 fn text_from_clients_and_upstreams_stays_text() {
     let site = Site::start();
-    let refusal = json!({ "errors": [{ "code": "DENIED", "message": "<b>from upstream</b>" }] });
-    site.upstream.answer("", Reply::json(403, &refusal));
-    site.app().manifest("v1").is_error(403);
+    let refusal = json!({ "errors": [{ "code": "UNKNOWN", "message": "<b>from upstream</b>" }] });
+    site.upstream.answer("", Reply::json(500, &refusal));
+    site.app().manifest("v1").is_error(503);
     let client = site.gate.client().host("\"><b>host");
     let page = wait_for_page(&client, "?q=%22%3E%3Cb%3Esearched", &["from upstream", "searched"]);
     assert!(!page.contains("<b>"), "{page}");

@@ -94,3 +94,36 @@ fn complete_images_fetches_its_skipped_layers_with_the_clients_login() {
     registry.image.blobs().for_each(|blob| gate.wait_until_cached(blob));
     registry.assert_gets_nothing(&registry.repo_as(&gate, None, SECRET));
 }
+
+#[test]
+fn an_import_must_bring_what_only_a_private_image_has_and_the_inventory_asks_for_it() {
+    let registry = Registry::start(Scheme::Basic);
+    let (gate, name) = (registry.gate(LONG_TTL), format!("{}/{PUBLIC}:copy", registry.host()));
+    registry.pull_as_alice(&gate);
+    registry.server.add_image(PUBLIC, "copy", &registry.image);
+    let (site, outside) = (gate.launch(), registry.listed_by(pullgate()));
+    let export = |inventory: String| {
+        std::fs::write(outside.path("site.txt"), inventory).unwrap();
+        outside.run(&format!("export {name} --without site.txt -o delta.tar"));
+        format!("import {}", outside.path("delta.tar").display())
+    };
+    outside.run(&format!("warm {name}"));
+    let only_names = export(outside.run("inventory"));
+    assert_mentions(&site.fails(&only_names), &["lacks"]);
+    site.run(&format!("pin {}/{SECRET}:v1", registry.host()));
+    assert_mentions(&site.fails(&only_names), &["lacks"]);
+
+    std::fs::remove_file(outside.path("delta.tar")).unwrap();
+    site.run(&export(site.run("inventory")));
+    registry.server.stop();
+    registry.repo(gate.client(), PUBLIC).pull("copy", &registry.image);
+}
+
+#[test]
+fn explain_shows_it_as_cached_and_private() {
+    let registry = Registry::start(Scheme::Basic);
+    let gate = registry.gate(LONG_TTL);
+    registry.pull_as_alice(&gate);
+    let explanation = gate.launch().run(&format!("explain {}/{SECRET}:v1", registry.host()));
+    assert_mentions(&explanation, &[&registry.image.manifest.digest, "(private)"]);
+}

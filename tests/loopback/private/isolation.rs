@@ -178,3 +178,44 @@ fn a_repository_that_turns_private_gives_its_tenant_the_new_tag_and_others_the_o
     nobody.pull("v1", &registry.other);
     is_final_refusal(nobody.blob(&next.layers[0]));
 }
+
+#[test]
+fn a_tag_that_turns_public_proves_no_access_to_the_others() {
+    let registry = Registry::start(Scheme::Basic);
+    let (gate, next) = (registry.gate(NO_TTL), testkit::Image::small("next"));
+    registry.server.add_image(SECRET, "v2", &next);
+    registry.pull_as_alice(&gate);
+    registry.repo_as(&gate, ALICE, SECRET).pull("v2", &next);
+    make_public(&registry, "v1", &registry.image);
+    let_verdicts_expire();
+    is_final_refusal(registry.repo_as(&gate, BOB, SECRET).blob(&next.layers[0]));
+    registry.repo_as(&gate, ALICE, SECRET).pull("v2", &next);
+}
+
+#[test]
+fn a_refusal_of_pullgates_own_login_does_not_make_a_public_tag_prove_access() {
+    let (registry, own) = (Registry::start(Scheme::Basic), ("gate", "expired"));
+    let file = crate::yaml::mirror(&registry.host(), &[registry.server.url("")])
+        + &crate::yaml::login(&registry.server, own.0, own.1);
+    let gate = pullgate().registries(file).arg("--forward-credentials").args(NO_TTL).start();
+    registry.pull_as_alice(&gate);
+    registry.server.answer("/manifests/v1", Reply::error(404, "MANIFEST_UNKNOWN"));
+    make_public(&registry, "open", &registry.other);
+    registry.server.on("/v2/", move |request, reply| match request.header("authorization") {
+        Some(login) if login == testkit::basic(own.0, own.1) => Reply::challenge(r#"Basic realm="fake""#),
+        _ => reply,
+    });
+    let bob = registry.repo_as(&gate, BOB, SECRET);
+    bob.manifest("open");
+    registry.server.stop();
+    bob.blob(&registry.image.layers[0]).has_status(503);
+}
+
+fn make_public(registry: &Registry, tag: &str, image: &testkit::Image) {
+    let manifest = &image.manifest;
+    let reply = Reply::with_content(200, &manifest.media_type, manifest.bytes.clone());
+    registry.server.answer(
+        format!("/manifests/{tag}").as_str(),
+        reply.header("docker-content-digest", &manifest.digest),
+    );
+}

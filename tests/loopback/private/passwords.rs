@@ -115,3 +115,61 @@ fn no_password_is_stored_or_logged() {
     let grants = std::fs::metadata(gate.data_dir().join("grants.json")).unwrap();
     assert_eq!(std::os::unix::fs::MetadataExt::mode(&grants) & 0o777, 0o600);
 }
+
+#[test]
+fn a_login_page_or_an_empty_token_for_a_revoked_password_is_a_refusal() {
+    let empty_token = Reply::json(200, &serde_json::json!({ "token": "" }));
+    for (scheme, disguise) in [(Scheme::Basic, crate::site::login_page()), (Scheme::Token, empty_token)] {
+        let registry = Registry::start(scheme);
+        let gate = registry.gate(NO_TTL);
+        registry.pull_as_alice(&gate);
+        registry.accounts.revoke(ALICE);
+        registry.server.on("", move |request, reply| {
+            let has_login = request.method == "POST"
+                || request.header("authorization").is_some_and(|login| login.starts_with("Basic"));
+            if has_login && reply.status == 401 { disguise.clone() } else { reply }
+        });
+        let_verdicts_expire();
+        is_final_refusal(registry.repo_as(&gate, ALICE, SECRET).blob(&registry.image.layers[0]));
+    }
+}
+
+#[test]
+fn guesses_that_meet_a_404_are_limited_too() {
+    let registry = Registry::start(Scheme::Basic);
+    let gate = registry.gate(LONG_TTL);
+    registry.pull_as_alice(&gate);
+    registry.server.on("/v2/", |request, reply| match request.header("authorization") {
+        Some(_) if reply.status == 401 => Reply::error(404, "NAME_UNKNOWN"),
+        _ => reply,
+    });
+    let guess = |number| gate.client().authorized(basic("alice", &format!("guess-{number}")));
+    let statuses: Vec<_> = (0..40).map(|it| registry.repo(guess(it), SECRET).manifest("v1").status).collect();
+    assert!(statuses[..20] == [404; 20] && statuses.contains(&429), "{statuses:?}");
+}
+
+#[test]
+fn a_password_that_is_refused_at_a_new_repository_loses_the_old_ones_if_they_refuse_it_too() {
+    for registry in SCHEMES.map(Registry::start) {
+        let gate = registry.gate(LONG_TTL);
+        registry.pull_as_alice(&gate);
+        registry.accounts.revoke(ALICE);
+        is_final_refusal(registry.repo_as(&gate, ALICE, OTHER).manifest("v1"));
+        registry.server.stop();
+        registry.repo_as(&gate, ALICE, SECRET).blob(&registry.image.layers[0]).has_status(503);
+    }
+}
+
+#[test]
+fn one_tenants_429_does_not_hold_up_another() {
+    let registry = Registry::start(Scheme::Basic);
+    let gate = registry.gate(NO_TTL);
+    registry.pull_as_alice(&gate);
+    registry.server.on("/v2/", |request, reply| match request.header("authorization") {
+        Some(login) if login == basic(BOB.0, BOB.1) => crate::site::throttled(600),
+        _ => reply,
+    });
+    registry.repo_as(&gate, BOB, SECRET).manifest("v1").has_status(429);
+    let_verdicts_expire();
+    registry.repo_as(&gate, ALICE, SECRET).pull("v1", &registry.image);
+}

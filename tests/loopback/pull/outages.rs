@@ -166,13 +166,13 @@ fn a_refusal_of_one_name_does_not_mark_the_endpoint_down() {
 }
 
 #[test]
-fn a_huge_or_endless_error_page_becomes_a_small_error_that_names_its_source() {
+fn a_huge_or_endless_error_page_becomes_a_small_error_and_the_log_names_its_source() {
     let page = Reply::with_content(403, "text/html", "<p>blocked</p>".repeat(75_000));
     for reply in [page.clone(), page.chunked().stall_at(testkit::MIB)] {
         let site = Site::with_flags(NEVER_GIVE_UP);
         site.upstream.answer("", reply);
-        let error =
-            site.app().manifest("v1").has_error(403, "DENIED").mentions(&[&site.upstream.host(), "403"]);
+        let error = site.app().manifest("v1").has_error(403, "DENIED").mentions(&["403"]);
+        site.gate.wait_for_log(&[&site.upstream.host(), "403"]);
         assert!(error.body.len() < 4096, "{error:?}");
     }
 }

@@ -71,11 +71,8 @@ fn the_fallback_can_be_switched_off() {
     let file =
         yaml::mirror(&registry.host(), &[mirror.url("")]) + &yaml::login(&registry, "robot", "hunter2");
     let gate = pullgate().registries(file).start();
-    gate.repo("team/app")
-        .ns(registry.host())
-        .manifest("v1")
-        .has_error(403, "DENIED")
-        .mentions(&[&mirror.host(), "401"]);
+    gate.repo("team/app").ns(registry.host()).manifest("v1").has_error(403, "DENIED").mentions(&["401"]);
+    gate.wait_for_log(&[&mirror.host(), "401"]);
     assert_eq!(registry.connections(), 0);
 }
 

@@ -37,12 +37,12 @@ impl Accounts {
     }
 
     /// The repository that a token is to cover, if any. `Err` for a wrong password.
-    fn judge(&self, request: &Request) -> Result<Option<String>, Reply> {
+    fn judge(&self, request: &Request) -> Result<Option<String>, Box<Reply>> {
         let form = request.parameter("username").zip(request.parameter("password"));
         let login = form.map(|(user, password)| basic(&user, &password));
         let login = login.as_deref().or(request.header("authorization"));
         if login.is_some_and(|login| self.0.lock().unwrap().iter().all(|(known, _)| known != login)) {
-            return Err(Reply::error(401, "UNAUTHORIZED"));
+            return Err(Reply::error(401, "UNAUTHORIZED").into());
         }
         let scope = request.parameter("scope").unwrap_or_default();
         Ok(scope.split(':').nth(1).filter(|name| self.may_pull(login, name)).map(String::from))
@@ -65,7 +65,7 @@ impl Accounts {
                 200,
                 &json!({ "token": format!("for~{}", name.unwrap_or_default()), "expires_in": 3600 }),
             ),
-            Err(refusal) => refusal,
+            Err(refusal) => *refusal,
         });
         registry.on("/v2/", move |request, reply| {
             let name = request.repository().unwrap_or("none");
@@ -87,7 +87,7 @@ impl Accounts {
         server.on("/token", move |request, _| {
             let access = match accounts.judge(request) {
                 Ok(name) => name.map(|name| json!({ "type": "repository", "name": name, "actions": ["pull"] })),
-                Err(refusal) => return refusal,
+                Err(refusal) => return *refusal,
             };
             let now = UNIX_EPOCH.elapsed().unwrap().as_secs();
             let claims = json!({
