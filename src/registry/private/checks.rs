@@ -186,7 +186,7 @@ impl AccessChecks {
         };
         let Some(refusal) = failures.refusal() else {
             // Any reply may be the registry's way to refuse a password.
-            if failures.0.iter().any(|failure| failure.was_sent && failure.status.is_some()) {
+            if failures.0.iter().any(|failure| failure.was_sent && failure.reply.is_some()) {
                 allowance.iter_mut().for_each(|allowance| allowance.spend_on_other_error());
             }
             // Some registries hide a repository from those who may not read it.

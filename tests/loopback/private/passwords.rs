@@ -136,16 +136,19 @@ fn a_login_page_or_an_empty_token_for_a_revoked_password_is_a_refusal() {
 
 #[test]
 fn guesses_that_meet_a_404_are_limited_too() {
-    let registry = Registry::start(Scheme::Basic);
-    let gate = registry.gate(LONG_TTL);
-    registry.pull_as_alice(&gate);
-    registry.server.on("/v2/", |request, reply| match request.header("authorization") {
-        Some(_) if reply.status == 401 => Reply::error(404, "NAME_UNKNOWN"),
-        _ => reply,
-    });
-    let guess = |number| gate.client().authorized(basic("alice", &format!("guess-{number}")));
-    let statuses: Vec<_> = (0..40).map(|it| registry.repo(guess(it), SECRET).manifest("v1").status).collect();
-    assert!(statuses[..20] == [404; 20] && statuses.contains(&429), "{statuses:?}");
+    for registry in SCHEMES.map(Registry::start) {
+        let gate = registry.gate(LONG_TTL);
+        registry.pull_as_alice(&gate);
+        registry.server.on("", |request, reply| {
+            let has_login = request.method == "POST"
+                || request.header("authorization").is_some_and(|login| login.starts_with("Basic"));
+            if has_login && reply.status == 401 { Reply::error(404, "NAME_UNKNOWN") } else { reply }
+        });
+        let guess = |number| gate.client().authorized(basic("alice", &format!("guess-{number}")));
+        let statuses: Vec<_> =
+            (0..40).map(|it| registry.repo(guess(it), SECRET).manifest("v1").status).collect();
+        assert!(statuses[..20] == [404; 20] && statuses.contains(&429), "{statuses:?}");
+    }
 }
 
 #[test]
