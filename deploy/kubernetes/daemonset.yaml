@@ -134,6 +134,7 @@ spec:
             - --owner=pullgate/pullgate
             - --address=127.0.0.1:5050
             - --standby=[$(PULLGATE_SERVICE_HOST)]:5000
+            - --probe-standby
           imagePullPolicy: IfNotPresent
       containers:
         - name: pullgate
@@ -156,6 +157,8 @@ spec:
               value: "20GiB"
             - name: PULLGATE_LISTEN
               value: ":5000"
+            - name: PULLGATE_MIN_FREE
+              value: "22%"
             - name: PULLGATE_PEER
               value: "pullgate-peers"
             - name: PULLGATE_PEER_SECRET_FILE

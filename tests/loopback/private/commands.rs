@@ -56,7 +56,7 @@ fn export_takes_it_only_when_it_is_named_and_then_warns() {
     for selection in ["--all", "--pulled-since 1h"] {
         assert_eq!(imported(selection, "left out"), [name.replace(SECRET, PUBLIC)]);
     }
-    assert_eq!(imported(&name, "is private"), [name.clone()]);
+    assert_eq!(imported(&name, "is private"), [name.as_str()]);
 }
 
 #[test]

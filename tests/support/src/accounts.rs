@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::UNIX_EPOCH;
 
 use aws_lc_rs::rand::SystemRandom;
-use aws_lc_rs::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair};
+use aws_lc_rs::signature::{ECDSA_P384_SHA384_FIXED_SIGNING, EcdsaKeyPair};
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -83,7 +83,7 @@ impl Accounts {
         let (accounts, identity) = (self.clone(), ca.issue(&["tokens.test"]));
         let certificate = BASE64_STANDARD.encode(CertificateDer::from_pem_file(&identity.cert_file).unwrap());
         let key = PrivateKeyDer::from_pem_file(&identity.key_file).unwrap();
-        let key = EcdsaKeyPair::from_pkcs8(&ECDSA_P256_SHA256_FIXED_SIGNING, key.secret_der()).unwrap();
+        let key = EcdsaKeyPair::from_pkcs8(&ECDSA_P384_SHA384_FIXED_SIGNING, key.secret_der()).unwrap();
         server.on("/token", move |request, _| {
             let access = match accounts.judge(request) {
                 Ok(name) => name.map(|name| json!({ "type": "repository", "name": name, "actions": ["pull"] })),
@@ -93,7 +93,7 @@ impl Accounts {
             let claims = json!({
                 "iss": "test", "aud": "test", "nbf": now - 60, "exp": now + 600, "access": Vec::from_iter(access),
             });
-            let header = json!({ "typ": "JWT", "alg": "ES256", "x5c": [certificate] });
+            let header = json!({ "typ": "JWT", "alg": "ES384", "x5c": [certificate] });
             let signed = [header, claims].map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
             let signature = key.sign(&SystemRandom::new(), signed.as_bytes()).unwrap();
             let token = format!("{signed}.{}", BASE64_URL_SAFE_NO_PAD.encode(signature));
