@@ -47,8 +47,8 @@ fn the_page_keeps_itself_current_without_errors_and_runs_no_foreign_markup() {
     let site = Site::start();
     let markup = "<img id=injected src=x>";
     site.upstream
-        .answer("other", Reply::json(403, &json!({ "errors": [{ "code": "DENIED", "message": markup }] })));
-    site.gate.repo("team/other").ns("docker.io").manifest("1").is_error(403);
+        .answer("other", Reply::json(500, &json!({ "errors": [{ "code": "DENIED", "message": markup }] })));
+    site.gate.repo("team/other").ns("docker.io").manifest("1").is_error(503);
 
     let (document, console) = site.browse(&site.url("/?q=pause"), "");
     assert_eq!(console, "");
