@@ -167,6 +167,7 @@ impl Api {
                 let asked = RequestedName { name, namespace: query.host("ns")?, host: host_of(head) };
                 let request =
                     notes.request.insert(RequestContext::new(Caller::Client, asked, Requester::new(via)));
+                request.rights = self.rights_of(notes.user.as_deref());
                 if purpose == Purpose::Pull && self.may_ask_for_logins(client) {
                     request.offer = Some(self.offer(head, client).await?);
                 }
@@ -203,8 +204,8 @@ impl Api {
         match route {
             HttpRoute::Metrics => Ok(self.metrics().await),
             HttpRoute::Catalog => {
-                self.authenticate(head, client, Purpose::Pull).await?;
-                self.catalog(&Query::of(head)).await
+                let user = self.authenticate(head, client, Purpose::Pull).await?;
+                self.catalog(&Query::of(head), self.rights_of(user.as_deref())).await
             }
             HttpRoute::Authority => self
                 .authority

@@ -92,6 +92,12 @@ async fn serve(
     if let Some(tls) = &tls {
         tasks.spawn("certificate renewal", follow_clock(tls.clone()));
     }
+    let admission = api.reader.admission.clone();
+    if admission.policy.get().is_present() {
+        // Before a peer's request can replace a cached tag, or a download evict a former image.
+        admission.look_after_record().await;
+    }
+    tasks.spawn("policy upkeep", admission.keep_up());
     let api = Arc::new(api);
     if let Some(S3Backend { bucket, tier }) = s3.clone() {
         let authority =

@@ -8,6 +8,7 @@ mod env_file;
 mod finding;
 mod pattern;
 mod peers;
+mod policy;
 mod private;
 mod registries;
 mod registries_file;
@@ -21,7 +22,7 @@ mod text;
 mod tls;
 mod users;
 mod watched;
-mod yaml;
+pub mod yaml;
 
 pub use address::ListenAddress;
 pub use bucket::{BucketAddress, BucketFlags};
@@ -29,8 +30,9 @@ pub use docker_config::{DockerConfig, DockerLogin};
 pub use endpoint::{Endpoint, Scheme};
 pub use env_file::EnvFile;
 pub use finding::{Finding, Location, Severity};
-pub use pattern::{ImagePattern, Pattern};
+pub use pattern::{Glob, ImagePattern, Pattern};
 pub use peers::{PeerAddress, PeerFlags, read_peer_secrets};
+pub use policy::PolicyFlags;
 pub use private::PrivateFlags;
 pub use registries::{Credentials, HostConfig, Mirror, Registries};
 pub use rewrite::{Rewrites, Rule};
@@ -42,7 +44,7 @@ pub use settings::{
     duration,
 };
 pub use size::{DiskShare, Size};
-pub use text::{decode_text, read_text};
+pub use text::{decode_text, nearest, read_text};
 pub use tls::{Identity, TlsSettings, read_certificates};
 pub use users::Users;
 pub use watched::{Loaded, Reload, Watched};

@@ -15,6 +15,7 @@ pub mod invariants;
 mod net;
 mod node;
 mod oci;
+mod policy;
 mod proxy;
 mod registry;
 mod routing;

@@ -3,6 +3,7 @@
 //! [`Reader`] resolves the name, checks the policy, and looks in hosted content before it asks the proxy.
 //! [`writer::Writer`] takes pushes and deletes.
 
+mod admission;
 mod blobs;
 mod for_peer;
 mod history;
@@ -11,12 +12,15 @@ mod manifests;
 mod operator;
 mod private;
 mod refusals;
+mod rights;
 #[cfg(test)]
 mod tests;
 pub mod writer;
 
 use std::sync::Arc;
 
+use self::admission::Admission;
+pub use self::admission::{Consequence, PolicyOptions};
 pub use self::for_peer::ForPeer;
 use self::private::AccessChecks;
 pub use self::private::AccessOptions;
@@ -38,6 +42,7 @@ pub struct Reader {
     pub hosted: Arc<dyn HostedStore>,
     pub router: Arc<Router>,
     pub proxy: Proxy,
+    pub admission: Arc<Admission>,
     access_checks: Option<Arc<AccessChecks>>,
     refusals: RecentRefusals,
 }
@@ -48,15 +53,26 @@ impl Reader {
         hosted: Arc<dyn HostedStore>,
         tiers: Tiers,
         resolver: &Arc<Watched<Resolver>>,
+        policy: PolicyOptions,
         options: ProxyOptions,
         tasks: &Tasks,
     ) -> anyhow::Result<Self> {
         let upstreams = Arc::new(Upstreams::new(resolver.clone(), options.upstream_timeout, tasks)?);
         let router =
             Arc::new(Router::new(resolver.clone(), upstreams.clone(), hosted.clone(), options.offline));
+        let admission = Arc::new(Admission::new(store, tiers.clone(), policy));
         let proxy = Proxy::new(store, &upstreams, &router, tiers, options, tasks);
         let refusals = RecentRefusals::default();
-        Ok(Self { store: store.clone(), upstreams, hosted, router, proxy, access_checks: None, refusals })
+        Ok(Self {
+            store: store.clone(),
+            upstreams,
+            hosted,
+            router,
+            proxy,
+            admission,
+            access_checks: None,
+            refusals,
+        })
     }
 
     /// Lets clients read private repositories with their own logins.

@@ -23,6 +23,7 @@ pub use self::fallback::{unless_outage, upstream_or};
 pub use self::list::Tiers;
 use crate::oci::MutableRef;
 use crate::oci::{Digest, Manifest, RemoteName, Repository, Tag};
+use crate::policy::TagHistory;
 use crate::routing::Route;
 use crate::storage::StorageError;
 use crate::storage::disk::TagRecord;
@@ -81,6 +82,49 @@ pub trait CacheTier: Send + Sync {
     fn shared_cache(&self) -> Option<&dyn SharedCache> {
         None
     }
+
+    /// The tier as a way to share the policy's record, if it is one.
+    fn shared_record(&self) -> Option<&dyn SharedRecord> {
+        None
+    }
+}
+
+/// What other nodes or replicas have recorded for the policy. Names are public ones.
+#[async_trait]
+pub trait SharedRecord: Send + Sync {
+    async fn history(&self, name: &RemoteName, tag: &Tag) -> SharedHistory;
+
+    /// Adds to what the others have. `has_rule` says that a rule depends on it.
+    async fn share_history(
+        &self,
+        name: &RemoteName,
+        tag: &Tag,
+        history: &TagHistory,
+        has_rule: bool,
+    ) -> Sharing;
+
+    /// Manifests that are said to name `part`, and to have been served.
+    async fn parents(&self, name: &RemoteName, part: &Digest) -> Vec<Digest>;
+
+    /// For a tier that cannot ask the others when it needs to know.
+    async fn share_parent(&self, _name: &RemoteName, _parent: &Digest, _parts: &[Digest]) -> Sharing {
+        Sharing::Done
+    }
+}
+
+#[derive(Default)]
+pub struct SharedHistory {
+    pub history: TagHistory,
+    /// False if someone who could know more did not answer.
+    pub is_complete: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    Done,
+    /// The shared record is at its bound.
+    Full,
+    Failed,
 }
 
 /// A tier that stores what the nodes have fetched. It can be listed, and read without any upstream.

@@ -127,7 +127,12 @@ impl ApiError {
             PullError::Name(_) => (StatusCode::BAD_REQUEST, Code::NameInvalid),
             PullError::Unroutable(Unroutable::BadRewrite(..)) => (StatusCode::BAD_REQUEST, Code::NameInvalid),
             PullError::Unroutable(Unroutable::Unlisted(_)) if by_default => (StatusCode::NOT_FOUND, unknown),
-            PullError::Unroutable(_) => (StatusCode::FORBIDDEN, Code::Denied),
+            PullError::Policy(_) if !error.is_absence() => {
+                (StatusCode::SERVICE_UNAVAILABLE, Code::Unavailable)
+            }
+            PullError::Unroutable(_) | PullError::Policy(_) | PullError::NotPermitted(_) => {
+                (StatusCode::FORBIDDEN, Code::Denied)
+            }
             PullError::Unknown(_) | PullError::Offline(_) => (StatusCode::NOT_FOUND, unknown),
             PullError::UnknownRepository(_) => (StatusCode::NOT_FOUND, Code::NameUnknown),
             PullError::Busy => (StatusCode::TOO_MANY_REQUESTS, Code::TooManyRequests),
@@ -225,7 +230,9 @@ impl From<PushError> for ApiError {
                     .with(ALLOW, HeaderValue::from_static("GET, HEAD"));
             }
             PushError::Write(error) => return error.into(),
-            PushError::OtherRegistry(_) => (StatusCode::FORBIDDEN, Code::Denied),
+            PushError::OtherRegistry(_) | PushError::NotPermitted(_) | PushError::Policy(_) => {
+                (StatusCode::FORBIDDEN, Code::Denied)
+            }
             PushError::Name(_) => (StatusCode::BAD_REQUEST, Code::NameInvalid),
             PushError::Manifest(_) => (StatusCode::BAD_REQUEST, Code::ManifestInvalid),
             PushError::UnknownManifest(_) => (StatusCode::NOT_FOUND, Code::ManifestUnknown),

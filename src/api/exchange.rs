@@ -177,7 +177,10 @@ impl Exchange {
     fn level(&self) -> Level {
         let is_our_fault =
             |status: StatusCode| status.is_server_error() && status != StatusCode::LOOP_DETECTED;
-        if self.stale_reason().is_some() || self.status.is_some_and(is_our_fault) {
+        if self.stale_reason().is_some()
+            || self.trace().policy_note.is_some()
+            || self.status.is_some_and(is_our_fault)
+        {
             Level::WARN
         } else if self.notes.kind == Kind::Monitoring && self.notes.error.is_none() {
             Level::DEBUG
@@ -208,6 +211,7 @@ impl Exchange {
         trace.outcome.into_iter().for_each(|outcome| line.word_field("cache", [cache_result(outcome)]));
         trace.digest.iter().for_each(|digest| line.word_field("digest", [&digest.to_string()]));
         self.fallback().into_iter().for_each(|cause| line.word_field("fallback", [cause.label()]));
+        line.optional_field("policy", trace.policy_note.as_deref());
         line.optional_field("error", self.error());
         line.word_field("id", [self.id.as_str()]);
         log::write(&line.finish());

@@ -27,7 +27,7 @@ impl Fallback {
         (Self::NeedsLogin, "needs_login", "The upstream wants a login, and none was used"),
         (Self::LoginRefused, "login_refused", "The upstream refused the login"),
         (Self::NodeLogin, "node_login", "The client could not log in to pullgate"),
-        (Self::Policy, "policy", "Refused by --allow or --deny"),
+        (Self::Policy, "policy", "Refused by --allow, --deny or the policy file"),
         (Self::Unlisted, "unlisted", "The registry is not listed in registries.yaml"),
         (Self::Upstream, "upstream", "Not cached, and the upstream failed"),
         (Self::RateLimited, "rate_limited", "Not cached, and the upstream answered 429"),
@@ -51,7 +51,9 @@ impl Fallback {
     pub fn of(error: &PullError) -> Option<Self> {
         Some(match error {
             PullError::Name(_) | PullError::Unroutable(Unroutable::BadRewrite(..)) => Self::Unsupported,
-            PullError::Unroutable(Unroutable::Forbidden(_)) => Self::Policy,
+            PullError::Unroutable(Unroutable::Forbidden(_))
+            | PullError::Policy(_)
+            | PullError::NotPermitted(_) => Self::Policy,
             PullError::Unroutable(_) => Self::Unlisted,
             PullError::Unknown(_) | PullError::UnknownRepository(_) => Self::NotFound,
             PullError::Offline(_) => Self::Offline,

@@ -15,6 +15,7 @@ use super::{Api, header_value};
 use crate::api::access::{Access, Login};
 use crate::net::Client;
 use crate::oci::Code;
+use crate::policy::Rights;
 
 const BASIC: HeaderValue = HeaderValue::from_static("Basic realm=\"pullgate\"");
 /// A node's login, which leaves `Authorization` free for the pod's.
@@ -45,6 +46,12 @@ impl Api {
             }
             _ => Ok(None),
         }
+    }
+
+    /// `None` unless the policy has `users`.
+    pub(super) fn rights_of(&self, user: Option<&str>) -> Option<Rights> {
+        let may_pull_all = self.access.as_ref()?.anonymous_pull;
+        self.reader.admission.policy.get().rights_of(user, may_pull_all)
     }
 
     async fn demand_login(

@@ -9,6 +9,7 @@ use super::query::Query;
 use super::route::Resource;
 use super::{Api, Context, JSON, Response, document, header_value};
 use crate::oci::{Code, Digest, INDEX, ReferrersQuery, Repository, Tag};
+use crate::policy::{Action, Rights};
 
 impl Api {
     pub(super) async fn tags(&self, context: &mut Context<'_>) -> Result<Response, ApiError> {
@@ -20,12 +21,21 @@ impl Api {
         Ok(paged(&list, next.map(|query| context.location(&Resource::Tags, &query))))
     }
 
-    pub(super) async fn catalog(&self, query: &Query<'_>) -> Result<Response, ApiError> {
+    pub(super) async fn catalog(
+        &self,
+        query: &Query<'_>,
+        rights: Option<Rights>,
+    ) -> Result<Response, ApiError> {
         let paging = query.paging()?;
         self.reader.catch_up().await;
-        let repositories = self.reader.hosted.catalog(paging.with_one_more()).await;
-        let repositories =
+        let (rights, mut names) = (rights.filter(|it| !it.may_pull_all), paging.with_one_more());
+        names.count = if rights.is_some() { usize::MAX } else { names.count };
+        let repositories = self.reader.hosted.catalog(names).await;
+        let mut repositories =
             repositories.map_err(|error| ApiError::of_pull(error.into(), Code::NameUnknown, false))?;
+        repositories.retain(|it| {
+            rights.as_ref().is_none_or(|rights| rights.require_pushed(Action::Pull, it).is_ok())
+        });
         let (page, next) = paging.cut(&repositories, Repository::as_str, str::cmp);
         Ok(paged(
             &serde_json::json!({"repositories": page}),

@@ -119,6 +119,14 @@ impl Answers {
                 out.say(Answer::Yes).await
             }
             Question::Remove(images) => self.remove(out, from, images).await,
+            Question::History(name, tag, theirs) => {
+                let (asked, theirs) = (self.reader_for(from, name, None)?, theirs.by_own_clock());
+                let history = out.while_waiting(asked.exchange_history(tag, &theirs)).await?;
+                out.say(Answer::History(history.into())).await
+            }
+            Question::Parents(name, part) => {
+                out.say(Answer::Parents(self.reader_for(from, name, None)?.parents_of(&part))).await
+            }
             Question::Blob(question) => self.blob(out, from, question).await,
             Question::Manifest { name, digest, may_fetch } => {
                 let mut asked = self.reader_for(from, name, may_fetch.then(|| RankKey::content(&digest)))?;

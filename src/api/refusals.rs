@@ -21,6 +21,7 @@ impl Context<'_> {
         let is_probe = by_default && self.head.method == Method::HEAD;
         let error = match error {
             PullError::Unroutable(refusal) if is_probe => PullError::Unknown(refusal.to_string()),
+            PullError::Policy(refusal) if is_probe => PullError::Unknown(refusal.to_string()),
             error => error,
         };
         let is_final =

@@ -4,6 +4,7 @@ mod board;
 mod fallbacks;
 mod images;
 mod page;
+mod waiting;
 
 use askama::Template;
 use http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS};
@@ -37,6 +38,9 @@ impl Api {
             (refusal.map(|refusal| refusal.to_string()), false, None);
         if notice.is_none() {
             match self.authenticate(head, client, Purpose::Look).await {
+                Ok(user) if self.rights_of(user.as_deref()).is_some_and(|it| !it.may_pull_all) => {
+                    notice = Some("it names every image, so it is for users who may pull \"*\"".into());
+                }
                 Ok(_) => details = Some(self.details(head, client, &query).await),
                 Err(challenge) if query.has("login") => return Err(challenge),
                 Err(refusal) => {
@@ -79,6 +83,7 @@ impl Api {
             downloads: self.reader.proxy.blobs.report(),
             pulls: self.reports.board.pulls(),
             fallbacks: self.reports.board.fallbacks.rows(),
+            waiting: self.waiting_tags().await,
             endpoints: self.upstreams.report(),
             search,
             images,
@@ -93,6 +98,7 @@ impl Api {
             let may_be_named =
                 |name: &RemoteName| !reports.board.is_hidden(name) && !reader.is_known_private(name);
             details.pulls.retain(|pull| pull.remote.as_ref().is_none_or(may_be_named));
+            details.waiting.rows.retain(|row| may_be_named(&row.tag.name));
             details.downloads.retain(|download| may_be_named(&download.name));
             details.fallbacks.iter_mut().for_each(|row| row.images.retain(|(name, _)| may_be_named(name)));
             details
@@ -112,6 +118,7 @@ impl Api {
         for (_, cause, _) in Fallback::ALL {
             drop(METRICS.client_fallbacks.get_or_create(&[("cause", cause)]));
         }
+        self.measure_policy().await;
         let reports = self.upstreams.report();
         // One scrape at a time, since this family is rebuilt to forget endpoints that are no longer listed.
         static SCRAPING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());

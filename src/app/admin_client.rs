@@ -12,7 +12,7 @@ use serde_json::Value;
 use crate::admin::wire::{DATA_BYTES, Message, Receiver, Sender};
 use crate::admin::{Command, at_socket};
 use crate::app::standalone::Standalone;
-use crate::config::{FetchFlags, StoreFlags};
+use crate::config::{FetchFlags, PolicyFlags, StoreFlags};
 use crate::images::Notice;
 use crate::storage::disk::{OpenError, Store};
 
@@ -43,10 +43,19 @@ impl Client {
 
     /// `fetch` applies only if no server runs. Without it nothing is dialled then.
     pub fn creating(flags: &StoreFlags, fetch: Option<&FetchFlags>) -> Result<Self> {
+        Self::open(flags, fetch, fetch.map(|it| &it.routing.policy))
+    }
+
+    /// `policy` applies only if no server runs.
+    pub fn importing(flags: &StoreFlags, policy: &PolicyFlags) -> Result<Self> {
+        Self::open(flags, None, Some(policy))
+    }
+
+    fn open(flags: &StoreFlags, fetch: Option<&FetchFlags>, policy: Option<&PolicyFlags>) -> Result<Self> {
         let directory = flags.data_dir()?;
         let alone = match Store::open(&directory, Standalone::limits(fetch)) {
             Err(OpenError::InUse(_)) => None,
-            store => Some(Standalone::start(store?, &flags.bucket, fetch)?),
+            store => Some(Standalone::start(store?, &flags.bucket, fetch, policy)?),
         };
         Ok(Self { directory, alone, on_notice: Box::new(drop) })
     }

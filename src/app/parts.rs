@@ -14,9 +14,10 @@ use crate::app::backends::Backends;
 use crate::config::{Reload, Settings, TlsMode, Users, Watched, hostname};
 use crate::net::{Authority, Tls};
 use crate::oci::Host;
+use crate::policy::Surroundings;
 use crate::proxy::ProxyOptions;
 use crate::registry::writer::{Writer, Writes};
-use crate::registry::{AccessOptions, Reader};
+use crate::registry::{AccessOptions, PolicyOptions, Reader};
 use crate::routing::Resolver;
 use crate::storage::disk::Store;
 use crate::tiers::peer::{PeerIdentity, Peers};
@@ -40,6 +41,13 @@ pub fn api(
         .transpose()?;
     let mut configuration: Vec<Arc<dyn Reload>> = vec![routing.clone()];
     configuration.extend(users.clone().map(|users| users as Arc<dyn Reload>));
+    let surroundings = Surroundings {
+        has_no_logins: !security.requires_login(),
+        anonymous_pull: security.anonymous_pull,
+        ..Surroundings::default()
+    };
+    let policy = PolicyOptions::follow(&flags.routing.policy, surroundings)?;
+    configuration.push(policy.file.clone());
     let options = ProxyOptions {
         tag_ttl: flags.tag_ttl,
         strict_tags: flags.strict_tags,
@@ -50,7 +58,8 @@ pub fn api(
         bytes_per_second: flags.bandwidth_limit.map(|rate| rate.0),
         parallel_ranges: !flags.no_parallel_ranges,
     };
-    let (mut reader, private) = (Reader::new(store, hosted, tiers, routing, options, tasks)?, &flags.private);
+    let (mut reader, private) =
+        (Reader::new(store, hosted, tiers, routing, policy, options, tasks)?, &flags.private);
     if private.forward_credentials {
         reader.forward_credentials(
             AccessOptions { ttl: private.access_ttl, grace: private.access_grace },

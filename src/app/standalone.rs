@@ -9,9 +9,10 @@ use tokio::runtime::Runtime;
 
 use crate::admin::Service;
 use crate::app::backends::{Backends, S3Backend};
-use crate::config::{BucketFlags, DEFAULT_CACHE_SIZE, FetchFlags, Size, Watched};
+use crate::config::{BucketFlags, DEFAULT_CACHE_SIZE, FetchFlags, PolicyFlags, Size, Watched};
+use crate::policy::Surroundings;
 use crate::proxy::ProxyOptions;
-use crate::registry::Reader;
+use crate::registry::{PolicyOptions, Reader};
 use crate::routing::Resolver;
 use crate::storage::disk::{Limits, Store};
 use crate::storage::s3::unused_bucket;
@@ -31,7 +32,12 @@ impl Standalone {
         cache_size.map_or(Limits::NONE, |Size(cache_size)| Limits { cache_size, ..Limits::NONE })
     }
 
-    pub fn start(store: Arc<Store>, bucket: &BucketFlags, fetch: Option<&FetchFlags>) -> Result<Self> {
+    pub fn start(
+        store: Arc<Store>,
+        bucket: &BucketFlags,
+        fetch: Option<&FetchFlags>,
+        policy: Option<&PolicyFlags>,
+    ) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build()?;
         let tasks = Tasks::default();
         let s3 = runtime.block_on(S3Backend::for_command(bucket, &store, &tasks))?;
@@ -49,7 +55,11 @@ impl Standalone {
             ..ProxyOptions::default()
         };
         warnings.extend(unused_bucket(store.dir.path()).filter(|_| s3.is_none()));
-        let reader = Arc::new(Reader::new(&store, hosted, tiers, &resolver, options, &tasks)?);
+        let policy = match policy {
+            Some(flags) => PolicyOptions::follow(flags, Surroundings::default())?,
+            None => PolicyOptions::none()?,
+        };
+        let reader = Arc::new(Reader::new(&store, hosted, tiers, &resolver, policy, options, &tasks)?);
 
         let owner = store.dir.path().metadata()?.uid();
         if !store.dir.is_read_only() && owner != rustix::process::geteuid().as_raw() {

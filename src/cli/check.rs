@@ -1,11 +1,14 @@
 //! `pullgate check`: reads the configuration as `serve` would, and says what is wrong with it.
 
 use std::io::{self, Write};
+use std::path::Path;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
 
-use crate::config::{Finding, ServeFlags, Settings, Severity, Users, read_peer_secrets};
+use crate::config::{Finding, ServeFlags, Settings, Severity, Users, read_peer_secrets, read_text};
+use crate::policy::{Surroundings, review};
+use crate::storage::disk::Inspection;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -23,6 +26,8 @@ pub struct Args {
 pub fn run(args: Args, mut warnings: Vec<String>) -> Result<()> {
     let file = args.flags.routing.registries_file().map(ToOwned::to_owned);
     let mut findings = args.flags.routing.review();
+    let policy = args.flags.routing.policy.file().map(ToOwned::to_owned);
+    findings.extend(policy.iter().flat_map(|path| review_policy(path, &args.flags)));
     let errors =
         load(args.flags).into_iter().filter_map(|loaded| loaded.map(|more| warnings.extend(more)).err());
     let mut others: Vec<_> = errors.map(|error| Finding::unplaced(Severity::Error, error)).collect();
@@ -34,15 +39,43 @@ pub fn run(args: Args, mut warnings: Vec<String>) -> Result<()> {
     let [errors, warnings, notes] = [Severity::Error, Severity::Warning, Severity::Note].map(count);
     let mut out = io::stdout().lock();
     if args.json {
-        writeln!(out, "{}", json!({ "registries": file, "findings": findings }))?;
+        let mut report = json!({ "registries": file, "findings": findings });
+        policy.inspect(|path| report["policy"] = json!(path));
+        writeln!(out, "{report}")?;
     } else {
         findings.iter().try_for_each(|finding| print(&mut out, finding))?;
         let read = file.map_or("no registries.yaml".into(), |file| file.display().to_string());
+        let read = policy.map_or(read.clone(), |policy| format!("{read} and {}", policy.display()));
         writeln!(out, "read {read}; errors: {errors}, warnings: {warnings}, differences from k3s: {notes}")?;
     }
     ensure!(errors == 0, "serve would not start with this configuration");
     ensure!(warnings == 0 || !args.strict, "there are warnings, and --strict is set");
     Ok(())
+}
+
+fn review_policy(path: &Path, flags: &ServeFlags) -> Vec<Finding> {
+    let (routing, security) = (&flags.routing, &flags.security);
+    // What cannot be read is reported elsewhere, or is no reason for `serve` not to start.
+    let users = security
+        .htpasswd
+        .as_deref()
+        .filter(|_| security.client_ca.is_none())
+        .and_then(|it| Users::load(it).ok());
+    let registries = routing.load().ok().filter(|_| routing.no_default_endpoint && !flags.dial.offline);
+    let store = flags.data_dir().ok().and_then(|directory| Inspection::open(&directory).ok()?);
+    let surroundings = Surroundings {
+        allow: routing.allow.clone(),
+        deny: routing.deny.clone(),
+        has_no_logins: !security.requires_login(),
+        anonymous_pull: security.anonymous_pull,
+        users: users.map(|(users, _)| users.names()),
+        registries: registries.and_then(|(registries, _)| registries.mirrored_hosts()),
+        stored: store.and_then(|store| store.upstream_names().ok()).unwrap_or_default(),
+    };
+    match read_text(path) {
+        Ok(source) => review(&source, path, &surroundings).1,
+        Err(error) => vec![Finding::unplaced(Severity::Error, error)],
+    }
 }
 
 /// Each thing that `serve` loads before it listens, with the warnings that it would log.

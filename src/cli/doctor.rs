@@ -97,6 +97,7 @@ async fn examine(args: &Args) -> Result<Vec<Section>> {
 
     let mut node = Node::new(args.node_root.clone(), own_addresses(args, &resolver)?);
     sections.extend(examine_runtimes(&mut node));
+    sections.extend(examine_policy(args));
     for (base, authorities) in &node.in_use {
         let checks = server::examine(&node, base, authorities, &directory, upstreams.timeout).await?;
         sections.push(Section { subject: format!("pullgate at {base}"), checks });
@@ -136,6 +137,31 @@ async fn examine_peers(args: &Args) -> Result<Vec<Check>> {
         return Ok(Vec::new());
     };
     Ok(crate::tiers::peer::examine(flags, secret_file, first.reachable()).await)
+}
+
+fn examine_policy(args: &Args) -> Option<Section> {
+    let subject = format!("policy {}", args.routing.policy.file()?.display());
+    let (policy, warnings) = match crate::policy::load(&args.routing.policy, &Default::default()) {
+        Ok(loaded) => loaded,
+        Err(error) => {
+            let check = Check::failed("file", error, "correct it; `pullgate check` lists every mistake");
+            return Some(Section { subject, checks: vec![check] });
+        }
+    };
+    let mut checks = vec![Check::ok("file", "it is valid, and its keys can be read")];
+    checks.extend(
+        warnings.iter().map(|warning| Check::warning("file", warning, "correct or remove the entry")),
+    );
+    checks.push(match policy.refuses_pulls() {
+        true => Check::warning(
+            "fallback",
+            "deny, signedBy and newTags: wait bind only where nodes have no fallback. A node that has one gets a \
+             refused image from the registry itself",
+            "`pullgate setup --no-fallback`, or node.fallback=false in the chart; ignore this if that is so",
+        ),
+        false => Check::ok("fallback", "minAge and frozenTags refuse no pull, so they hold on nodes that have one"),
+    });
+    Some(Section { subject, checks })
 }
 
 fn own_addresses(args: &Args, resolver: &Resolver) -> Result<Vec<Host>> {

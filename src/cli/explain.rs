@@ -1,6 +1,7 @@
 //! `pullgate explain`: what the server would do with a name. Every decision is the resolver's.
 
 mod explanation;
+mod policy;
 
 use std::io::{self, Write};
 use std::sync::Arc;
@@ -9,11 +10,13 @@ use anyhow::{Context, Result, ensure};
 use futures_util::future::join_all;
 
 use self::explanation::{AppliedRule, EndpointAttempt, Explanation, Live, StoredCopy};
+use self::policy::{PolicyView, Seen};
 use crate::config::{DialFlags, Endpoint, RoutingFlags, StoreFlags};
 use crate::oci::{Digest, Host, ImageName, Name, Reference, Repository};
+use crate::policy::{PolicyFile, Surroundings};
 use crate::routing::Caller;
 use crate::routing::{ChosenBy, Remote, RequestedName, Resolver, Route, RuntimeState, Target};
-use crate::storage::disk::{Inspection, StoredImage};
+use crate::storage::disk::{Inspection, PolicyRecord, StoredImage};
 use crate::storage::s3::LastKnown;
 use crate::upstream::{EndpointClient, Failure, Upstreams};
 
@@ -43,6 +46,7 @@ pub struct Args {
 struct Explainer<'a> {
     args: &'a Args,
     resolver: Arc<Resolver>,
+    policy: PolicyFile,
     upstreams: Arc<Upstreams>,
     store: Option<Inspection>,
     bucket: Option<LastKnown>,
@@ -64,6 +68,7 @@ impl RuntimeState for Explainer<'_> {
 pub async fn run(args: &Args) -> Result<()> {
     ensure!(!(args.live && args.dial.offline), "--live would dial, which --offline forbids");
     let (resolver, upstreams) = super::load_upstreams(&args.routing, &args.dial)?;
+    let (policy, _) = crate::policy::load(&args.routing.policy, &Surroundings::default())?;
     let data_dir = args.store.data_dir()?;
     let store = Inspection::open(&data_dir).with_context(|| {
         format!(
@@ -73,12 +78,16 @@ pub async fn run(args: &Args) -> Result<()> {
     })?;
     let bucket = LastKnown::read(&data_dir);
     store.iter().zip(&bucket).for_each(|(store, bucket)| store.pins().replace_all(bucket.images()));
-    let explanation =
-        Explanation { data_dir, ..Explainer { args, resolver, upstreams, store, bucket }.explain().await? };
+    let explanation = Explanation {
+        data_dir,
+        ..Explainer { args, resolver, policy, upstreams, store, bucket }.explain().await?
+    };
 
     let text = if args.json { serde_json::to_string(&explanation)? + "\n" } else { explanation.to_string() };
     io::stdout().write_all(text.as_bytes())?;
-    ensure!(explanation.refusal.is_none(), "a pull of this name would be refused");
+    let is_refused =
+        explanation.refusal.is_some() || explanation.policy.as_ref().is_some_and(PolicyView::refuses);
+    ensure!(!is_refused, "a pull of this name would be refused");
     let has_failed = |attempt: &EndpointAttempt| matches!(attempt.live, Some(Live::Error(_)));
     let attempts = &explanation.endpoints;
     ensure!(attempts.is_empty() || !attempts.iter().all(has_failed), "no endpoint delivered the image");
@@ -158,7 +167,14 @@ impl Explainer<'_> {
         let rewritten = self.resolver.rewritten(name).ok().filter(|_| !is_offline);
         let mirror = self.resolver.mirror(&name.registry);
         let rule = mirror.and_then(|mirror| mirror.rewrites.rule_for(name.repository.as_str()));
+        let endpoints = join_all(attempts).await;
+        let live = endpoints
+            .iter()
+            .find_map(|it| if let Some(Live::Digest(digest)) = &it.live { Some(digest) } else { None });
+        let seen = Seen { stored: image.as_ref().map(|it| (&it.digest, is_kept)), live };
         Ok(Explanation {
+            policy: self
+                .policy_view(&ImageName { name: name.clone(), reference: reference.clone() }, seen)?,
             registry: Some(name.registry.to_string()),
             reason: match chosen_by {
                 ChosenBy::Namespace => "?ns= names it",
@@ -172,10 +188,17 @@ impl Explainer<'_> {
                 replacement: rule.replacement.clone(),
                 place: format!("{}:{}", file.display(), rule.line),
             }),
-            endpoints: join_all(attempts).await,
+            endpoints,
             held: image.map(|image| held(image, rewritten.as_ref())),
             ..Explanation::default()
         })
+    }
+
+    fn policy_view(&self, image: &ImageName, seen: Seen<'_>) -> Result<Option<PolicyView>> {
+        let store = self.store.as_ref().filter(|_| self.policy.is_present());
+        let record =
+            store.map(Inspection::policy_record).transpose().context("cannot read the policy's record")?;
+        Ok(PolicyView::of(&self.policy, record.unwrap_or(&PolicyRecord::default()), image, seen))
     }
 
     async fn attempt(&self, route: &Route, reference: &Reference) -> EndpointAttempt {

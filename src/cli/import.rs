@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::console::Console;
 use crate::admin::Command;
 use crate::app::admin_client::Client;
-use crate::config::StoreFlags;
+use crate::config::{PolicyFlags, StoreFlags};
 use crate::images::{CommandReport, Import, ImportSource};
 
 #[derive(clap::Args)]
@@ -24,12 +24,14 @@ pub struct Args {
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten, next_help_heading = "When no server is running (as for serve)")]
+    policy: PolicyFlags,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     let sources = ImportSource::group(&args.files)?;
     let console = Console::default();
-    let client = console.attach(Client::creating(&args.store, None)?);
+    let client = console.attach(Client::importing(&args.store, &args.policy)?);
     let (mut all, mut errors) = (CommandReport::default(), Vec::new());
     for source in sources {
         let label = source.name();

@@ -1,10 +1,33 @@
-//! Patterns over names, as `--local`, `--allow` and `--deny` take them.
+//! Patterns over names, as `--local`, `--allow`, `--deny` and the policy file take them.
 
 use std::str::FromStr;
 
 use regex::Regex;
 
 use crate::oci::{Host, RemoteName, Repository};
+
+/// What a `*` is replaced with, to ask whether another pattern matches whatever it could stand for.
+const ANY_TEXT: &str = "0any0text0";
+
+/// Text in which `*` stands for any text.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Glob(pub String);
+
+impl Glob {
+    pub fn matches(&self, text: &str) -> bool {
+        let Some((start, pattern)) = self.0.split_once('*') else { return self.0 == text };
+        let (middle, end) = pattern.rsplit_once('*').unwrap_or(("", pattern));
+        let inner = text.strip_prefix(start).and_then(|text| text.strip_suffix(end));
+        inner
+            .and_then(|inner| middle.split('*').try_fold(inner, |rest, part| Some(rest.split_once(part)?.1)))
+            .is_some()
+    }
+
+    /// Whether it matches all that `other` does.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.matches(&other.0.replace('*', ANY_TEXT))
+    }
+}
 
 /// `*` stands for any text, slashes included. A pattern also covers everything beneath what it names.
 #[derive(Clone, Debug)]
@@ -42,6 +65,7 @@ pub struct ImagePattern {
     /// The registry as written, in lower case.
     registry_glob: String,
     repository: Option<Pattern>,
+    repository_glob: String,
 }
 
 impl ImagePattern {
@@ -53,6 +77,36 @@ impl ImagePattern {
             .rsplit_once('*')
             .is_none_or(|(_, domain)| domain.starts_with('.') && domain.matches('.').count() >= 2);
         is_narrow && self.matches_registry(registry)
+    }
+
+    /// The one registry that it is about, if it has no `*` there.
+    pub fn registry(&self) -> Option<Host> {
+        self.registry_glob.parse().ok()
+    }
+
+    /// Whether it matches all that `other` does.
+    pub fn covers(&self, other: &Self) -> bool {
+        let sample = format!("{}/{}", other.registry_glob, other.repository_glob).replace('*', ANY_TEXT);
+        let is_hub = other.registry().is_some_and(|it| it.is_docker_hub());
+        // On Docker Hub `alpine` also means `library/alpine`.
+        let long = sample.replacen('/', "/library/", 1);
+        let matches = |name: &str| name.parse().is_ok_and(|name| self.matches(&name));
+        matches(&sample) && (!is_hub || other.repository_glob.starts_with("library/") || matches(&long))
+    }
+
+    /// True only if no name can match both.
+    pub fn is_apart_from(&self, other: &Self) -> bool {
+        let excludes = |one: &Self, other: &Self| {
+            one.registry()
+                .is_some_and(|host| !other.matches_registry(&host) && !other.registry_glob.contains(':'))
+        };
+        let [own, others] = [self, other].map(|it| {
+            let glob = it.repository_glob.strip_prefix("library/").unwrap_or(&it.repository_glob);
+            glob.split('*').next().filter(|start| !"library/".starts_with(start)).unwrap_or_default()
+        });
+        excludes(self, other)
+            || excludes(other, self)
+            || !(own.starts_with(others) || others.starts_with(own))
     }
 
     fn matches_registry(&self, registry: &Host) -> bool {
@@ -91,6 +145,7 @@ impl FromStr for ImagePattern {
             registry: compile(&registry, "$")?,
             registry_glob: registry,
             repository: repository.map(str::parse).transpose()?,
+            repository_glob: repository.unwrap_or("*").to_owned(),
         })
     }
 }
@@ -115,6 +170,43 @@ mod tests {
                 pattern.parse::<ImagePattern>().unwrap().matches(&name.parse().unwrap()),
                 expected,
                 "{pattern} {name}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_glob_matches_the_whole_text() {
+        let matches = |glob: &str, text| Glob(glob.into()).matches(text);
+        assert!(
+            matches("v*", "v") && matches("*.*.*", "1.2.3-a") && matches("*", "") && matches("a*b*b", "abb")
+        );
+        assert!(
+            !matches("*.*.*", "1.2")
+                && !matches("a*a", "a")
+                && !matches("v1", "v1.2")
+                && !matches("v*", "V1")
+        );
+    }
+
+    #[test]
+    fn one_pattern_covers_another_or_overlaps_it_or_is_apart() {
+        for (one, other, covers, is_apart) in [
+            ("*", "*.corp.test/a/*", true, false),
+            ("q.test", "q.test:5000/a", true, false),
+            ("q.test:5000", "q.test/a", false, false),
+            ("q.test/a", "q.test/a/*", true, false),
+            ("q.test/a/*", "q.test/a", false, false),
+            ("alpine", "docker.io/library/alpine", true, false),
+            ("library/*", "docker.io/alpine", false, false),
+            ("docker.io/library", "docker.io/alpine", false, false),
+            ("q.test/a/*", "q.test/b/*", false, true),
+            ("*.corp.test", "q.test/a", false, true),
+        ] {
+            let [first, second] = [one, other].map(|it| it.parse::<ImagePattern>().unwrap());
+            assert_eq!(
+                (first.covers(&second), first.is_apart_from(&second)),
+                (covers, is_apart),
+                "{one} {other}"
             );
         }
     }

@@ -72,6 +72,11 @@ impl Registries {
         !self.docker.is_empty() || self.configs.values().any(|config| config.credentials.is_some())
     }
 
+    /// The registries under `mirrors`. `None` if `"*"` stands for all.
+    pub fn mirrored_hosts(&self) -> Option<Vec<Host>> {
+        self.wildcard.is_none().then(|| self.mirrors.keys().cloned().collect())
+    }
+
     /// The settings for an endpoint on `host`. As in k3s, a registry that has none of its own gets those of `"*"`,
     /// and a mirror does not.
     pub fn config_for(&self, host: &Host) -> Option<&Arc<HostConfig>> {

@@ -112,7 +112,7 @@ impl FileParser {
     fn unknown_key(&mut self, entry: &Entry, what: &str, known: &[&str]) {
         // `password:secret`, without the space, is all key.
         let key = entry.key.split([':', '=', ' ']).next().unwrap_or_default();
-        let nearest = keys::nearest(key, known.iter().copied()).unwrap_or_default();
+        let nearest = super::text::nearest(key, known.iter().copied()).unwrap_or_default();
         let advice = match keys::parent_of(key) {
             Some(_) if key == nearest => "put a colon and a space after it".into(),
             Some(parent) => format!("it belongs {parent}"),

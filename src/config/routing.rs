@@ -1,13 +1,14 @@
 //! The flags that decide where a name is pulled from, and with which login.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::anyhow;
 
 use super::settings::variable;
-use super::{Credentials, DockerConfig, Finding, ImagePattern, Loaded, Pattern, Registries, Secret};
+use super::watched::DefaultFile;
+use super::{
+    Credentials, DockerConfig, Finding, ImagePattern, Loaded, Pattern, PolicyFlags, Registries, Secret,
+};
 use crate::oci::Host;
 
 const DEFAULT_REGISTRIES: &str = "/etc/pullgate/registries.yaml";
@@ -35,18 +36,15 @@ pub struct RoutingFlags {
     /// Refuse upstream repositories that match, even if they are allowed or cached; repeats
     #[arg(long, value_name = "PATTERN", value_delimiter = ',')]
     pub deny: Vec<ImagePattern>,
-    /// Once the default file has been seen, its absence is an error rather than an empty configuration.
+    #[command(flatten)]
+    pub policy: PolicyFlags,
     #[arg(skip)]
-    has_default_file: Arc<AtomicBool>,
+    default_file: DefaultFile,
 }
 
 impl RoutingFlags {
     pub fn registries_file(&self) -> Option<&Path> {
-        let default = Path::new(DEFAULT_REGISTRIES);
-        self.registries.as_deref().or_else(|| {
-            let exists = super::watched::exists(default);
-            (self.has_default_file.fetch_or(exists, Relaxed) || exists).then_some(default)
-        })
+        self.registries.as_deref().or_else(|| self.default_file.at(DEFAULT_REGISTRIES))
     }
 
     pub fn load(&self) -> Loaded<Registries> {

@@ -30,7 +30,7 @@ pub struct SecurityFlags {
     pub htpasswd: Option<PathBuf>,
     /// Require a login; a client certificate from one of these PEM CAs is one
     #[arg(long, value_name = "FILE")]
-    client_ca: Option<PathBuf>,
+    pub client_ca: Option<PathBuf>,
     /// Require the login only for pushes, deletes and the status page
     #[arg(long)]
     pub anonymous_pull: bool,

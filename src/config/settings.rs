@@ -166,6 +166,10 @@ impl ServeFlags {
         &self.listen.store.bucket
     }
 
+    pub fn data_dir(&self) -> Result<PathBuf> {
+        self.listen.store.data_dir()
+    }
+
     /// A warning, if `registry:2` would have asked for a login in this environment and pullgate does not.
     pub fn dropped_login(&self) -> Option<&'static str> {
         let variables = ["REGISTRY_AUTH", "REGISTRY_AUTH_HTPASSWD_PATH", "REGISTRY_AUTH_TOKEN_REALM"];

@@ -31,6 +31,13 @@ pub fn decode_text(bytes: &[u8]) -> Result<String> {
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 
+/// The candidate that was most likely meant.
+pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word = word.to_ascii_lowercase();
+    let distance = |candidate: &str| strsim::damerau_levenshtein(&word, &candidate.to_ascii_lowercase());
+    candidates.into_iter().min_by_key(|candidate| (distance(candidate), *candidate))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -52,6 +52,10 @@ impl Users {
         Ok((Self(users), warnings))
     }
 
+    pub fn names(&self) -> Vec<String> {
+        self.0.keys().cloned().collect()
+    }
+
     pub fn hash_of(&self, user: &str) -> Option<&Secret> {
         self.0.get(user)
     }

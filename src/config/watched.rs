@@ -10,6 +10,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -48,6 +49,19 @@ pub(super) fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
 /// Whether a file is there, and has its coming or going noticed.
 pub(super) fn exists(path: &Path) -> bool {
     read(path, 0).is_ok() || path.exists()
+}
+
+/// A file that is read if it is there. Once it has been seen, its absence is an error rather than an empty
+/// configuration.
+#[derive(Clone, Debug, Default)]
+pub(super) struct DefaultFile(Arc<AtomicBool>);
+
+impl DefaultFile {
+    pub fn at(&self, path: &'static str) -> Option<&'static Path> {
+        let path = Path::new(path);
+        let exists = exists(path);
+        (self.0.fetch_or(exists, Relaxed) || exists).then_some(path)
+    }
 }
 
 /// A pipe, as from `--registries <(…)`, can be read only once.

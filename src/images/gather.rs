@@ -91,17 +91,27 @@ struct Gatherer<'a> {
 
 impl Gatherer<'_> {
     fn manifest(&self, name: &ImageName) -> Result<Arc<Manifest>, PullError> {
-        let (manifest, stale_reason) =
-            self.context.runtime.block_on(self.context.reader.image_manifest(name))?;
-        stale_reason
-            .inspect(|why| self.context.warn(format_args!("{name} is taken as it was last seen: {why}")));
+        self.manifest_at(name, None)
+    }
+
+    fn manifest_at(&self, name: &ImageName, digest: Option<&Digest>) -> Result<Arc<Manifest>, PullError> {
+        let CommandContext { runtime, reader, .. } = self.context;
+        let (manifest, warnings) = match digest {
+            Some(digest) => runtime.block_on(reader.manifest_once_tagged(name, digest))?,
+            None => runtime.block_on(reader.image_manifest(name))?,
+        };
+        warnings.iter().for_each(|warning| self.context.warn(format_args!("{name} {warning}")));
         Ok(manifest)
     }
 
     fn family(&self, wanted: &WantedImage) -> Result<Family> {
         let name = &wanted.name;
-        let exact = wanted.digest.as_ref().map(|digest| ImageName::by_digest(&name.name, digest));
-        let root = match self.manifest(exact.as_ref().unwrap_or(name)) {
+        let root = match self.manifest_at(name, wanted.digest.as_ref()) {
+            // It was not named. The cache also has what the policy has refused.
+            Err(error @ PullError::Policy(_)) if error.is_absence() && wanted.digest.is_some() => {
+                self.context.warn(format_args!("{name} is left out: {error}"));
+                return Ok(Vec::new());
+            }
             // `missing` lists the signatures that clients looked for, and most images have none.
             Err(error @ PullError::Upstream(_)) if error.is_absence() && name.attached_to().is_some() => {
                 self.context.warn(format_args!("{name} is left out, since the upstream does not have it"));
@@ -196,7 +206,7 @@ impl Gatherer<'_> {
             match self.manifest(&referrer) {
                 Ok(manifest) => found.push((referrer, manifest)),
                 // Lists of referrers outlive what they list.
-                Err(error @ PullError::Upstream(_)) if error.is_absence() => {
+                Err(error @ (PullError::Upstream(_) | PullError::Policy(_))) if error.is_absence() => {
                     self.context.warn(format_args!("the referrer {referrer} is left out: {error}"));
                 }
                 Err(error) => return Err(error).context(referrer),

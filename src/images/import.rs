@@ -1,5 +1,7 @@
 //! `import`: reads a whole archive, and then publishes the images that are whole.
 
+mod policy;
+
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io::Read;
@@ -64,6 +66,9 @@ impl CommandContext<'_> {
             self.warn(format_args!("{} has no tag and is not whole, so it is left out", it.label));
         }
         fail_together(&mut candidates);
+        if contents.error.is_none() && self.reader.admission.policy.get().is_present() {
+            importer.apply_policy(&mut candidates);
+        }
 
         let mut report = CommandReport::default();
         if let Some(error) = &contents.error {

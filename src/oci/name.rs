@@ -220,6 +220,15 @@ pub enum Reference {
     Digest(Digest),
 }
 
+impl Reference {
+    pub fn digest(&self) -> Option<&Digest> {
+        match self {
+            Self::Digest(digest) => Some(digest),
+            Self::Tag(_) => None,
+        }
+    }
+}
+
 impl FromStr for Reference {
     type Err = Invalid;
 

@@ -2,6 +2,7 @@
 
 use crate::config::Credentials;
 use crate::oci::{Digest, Host};
+use crate::policy::Rights;
 use crate::routing::{Caller, RequestedName, Target};
 use crate::tiers::Source;
 use crate::upstream::Requester;
@@ -15,6 +16,8 @@ pub struct RequestContext {
     pub requester: Requester,
     /// What a client has to show for a private repository. `None` if it may not be asked.
     pub offer: Option<Offer>,
+    /// `None` unless the policy has `users`.
+    pub rights: Option<Rights>,
     /// A peer or a command has named the private repository. A client cannot.
     pub is_private: bool,
     /// When the client must have its headers, once it has had to wait.
@@ -29,10 +32,17 @@ impl RequestContext {
             requested,
             requester,
             offer: None,
+            rights: None,
             is_private: false,
             headers_due: None,
             trace: Trace::default(),
         }
+    }
+
+    /// For a further read on this one's behalf, which must not change how this one is reported.
+    pub fn aside(&self) -> Self {
+        let request = Self::new(self.caller, self.requested.clone(), self.requester.clone());
+        Self { rights: self.rights.clone(), headers_due: self.headers_due, ..request }
     }
 }
 
@@ -58,6 +68,8 @@ pub struct Trace {
     pub refusal: Option<Box<Failure>>,
     /// The repository needs a login, so the status page does not name it.
     pub needs_login: bool,
+    /// What the policy held back, or would have under `mode: enforce`.
+    pub policy_note: Option<Box<str>>,
     /// The manifest that a push stored, or that a deleted tag named.
     pub digest: Option<Digest>,
     /// This is the first request for a blob that was fetched ahead of it.

@@ -3,6 +3,7 @@
 use std::io;
 
 use crate::oci::{Invalid, RemoteName, Repository};
+use crate::policy::{NotPermitted, Objection, Violation};
 use crate::routing::Unroutable;
 use crate::storage::StorageError;
 
@@ -24,6 +25,10 @@ pub enum PullError {
     Upstream(#[from] Failures),
     #[error(transparent)]
     Denied(#[from] Box<Denial>),
+    #[error(transparent)]
+    Policy(#[from] Box<Violation>),
+    #[error(transparent)]
+    NotPermitted(#[from] NotPermitted),
     #[error("too many fetches are in progress; try again shortly")]
     Busy,
     #[error(transparent)]
@@ -80,6 +85,7 @@ impl PullError {
         match self {
             Self::Upstream(failures) => !failures.is_outage(),
             Self::Busy | Self::Storage(_) => false,
+            Self::Policy(violation) => !matches!(violation.objection, Objection::Unchecked(_)),
             _ => true,
         }
     }

@@ -1,6 +1,7 @@
 //! Blobs: from this disk, from hosted content, or behind a download.
 
 use super::Reader;
+use super::admission::{Inquiry, require_none};
 use super::private::Read;
 use crate::hosted::{HostedBlob, Lookup};
 use crate::oci::{Digest, MAX_MANIFEST_BYTES, Repository};
@@ -46,6 +47,9 @@ impl Reader {
         intent: Intent,
     ) -> Result<Blob, PullError> {
         request.start_header_clock();
+        if self.admission.policy.get().has_denials() {
+            Box::pin(self.require_undenied_blob(request, &target, digest)).await?;
+        }
         let remote = match target {
             Target::Remote(remote) => remote,
             Target::Local(repository) => {
@@ -62,8 +66,26 @@ impl Reader {
         found
     }
 
+    /// Fails for a blob that `deny` lists, or that only a denied image of its repository has.
+    pub(super) async fn require_undenied_blob(
+        &self,
+        request: &RequestContext,
+        target: &Target,
+        digest: &Digest,
+    ) -> Result<(), PullError> {
+        let policy = self.admission.policy.snapshot();
+        let mut denial = policy.denial_of_digest(digest);
+        if let (None, Target::Remote(remote)) = (&denial, target)
+            && policy.denied_in(&remote.name).next().is_some()
+            && let Ok(permit) = self.router.permit(request.caller, &remote.name)
+        {
+            denial = Inquiry::new(self, &policy, request, remote, &permit).denial_of_part(digest).await;
+        }
+        require_none(digest, denial)
+    }
+
     /// A blob under an upstream's name: on this disk, then hosted, then from a tier or the upstream.
-    async fn upstream_blob(
+    pub(super) async fn upstream_blob(
         &self,
         request: &mut RequestContext,
         remote: &Remote,

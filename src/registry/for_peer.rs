@@ -6,8 +6,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Reader;
+use super::admission::require_none;
 use crate::oci::MutableRef;
-use crate::oci::{Digest, Manifest, Reference, RemoteName, Repository};
+use crate::oci::{Digest, ImageName, Manifest, Reference, RemoteName, Repository, Tag};
+use crate::policy::{ImageRule, TagHistory};
 use crate::proxy::download::Origin;
 use crate::proxy::{Blob, BlobSource, Outcome, PullError, RequestContext};
 use crate::routing::{Caller, Permit, Target};
@@ -60,8 +62,29 @@ impl ForPeer<'_> {
         }
     }
 
+    /// The other rules are the asker's to apply, since it must learn what it is holding back.
+    fn require_unlisted(&self, digest: &Digest) -> Result<(), PullError> {
+        require_none(digest, self.reader.admission.policy.get().denial_of_digest(digest))
+    }
+
+    /// Takes in what the asker has recorded of a tag, and gives what this node has.
+    pub async fn exchange_history(&self, tag: Tag, other: &TagHistory) -> TagHistory {
+        let (admission, image) = (&self.reader.admission, ImageName::tagged(&self.name, tag.clone()));
+        let policy = admission.policy.snapshot();
+        let has_rule = policy.rule_for(&self.name).is_some_and(ImageRule::has_conditions);
+        if policy.is_present() && admission.record.take_in(&image, other, has_rule).await {
+            admission.look_again_at(&image);
+        }
+        admission.record.known(&self.name, &tag).await
+    }
+
+    pub fn parents_of(&self, part: &Digest) -> Vec<Digest> {
+        self.reader.store.policy_record.digest(&self.name, part).parents
+    }
+
     /// The file is opened for this request alone.
     pub async fn stored_blob(&mut self, digest: &Digest) -> Result<Blob, PullError> {
+        self.require_unlisted(digest)?;
         let (store, key) = (&self.reader.store, digest.clone());
         let found = store.run(move |store| store.blobs.find(&key)).await?;
         let blob = found
@@ -78,6 +101,7 @@ impl ForPeer<'_> {
         described_size: Option<u64>,
         may_begin: bool,
     ) -> Result<Blob, PullError> {
+        self.require_unlisted(digest)?;
         // In this order, a download that ends meanwhile is not missed.
         if let Some(blob) = self.reader.proxy.blobs.running_download(&self.name, digest) {
             return Ok(blob);
@@ -122,6 +146,7 @@ impl ForPeer<'_> {
     }
 
     pub async fn manifest(&mut self, digest: &Digest) -> Result<Arc<Manifest>, PullError> {
+        self.require_unlisted(digest)?;
         match self.chain() {
             Ok(_) => self.reader.manifest(&mut self.request, &Reference::Digest(digest.clone()), false).await,
             Err(cannot_fetch) => self.reader.stored_manifest(&self.name, digest).await.ok_or(cannot_fetch),
@@ -142,10 +167,11 @@ impl ForPeer<'_> {
             self.chain()?;
             reader.proxy.tags.current(&mut self.request, &self.name, mutable_ref.clone(), false).await?;
         } else if let Some(pinned) = self.pinned_tag(&mutable_ref, rewritten).await {
-            return Ok(pinned);
+            return self.require_unlisted(&pinned.manifest.digest).map(|()| pinned);
         }
         let cached = reader.proxy.tags.cached(&self.name, &mutable_ref, Some(rewritten)).await;
         let cached = cached.ok_or_else(|| self.not_cached())?;
+        self.require_unlisted(&cached.manifest.digest)?;
         let confirmed_ago = match self.request.trace.outcome {
             Some(Outcome::Miss | Outcome::Collapsed | Outcome::Revalidated) => Some(Duration::ZERO),
             Some(Outcome::Hit) => cached.confirmed_ago,

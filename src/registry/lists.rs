@@ -101,7 +101,7 @@ impl Reader {
         self.read(request, ReferrersRead(subject, query)).await
     }
 
-    async fn read_referrers(
+    pub(super) async fn read_referrers(
         &self,
         request: &mut RequestContext,
         target: Target,

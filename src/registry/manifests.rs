@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use super::Reader;
+use super::admission::{Inquiry, require_none};
 use super::private::Read;
 use crate::hosted::Lookup;
 use crate::oci::{Digest, Manifest, Reference, Repository};
+use crate::policy::PolicyFile;
 use crate::proxy::{Outcome, PullError, RequestContext};
 use crate::routing::{Caller, ChosenBy, Permit, Remote, Target};
 use crate::upstream::{Cause, Readable};
@@ -55,14 +57,45 @@ impl Reader {
             }
         };
         let permit = self.router.permit(request.caller, &remote.name)?;
-        let found = self.upstream_manifest(request, &remote, &permit, reference, is_head).await;
-        if request.caller == Caller::Client {
+        let found = self.admitted_manifest(request, &remote, &permit, reference, is_head).await;
+        if request.caller == Caller::Client && !matches!(found, Err(PullError::Policy(_))) {
             self.note_manifest(request, &remote, &permit, reference, is_head, found.as_ref().ok());
         }
         found
     }
 
+    /// The manifest that the policy file lets this name stand for.
+    pub(super) async fn admitted_manifest(
+        &self,
+        request: &mut RequestContext,
+        remote: &Remote,
+        permit: &Permit,
+        reference: &Reference,
+        is_head: bool,
+    ) -> Result<Arc<Manifest>, PullError> {
+        let generation = self.admission.policy.get().generation;
+        // A peer applies its own policy, and must learn what it is holding back.
+        let is_exempt = generation == PolicyFile::ABSENT || request.caller == Caller::Peer;
+        let passed = if is_exempt { None } else { self.admission.passed(generation, permit, reference) };
+        let mut found = None;
+        if is_exempt || passed.is_some() {
+            let manifest = self.upstream_manifest(request, remote, permit, reference, is_head).await?;
+            if passed.is_none_or(|digest| digest == manifest.digest) {
+                return Ok(manifest);
+            }
+            found = Some(manifest);
+        }
+        Box::pin(async {
+            let policy = self.admission.policy.snapshot();
+            Inquiry::new(self, &policy, request, remote, permit)
+                .manifest(request, reference, found, is_head)
+                .await
+        })
+        .await
+    }
+
     /// A manifest under an upstream's name: pinned, then cached, then from a tier or the upstream.
+    /// The policy file has not been applied to it.
     pub(super) async fn upstream_manifest(
         &self,
         request: &mut RequestContext,
@@ -102,9 +135,11 @@ impl Reader {
             manifest = self.hosted.manifest(&other, reference).await?;
         }
         request.trace.outcome = Some(Outcome::Local);
-        manifest.ok_or_else(|| {
+        let manifest = manifest.ok_or_else(|| {
             PullError::Unknown(format!("{reference} is not in the local repository {repository}"))
-        })
+        })?;
+        let denial = self.admission.policy.get().denial_of_manifest(&manifest);
+        require_none(format_args!("{repository}@{}", manifest.digest), denial).map(|()| manifest)
     }
 
     /// An imported or pinned name stands only where it does for clients.

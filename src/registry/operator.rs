@@ -3,21 +3,61 @@
 use std::sync::Arc;
 
 use super::Reader;
+use super::admission::{Attached, Inquiry};
 use crate::oci::MutableRef;
-use crate::oci::{Descriptor, Digest, ImageName, Index, Manifest, RemoteName};
-use crate::proxy::{Blob, Intent, PullError};
-use crate::routing::Caller;
+use crate::oci::{Descriptor, Digest, ImageName, Index, Manifest, Reference, RemoteName};
+use crate::proxy::{Blob, Intent, Outcome, PullError, RequestContext, Trace};
+use crate::routing::{Caller, ChosenBy, Permit, Remote};
 use crate::storage::StorageError;
 
 impl Reader {
-    /// With the reason, if it is a cached copy that the upstream did not confirm.
+    /// With what the operator should be told: that it is a stale copy, or what the policy made of it.
     pub async fn image_manifest(
         &self,
         ImageName { name, reference }: &ImageName,
-    ) -> Result<(Arc<Manifest>, Option<String>), PullError> {
+    ) -> Result<(Arc<Manifest>, Vec<String>), PullError> {
         let mut request = self.own_request(Caller::Operator, name);
         let manifest = self.manifest(&mut request, reference, false).await?;
-        Ok((manifest, request.trace.stale_reason))
+        Ok((manifest, warnings(request.trace)))
+    }
+
+    /// For a tag that stood for `digest` when it was cached or pulled. The upstream is not asked where it stands now.
+    pub async fn manifest_once_tagged(
+        &self,
+        image: &ImageName,
+        digest: &Digest,
+    ) -> Result<(Arc<Manifest>, Vec<String>), PullError> {
+        let policy = self.admission.policy.snapshot();
+        if !policy.is_present() || image.reference.digest().is_some() {
+            return self.image_manifest(&ImageName::by_digest(&image.name, digest)).await;
+        }
+        let (mut request, remote, permit) = self.command_request(&image.name)?;
+        let found = self
+            .upstream_manifest(&mut request, &remote, &permit, &Reference::Digest(digest.clone()), false)
+            .await?;
+        request.trace.outcome = Some(Outcome::Hit);
+        let inquiry = Inquiry::new(self, &policy, &request, &remote, &permit);
+        let manifest = inquiry.manifest(&mut request, &image.reference, Some(found), false).await?;
+        Ok((manifest, warnings(request.trace)))
+    }
+
+    /// Fails if the policy would not serve this image. `attached` are the signatures that came with it.
+    pub async fn admit_import(
+        &self,
+        image: &ImageName,
+        manifest: &Arc<Manifest>,
+        attached: Vec<Attached>,
+    ) -> Result<Vec<String>, PullError> {
+        let policy = self.admission.policy.snapshot();
+        let (mut request, remote, permit) = self.command_request(&image.name)?;
+        let inquiry = Inquiry::new(self, &policy, &request, &remote, &permit);
+        inquiry.admit_import(&mut request, image, manifest, attached).await?;
+        Ok(warnings(request.trace))
+    }
+
+    fn command_request(&self, name: &RemoteName) -> Result<(RequestContext, Remote, Permit), PullError> {
+        let remote = Remote { name: name.clone(), chosen_by: ChosenBy::Namespace, local: None };
+        Ok((self.own_request(Caller::Operator, name), remote, self.router.permit(Caller::Operator, name)?))
     }
 
     /// Those that are not imported or pinned. Unless it `may_dial`, as they were last seen.
@@ -47,4 +87,13 @@ impl Reader {
             _ => error,
         })
     }
+}
+
+/// Each follows the image's name.
+fn warnings(trace: Trace) -> Vec<String> {
+    let stale = trace.stale_reason.map(|why| format!("is taken as it was last seen: {why}"));
+    stale
+        .into_iter()
+        .chain(trace.policy_note.map(|note| format!("is subject to the policy: {note}")))
+        .collect()
 }

@@ -51,7 +51,12 @@ impl Reader {
         request: &mut RequestContext,
         read: R,
     ) -> Result<R::Output, PullError> {
-        match (self.router.resolve(request)?, &self.access_checks) {
+        let mut target = self.router.resolve(request)?;
+        if request.rights.is_some() {
+            target = self.permitted_target(request, target).inspect_err(super::rights::count)?;
+            request.trace.target = Some(target.clone());
+        }
+        match (target, &self.access_checks) {
             // A name without a registry may be about to be pushed to, and its login would be meant for pullgate.
             (Target::Remote(remote), Some(checks))
                 if request.offer.is_some() && remote.chosen_by != ChosenBy::Default =>

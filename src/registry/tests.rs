@@ -61,6 +61,7 @@ impl Site {
             Arc::new(DiskStore::new(store.clone())),
             tiers,
             &resolver,
+            PolicyOptions::none().unwrap(),
             options,
             &Tasks::default(),
         )

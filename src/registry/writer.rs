@@ -8,11 +8,16 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::admission::refuse;
+use super::rights;
 use crate::hosted::{HostedStore, WriteError};
-use crate::oci::{Algorithm, Digest, Host, Invalid, Manifest, ManifestError, Reference, Repository};
+use crate::oci::{
+    Algorithm, Digest, Host, Invalid, Manifest, ManifestError, Reference, RemoteName, Repository,
+};
+use crate::policy::{Action, NotPermitted, Violation};
 use crate::proxy::RequestContext;
 use crate::registry::Reader;
-use crate::routing::{Remote, Target};
+use crate::routing::{Permit, Remote, Target};
 use crate::storage::disk::{Store, UploadError};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +46,10 @@ pub enum PushError {
     #[error("{0} is not in a repository that was pushed here")]
     UnknownBlob(Digest),
     #[error(transparent)]
+    NotPermitted(#[from] NotPermitted),
+    #[error(transparent)]
+    Policy(#[from] Box<Violation>),
+    #[error(transparent)]
     Write(#[from] WriteError),
 }
 
@@ -56,8 +65,16 @@ impl Writer {
         Self { store, hosted: reader.hosted.clone(), reader, writes }
     }
 
-    /// The repository that a write goes to, if it is allowed.
+    /// The repository that a push goes to, if it is allowed.
     pub async fn repository(&self, request: &mut RequestContext) -> Result<Repository, PushError> {
+        self.repository_for(Action::Push, request).await
+    }
+
+    async fn repository_for(
+        &self,
+        action: Action,
+        request: &mut RequestContext,
+    ) -> Result<Repository, PushError> {
         match self.writes {
             Writes::ReadOnly => {
                 return Err(PushError::NotAllowed(
@@ -81,6 +98,7 @@ impl Writer {
             Target::Remote(remote) => return Err(PushError::OtherRegistry(remote.name.registry)),
         };
         request.trace.target = Some(Target::Local(repository.clone()));
+        rights::require(request.rights.as_ref(), action, &repository)?;
         Ok(repository)
     }
 
@@ -103,7 +121,11 @@ impl Writer {
             return Err(WriteError::from(UploadError::WrongDigest { found, claimed: claimed.clone() }).into());
         }
         let manifest = Arc::new(Manifest::parse(bytes, found, content_type)?);
-        let upstream = self.reader.router.remote_behind(&request.requested);
+        let denial = self.reader.admission.policy.get().denial_of_manifest(&manifest);
+        if let Some(denial) = denial {
+            return Err(refuse(format_args!("{repository}@{}", manifest.digest), denial).into());
+        }
+        let upstream = self.upstream_behind(request);
         let is_first = !self.hosted.has_repository(repository);
 
         let children = self.adopt_parts(request, upstream.as_ref(), repository, &manifest).await?;
@@ -145,6 +167,14 @@ impl Writer {
         if self.writes == Writes::NoDeletes {
             return Err(PushError::NotAllowed("deletes are switched off (REGISTRY_STORAGE_DELETE_ENABLED)"));
         }
-        self.repository(request).await
+        self.repository_for(Action::Delete, request).await
+    }
+
+    /// The upstream repository that the name means too, if the user may pull it.
+    fn upstream_behind(&self, request: &RequestContext) -> Option<(Remote, Permit)> {
+        let may_pull = |name: &RemoteName| {
+            request.rights.as_ref().is_none_or(|rights| rights.require_upstream(name).is_ok())
+        };
+        self.reader.router.remote_behind(&request.requested).filter(|(remote, _)| may_pull(&remote.name))
     }
 }

@@ -15,6 +15,7 @@ mod layout;
 mod partials;
 mod pin_files;
 mod pin_index;
+mod policy_record;
 mod private_content;
 mod read;
 mod record;
@@ -47,6 +48,7 @@ use self::partials::Partials;
 pub use self::partials::{Partial, Spool};
 use self::pin_files::PinFiles;
 pub use self::pin_index::{PinIndex, PinReason, PinnedImage, Referrer};
+pub use self::policy_record::PolicyRecord;
 pub use self::private_content::PrivateContent;
 pub use self::read::read_chunk;
 pub use self::record::Provenance;
@@ -75,6 +77,7 @@ pub struct Store {
     pub pin_files: Arc<PinFiles>,
     pub collector: Collector,
     pub history: History,
+    pub policy_record: PolicyRecord,
 }
 
 impl Store {
@@ -97,6 +100,7 @@ impl Store {
             tags: Tags::new(&blobs),
             collector: Collector::new(&blobs, &repositories, &pin_files, &uploads),
             history: History::default(),
+            policy_record: PolicyRecord::default(),
             dir,
             space,
             pins,
@@ -119,6 +123,7 @@ impl Store {
         self.repositories.load()?;
         self.pin_files.load()?;
         self.history.load(&self.dir)?;
+        self.policy_record.load(&self.dir)?;
         self.space.enforce_limits()
     }
 

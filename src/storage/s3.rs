@@ -35,10 +35,11 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use self::client::{Client, Listed, Reading, seal};
+pub use self::client::{Client, Listed, Reading, Version, seal};
 pub use self::examine::{check_settings, examine};
 use self::follower::Follower;
 use self::health::Health;
+pub use self::health::PULL_TIMEOUT;
 use self::images::Images;
 use self::journal::Journal;
 use self::objects::Objects;

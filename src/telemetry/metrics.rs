@@ -72,6 +72,10 @@ metrics! {
     bucket_cache_limit_bytes: Family<Labels<0>, Gauge> = Family::default(), "The bound on them";
     bucket_evicted_bytes: Family<Labels<0>, Counter> = Family::default(), "Bytes that this replica evicted from the bucket";
     bucket_kept_bytes: Family<Labels<0>, Gauge> = Family::default(), "Pushed, imported and pinned bytes in the bucket";
+    policy_decisions: Family<Labels<2>, Counter> = Family::default(), "Requests that the policy objected to, by action and reason";
+    policy_waiting_tags: Family<Labels<2>, Gauge> = Family::default(), "Tags whose current digest the policy objects to, by mode and reason";
+    policy_recorded_tags: Family<Labels<0>, Gauge> = Family::default(), "Tags in the policy's record";
+    policy_unrecorded_tags: Family<Labels<0>, Counter> = Family::default(), "Pulls of tags that the policy's record had no room for";
     reloads: Family<Labels<2>, Counter> = Family::default(), "Reloads, by configuration and result";
     configuration_ok: Family<Labels<1>, Gauge> = Family::default(), "0 while a broken file is being ignored";
 }

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use super::{CacheTier, Content, Search, SharedCache, Source, Supply, Tagged, TierSource, When};
+use super::{
+    CacheTier, Content, Search, SharedCache, SharedRecord, Source, Supply, Tagged, TierSource, When,
+};
 use crate::oci::MutableRef;
 use crate::oci::{Digest, Manifest, RemoteName, Repository};
 use crate::storage::disk::TagRecord;
@@ -77,6 +79,11 @@ impl Tiers {
     /// The first tier that is one.
     pub fn shared_cache(&self) -> Option<&dyn SharedCache> {
         self.0.iter().find_map(|tier| tier.shared_cache())
+    }
+
+    /// The first tier that is one.
+    pub fn shared_record(&self) -> Option<&dyn SharedRecord> {
+        self.0.iter().find_map(|tier| tier.shared_record())
     }
 }
 

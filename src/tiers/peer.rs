@@ -10,6 +10,7 @@ mod feed;
 mod identity;
 mod link;
 pub mod members;
+mod policy_record;
 mod removal;
 mod search;
 mod watch;
@@ -35,7 +36,7 @@ use crate::config::{PeerFlags, Watched};
 use crate::oci::MutableRef;
 use crate::oci::{Digest, Manifest, RemoteName, Repository};
 
-use crate::tiers::{CacheTier, Search, Tagged, TierSource, When};
+use crate::tiers::{CacheTier, Search, SharedRecord, Tagged, TierSource, When};
 use crate::util::task::Tasks;
 
 /// A peer that has nothing to send says so this often.
@@ -144,6 +145,10 @@ impl CacheTier for Peers {
         } else {
             SILENCE
         }
+    }
+
+    fn shared_record(&self) -> Option<&dyn SharedRecord> {
+        Some(self)
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod backlog;
 mod cache;
+mod policy_record;
 mod quota;
 mod search;
 mod write_behind;
@@ -12,6 +13,7 @@ use async_trait::async_trait;
 
 use self::backlog::Write;
 use self::cache::BucketCache;
+use self::policy_record::BucketRecord;
 use self::search::BucketSearch;
 use self::write_behind::CacheWriter;
 use crate::oci::MutableRef;
@@ -20,10 +22,11 @@ use crate::storage::StorageError;
 use crate::storage::disk::Store;
 use crate::storage::disk::TagRecord;
 use crate::storage::s3::{Bucket, Result};
-use crate::tiers::{CacheTier, Content, Search, SharedCache, Source, Tagged, TierSource, When};
+use crate::tiers::{CacheTier, Content, Search, SharedCache, SharedRecord, Source, Tagged, TierSource, When};
 
 pub struct BucketTier {
     cache: Arc<BucketCache>,
+    record: BucketRecord,
     pub writer: Arc<CacheWriter>,
 }
 
@@ -31,7 +34,11 @@ impl BucketTier {
     /// `bound` is the most bytes that the bucket's cache may have.
     pub fn new(bucket: Arc<Bucket>, store: Arc<Store>, bound: u64) -> Self {
         let cache = Arc::new(BucketCache::new(bucket, store));
-        Self { writer: Arc::new(CacheWriter::new(cache.clone(), bound)), cache }
+        Self {
+            writer: Arc::new(CacheWriter::new(cache.clone(), bound)),
+            record: BucketRecord::new(cache.clone()),
+            cache,
+        }
     }
 
     async fn read<T: Default>(
@@ -92,6 +99,10 @@ impl CacheTier for BucketTier {
 
     fn shared_cache(&self) -> Option<&dyn SharedCache> {
         Some(self)
+    }
+
+    fn shared_record(&self) -> Option<&dyn SharedRecord> {
+        Some(&self.record)
     }
 }
 

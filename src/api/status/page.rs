@@ -11,6 +11,7 @@ use http::HeaderValue;
 use super::board::{RecentPull, Tally, Traffic};
 use super::fallbacks::FallbackRow;
 use super::images::ImageRow;
+use super::waiting::WaitingTags;
 use crate::config::Size;
 use crate::oci::{Algorithm, Digest};
 use crate::proxy::download::DownloadReport;
@@ -48,6 +49,7 @@ pub struct Details {
     pub downloads: Vec<DownloadReport>,
     pub pulls: Vec<RecentPull>,
     pub fallbacks: Vec<FallbackRow>,
+    pub waiting: WaitingTags,
     pub endpoints: Vec<EndpointReport>,
     pub search: String,
     pub images: Vec<ImageRow>,

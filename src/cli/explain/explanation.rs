@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
+use super::policy::PolicyView;
 use crate::oci::{Digest, Repository};
 use crate::storage::disk::Share;
 
@@ -19,6 +20,8 @@ pub struct Explanation {
     pub rule: Option<AppliedRule>,
     pub endpoints: Vec<EndpointAttempt>,
     pub held: Option<StoredCopy>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub policy: Option<PolicyView>,
     #[serde(skip)]
     pub data_dir: PathBuf,
 }
@@ -82,6 +85,7 @@ impl fmt::Display for Explanation {
         for (attempt, number) in self.endpoints.iter().zip(1..) {
             write!(f, "{:10}{number}. {attempt}", if number == 1 { "asks" } else { "" })?;
         }
+        self.policy.iter().try_for_each(|policy| policy.fmt(f))?;
         match &self.held {
             Some(held) => write!(f, "holds     {held}"),
             None => writeln!(f, "holds     nothing under this name, in {}", self.data_dir.display()),

@@ -17,8 +17,3 @@ pub fn parent_of(key: &str) -> Option<&'static str> {
     ];
     levels.into_iter().find(|(keys, _)| keys.contains(&key)).map(|(_, parent)| parent)
 }
-
-pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let word = word.to_ascii_lowercase();
-    candidates.into_iter().min_by_key(|candidate| (strsim::damerau_levenshtein(&word, candidate), *candidate))
-}

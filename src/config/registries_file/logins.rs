@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::keys::nearest;
 use super::report::FileReport;
+use crate::config::nearest;
 use crate::config::{Endpoint, Registries};
 use crate::oci::Host;
 

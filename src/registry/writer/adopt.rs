@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::{PushError, Writer};
 use crate::hosted::{Lookup, WriteError};
 use crate::oci::{Digest, Manifest, ManifestError, Name, Part, Reference, Repository};
+use crate::policy::Action;
 use crate::proxy::{Intent, RequestContext};
 use crate::routing::{Permit, Remote, RequestedName, Target};
 use crate::storage::disk::Store;
@@ -27,18 +28,31 @@ impl Writer {
         digest: &Digest,
         from: Name,
     ) -> Result<bool, PushError> {
-        let mut source = RequestContext::new(
-            request.caller,
-            RequestedName { name: from, ..request.requested.clone() },
-            request.requester.clone(),
-        );
+        let requested = RequestedName { name: from, ..request.requested.clone() };
+        let mut source = RequestContext { requested, ..request.aside() };
         let local = match self.reader.router.resolve(&mut source) {
             Ok(Target::Local(repository)) => Some(repository),
             Ok(Target::Remote(remote)) => remote.local,
             Err(_) => None,
         };
-        let upstream = self.reader.router.remote_behind(&source.requested).map(|(_, permit)| permit);
-        self.adopt_stored_blob(repository, digest, local, upstream).await
+        let upstream = self.upstream_behind(&source);
+        if self.is_denied(request, upstream.as_ref(), repository, digest).await {
+            return Ok(false);
+        }
+        let local = local.filter(|source| may_pull(request, source));
+        self.adopt_stored_blob(repository, digest, local, upstream.map(|(_, permit)| permit)).await
+    }
+
+    async fn is_denied(
+        &self,
+        request: &RequestContext,
+        upstream: Option<&(Remote, Permit)>,
+        repository: &Repository,
+        digest: &Digest,
+    ) -> bool {
+        let source =
+            upstream.map_or(Target::Local(repository.clone()), |(remote, _)| Target::Remote(remote.clone()));
+        self.reader.require_undenied_blob(request, &source, digest).await.is_err()
     }
 
     async fn adopt_stored_blob(
@@ -77,6 +91,7 @@ impl Writer {
             Target::Local(local) if local != *repository => Some(local),
             _ => self.reader.router.fallback_for(&request.requested, repository),
         };
+        let stand_in = stand_in.filter(|source| may_pull(request, source));
         request.trace.target = Some(Target::Local(repository.clone()));
         if upstream.is_none() && stand_in.is_none() {
             return Ok(Vec::new());
@@ -94,6 +109,10 @@ impl Writer {
         adoption.gather(manifest, 0).await?;
         Ok(adoption.children)
     }
+}
+
+fn may_pull(request: &RequestContext, repository: &Repository) -> bool {
+    request.rights.as_ref().is_none_or(|rights| rights.require_pushed(Action::Pull, repository).is_ok())
 }
 
 /// One manifest's search for its parts.
@@ -160,6 +179,15 @@ impl Adoption<'_> {
             (None, None) => None,
         };
         let Some(child) = child else { return Ok(false) };
+        if let (None, Some((remote, permit))) = (&self.stand_in, self.upstream) {
+            let (mut request, reference) = (self.request.aside(), Reference::Digest(digest.clone()));
+            if Box::pin(reader.admitted_manifest(&mut request, remote, permit, &reference, false))
+                .await
+                .is_err()
+            {
+                return Ok(false);
+            }
+        }
         match Box::pin(self.gather(&child, depth + 1)).await {
             Ok(()) => self.children.push(child),
             Err(PushError::Write(WriteError::Missing(_))) => {
@@ -174,6 +202,9 @@ impl Adoption<'_> {
     /// `is_in_child` says that a HEAD for the manifest around it has vouched for it.
     async fn adopt_blob(&mut self, part: &Part, is_in_child: bool) -> Result<bool, PushError> {
         let (writer, digest) = (self.writer, &part.digest);
+        if writer.is_denied(self.request, self.upstream, self.repository, digest).await {
+            return Ok(false);
+        }
         let name = self.upstream.map(|(_, permit)| permit.clone());
         if writer.adopt_stored_blob(self.repository, digest, self.stand_in.clone(), name).await? {
             return Ok(true);

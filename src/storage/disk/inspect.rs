@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::data_dir::DataDir;
 use super::pin_index::PinIndex;
 use super::repositories::read_tag;
-use super::{Limits, Store};
+use super::{Limits, PolicyRecord, Store};
 use crate::oci::{
     Digest, ImageName, MAX_MANIFEST_BYTES, Manifest, MutableRef, Reference, RemoteName, Repository,
 };
@@ -64,6 +64,16 @@ impl Inspection {
     /// The imported and pinned images, which for a replica are the bucket's.
     pub fn pins(&self) -> &PinIndex {
         &self.0.pins
+    }
+
+    pub fn policy_record(&self) -> io::Result<&PolicyRecord> {
+        self.0.policy_record.load(&self.0.dir).map(|()| &self.0.policy_record)
+    }
+
+    /// The upstream repositories that have cached tags, or imported or pinned images.
+    pub fn upstream_names(&self) -> io::Result<Vec<RemoteName>> {
+        let pinned = self.0.pins.images().into_iter().map(|(image, _)| image.name);
+        Ok(self.0.tags.list_all()?.into_keys().chain(pinned).collect())
     }
 
     /// What this disk has of a manifest that was pushed to the bucket.

@@ -105,6 +105,10 @@ impl Layout {
         self.0.join("grants.json")
     }
 
+    pub fn policy_record(&self) -> PathBuf {
+        self.0.join("policy-record")
+    }
+
     pub fn uploads(&self) -> PathBuf {
         self.0.join("kept/uploads")
     }

@@ -4,6 +4,7 @@ mod eviction;
 mod inodes;
 mod overdraft;
 
+use std::collections::HashSet;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::sync::Arc;
@@ -17,6 +18,7 @@ pub use self::overdraft::Charge;
 use super::data_dir::DataDir;
 use super::usage_index::{BLOCK, Reservation, UsageIndex, on_disk};
 use crate::config::{CacheFlags, DiskShare, Size};
+use crate::oci::Digest;
 
 const MAX_DEFAULT_FLOOR: u64 = 2 << 30;
 
@@ -92,6 +94,7 @@ pub struct Space {
     pub(super) usage_index: Arc<UsageIndex>,
     /// Held while space is counted and made. Taken before a blob's lock, never after.
     eviction: Mutex<Candidates>,
+    evicted_last: Mutex<HashSet<Digest>>,
     /// The bytes of writes that may turn out not to fit.
     pub(super) incomplete: Account,
     /// The cost of the downloads of unknown size that have outgrown the cache's free room.
@@ -100,8 +103,8 @@ pub struct Space {
 
 impl Space {
     pub(super) fn new(dir: &Arc<DataDir>, limits: Limits) -> Self {
-        let (usage_index, eviction, incomplete, staged_downloads) = Default::default();
-        Self { dir: dir.clone(), limits, usage_index, eviction, incomplete, staged_downloads }
+        let (usage_index, eviction, evicted_last, incomplete, staged_downloads) = Default::default();
+        Self { dir: dir.clone(), limits, usage_index, eviction, evicted_last, incomplete, staged_downloads }
     }
 
     /// Makes room for `bytes` more. If that cannot be done, nothing is evicted in the attempt.

@@ -8,7 +8,7 @@ use uuid::Uuid;
 use super::{BucketError, Result};
 use crate::oci::MutableRef;
 use crate::oci::excerpt;
-use crate::oci::{Digest, RemoteName};
+use crate::oci::{Digest, ImageName, RemoteName};
 use crate::storage::disk::fingerprint;
 
 pub const VERSION: &str = "pullgate bucket 1";
@@ -83,6 +83,15 @@ pub fn cached_mutable_ref(name: &RemoteName, mutable_ref: &MutableRef) -> String
         MutableRef::Tag(tag) => format!("{}/{tag}", cached_tags(name)),
         MutableRef::Referrers(subject) => format!("{CACHE}/tags/{name}/_referrers/{}", subject.dashed()),
     }
+}
+
+/// When the first replica began to keep the policy's record.
+pub const POLICY_BEGAN: &str = "policy/began";
+
+/// One of 256 objects for tags, or for digests.
+pub fn policy_shard(image: &ImageName) -> String {
+    let kind = if image.reference.digest().is_some() { "digests" } else { "tags" };
+    format!("policy/{kind}/{:.2}", fingerprint(&image.to_string()))
 }
 
 pub fn check_format(format: &str) -> Result<()> {

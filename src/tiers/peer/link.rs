@@ -158,7 +158,7 @@ impl Peers {
         }
     }
 
-    fn note_health(&self, peer: SocketAddr, error: &PeerError) {
+    pub(super) fn note_health(&self, peer: SocketAddr, error: &PeerError) {
         match error {
             PeerError::Silent | PeerError::Broken(_) => self.members.mark_down(peer, Duration::ZERO, error),
             PeerError::Nonsense(_) => self.members.mark_down(peer, BAN, error),

@@ -11,8 +11,10 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::oci::MutableRef;
-use crate::oci::{Digest, ImageName, MAX_MANIFEST_BYTES, RemoteName, Repository};
+use crate::oci::{Digest, ImageName, MAX_MANIFEST_BYTES, RemoteName, Repository, Tag};
+use crate::policy::{Seconds, TagHistory};
 use crate::storage::disk::TagRecord;
+use crate::util::clock::Reading;
 
 /// For ALPN. Within a version, fields may be added but none may change. So may questions, which an older node
 /// refuses as not understood, and answers to those questions.
@@ -49,6 +51,31 @@ pub enum Question {
     },
     /// `rm --everywhere`.
     Remove(Vec<ImageName>),
+    /// What the policy has recorded of a tag. The asker's own history, which may be empty, is taken in first.
+    History(RemoteName, Tag, DatedHistory),
+    /// Which served manifests name this digest.
+    Parents(RemoteName, Digest),
+}
+
+/// With the sender's time, since nodes' clocks may differ.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DatedHistory {
+    history: TagHistory,
+    now: Seconds,
+}
+
+impl From<TagHistory> for DatedHistory {
+    fn from(history: TagHistory) -> Self {
+        Self { history, now: Reading::now().seconds }
+    }
+}
+
+impl DatedHistory {
+    pub fn by_own_clock(mut self) -> TagHistory {
+        let now = Reading::now().seconds;
+        self.history.follow_clock(now.saturating_sub(self.now), now);
+        self.history
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -83,6 +110,8 @@ pub enum Answer {
     Manifest(About),
     /// One for each image, in order.
     Removed(Vec<Removed>),
+    History(DatedHistory),
+    Parents(Vec<Digest>),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! Removes from the cache what was used least recently.
 
+use std::collections::HashSet;
 use std::{fs, io};
 
 use super::Space;
@@ -36,7 +37,7 @@ impl Space {
                 }
                 continue;
             };
-            if used < began && self.is_tag_of_pinned_image(&item) {
+            if used < began && self.goes_last(&item) {
                 progressed |= self.usage_index.touch(&item);
                 continue;
             }
@@ -55,11 +56,20 @@ impl Space {
         true
     }
 
-    /// Pulls of a pinned image do not use its cached tag, but need it again after `unpin`. So it goes last.
-    fn is_tag_of_pinned_image(&self, item: &Item) -> bool {
-        let Item::Tag(path) = item else { return false };
-        path.strip_prefix(self.dir.layout.cached_tags())
-            .is_ok_and(|name| self.dir.layout.pinned_images().join(name).exists())
+    /// Replaces the set of blobs that are evicted only when nothing else is left.
+    pub fn evict_last(&self, blobs: HashSet<Digest>) {
+        *self.evicted_last.lock() = blobs;
+    }
+
+    fn goes_last(&self, item: &Item) -> bool {
+        match item {
+            Item::Blob(digest) => self.evicted_last.lock().contains(digest),
+            // Pulls of a pinned image do not use its cached tag, but need it again after `unpin`.
+            Item::Tag(path) => path
+                .strip_prefix(self.dir.layout.cached_tags())
+                .is_ok_and(|name| self.dir.layout.pinned_images().join(name).exists()),
+            Item::Partial(_) => false,
+        }
     }
 
     fn evict_item(&self, item: &Item, used: Moment) -> io::Result<u64> {

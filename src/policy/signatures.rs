@@ -1,0 +1,102 @@
+//! Checks cosign's signatures, with no network. `registry::admission` fetches them.
+
+mod formats;
+mod trusted_root;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use sigstore_verify::crypto::VerificationKey;
+use sigstore_verify::types::{DerPublicKey, SignatureBytes};
+
+pub use self::formats::{Signature, is_attachment, may_be_signature, signature_layers};
+pub use self::trusted_root::TrustedRoot;
+use crate::config::Glob;
+use crate::oci::{Algorithm, Digest, excerpt};
+
+/// How many are looked at for one digest, in each form.
+pub const MAX_SIGNATURES: usize = 64;
+
+/// An entry of `signedBy`.
+pub struct Signer {
+    /// For people.
+    pub label: String,
+    /// Changes with anything that could change a verdict.
+    pub id: String,
+    kind: Kind,
+}
+
+enum Kind {
+    Key(VerificationKey),
+    Identity { issuer: Glob, subject: Glob, root: Arc<TrustedRoot> },
+}
+
+fn id_of(parts: &[&[u8]]) -> String {
+    Digest::of(Algorithm::Sha256, &parts.join(&0)).hex()
+}
+
+impl Signer {
+    pub fn key(label: &str, pem: &str) -> Result<Self> {
+        ensure!(!pem.contains("PRIVATE KEY"), "it is a private key; give the public one, such as cosign.pub");
+        ensure!(
+            pem.matches("-----BEGIN").count() <= 1,
+            "it holds several keys; give each an entry of its own"
+        );
+        let der = DerPublicKey::from_pem(pem).ok().context("it is not a PUBLIC KEY in PEM")?;
+        let key = VerificationKey::from_spki(&der).map_err(|error| anyhow!("{error}"))?;
+        Ok(Self { label: label.into(), id: id_of(&[der.as_bytes()]), kind: Kind::Key(key) })
+    }
+
+    pub fn identity(issuer: Glob, subject: Glob, root: &Arc<TrustedRoot>) -> Self {
+        Self {
+            label: format!("{} at {}", subject.0, issuer.0),
+            id: id_of(&[root.digest.as_bytes(), issuer.0.as_bytes(), subject.0.as_bytes()]),
+            kind: Kind::Identity { issuer, subject, root: root.clone() },
+        }
+    }
+
+    pub fn accepts_anyone(&self) -> bool {
+        matches!(&self.kind, Kind::Identity { subject, .. } if subject.0 == "*")
+    }
+
+    /// A key needs no log entry and no timestamp.
+    fn check(&self, signature: &Signature, image: &Digest) -> Result<()> {
+        match &self.kind {
+            Kind::Key(key) => {
+                let is_valid = |bytes: &Vec<u8>| {
+                    key.verify(&signature.message, &SignatureBytes::new(bytes.clone())).is_ok()
+                };
+                ensure!(signature.values.iter().any(is_valid), "a signature is by another key");
+            }
+            Kind::Identity { issuer, subject, root } => {
+                let (by, of) = root.certified_identity(signature, image)?;
+                ensure!(issuer.matches(&by) && subject.matches(&of), "a signature is by {of} at {by}");
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The first of `signers` that made this signature for `image`, or else why it does not count.
+pub fn verify<'a>(
+    signers: &'a [Signer],
+    signature: &Signature,
+    image: &Digest,
+) -> Result<&'a Signer, String> {
+    signature.check_subject(image).map_err(|why| excerpt(&why.to_string()))?;
+    let mut reason = String::new();
+    for signer in signers {
+        match signer.check(signature, image) {
+            Ok(()) => return Ok(signer),
+            // The reason from a signer of the signature's own kind says more.
+            Err(why)
+                if reason.is_empty()
+                    || signature.keyless.is_some() != matches!(signer.kind, Kind::Key(_)) =>
+            {
+                reason = excerpt(&format!("{why:#}"));
+            }
+            Err(_) => {}
+        }
+    }
+    Err(reason)
+}
