@@ -159,7 +159,7 @@ fn examine_policy(args: &Args) -> Option<Section> {
              refused image from the registry itself",
             "`pullgate setup --no-fallback`, or node.fallback=false in the chart; ignore this if that is so",
         ),
-        false => Check::ok("fallback", "minAge and frozenTags refuse no pull, so they hold on nodes that have one"),
+        false => Check::ok("fallback", "minAge and frozenTags hold on nodes that have one, while the former digest can be served"),
     });
     Some(Section { subject, checks })
 }

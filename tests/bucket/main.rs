@@ -5,6 +5,7 @@ mod caching;
 mod commands;
 mod faults;
 mod format;
+mod policy;
 mod private;
 mod pushes;
 mod support;

@@ -8,7 +8,8 @@ use crate::content::BUSYBOX;
 use crate::support::{REGISTRY, mirrors_yaml, pullgate, start_as_registry};
 
 const ALICE: Login = ("alice", "alices-password");
-const PRIVATE: &str = "private.test:7000";
+/// Without a port, which Podman cannot mirror.
+const PRIVATE: &str = "private.test";
 
 struct Site {
     gate: Pullgate,
@@ -22,7 +23,7 @@ impl Site {
         let (tokens, ca) = (FakeRegistry::start(), TestCa::generate());
         sandbox.add_host("private.test", Sandbox::ADDRESS);
         accounts.allow(ALICE, BUSYBOX.repository);
-        let options = DockerRegistry::options().listen(&format!("{}:7000", Sandbox::ADDRESS));
+        let options = DockerRegistry::options().listen(&format!("{}:80", Sandbox::ADDRESS));
         let upstream = options.section("auth", accounts.issue_signed_tokens(&tokens, &ca)).start();
         BUSYBOX.add_to(&upstream);
         let launch = pullgate().registries(mirrors_yaml(&[PRIVATE], &format!("http://{PRIVATE}")));

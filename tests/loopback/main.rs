@@ -54,6 +54,18 @@ mod peers {
     mod trust;
 }
 
+/// The policy file.
+mod policy {
+    mod commands;
+    mod denials;
+    mod moves;
+    mod peers;
+    mod record;
+    mod support;
+    mod users;
+    mod visibility;
+}
+
 /// Images that need the client's own login.
 mod private {
     mod commands;

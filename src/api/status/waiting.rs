@@ -56,9 +56,9 @@ impl Api {
             .set(level(self.store.policy_record.tag_count() as u64));
         // `increase` misses a series' first event unless the series was there before.
         drop(METRICS.policy_unrecorded_tags.get_or_create(&[]));
-        for (action, reason) in
-            Consequence::LABELS.iter().flat_map(|action| Objection::LABELS.map(|it| (*action, it)))
-        {
+        let decisions =
+            Consequence::LABELS.iter().flat_map(|action| Objection::LABELS.map(|it| (*action, it)));
+        for (action, reason) in decisions.chain([("refused", "user")]) {
             drop(METRICS.policy_decisions.get_or_create(&[("action", action), ("reason", reason)]));
         }
     }

@@ -226,3 +226,51 @@ impl Entries {
         names.iter().skip(left).for_each(|(_, name)| drop(self.digests.remove(name)));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::oci::Algorithm;
+
+    const FIXTURE: &str =
+        concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/policy-record-v1/policy-record");
+
+    fn digest(number: usize) -> Digest {
+        Digest::of(Algorithm::Sha256, &number.to_be_bytes())
+    }
+
+    #[test]
+    fn every_field_of_format_1_is_read_and_written_again() {
+        for line in std::fs::read_to_string(FIXTURE).unwrap().lines().skip(1) {
+            assert_eq!(serde_json::to_string(&serde_json::from_str::<Line>(line).unwrap()).unwrap(), line);
+        }
+    }
+
+    #[test]
+    fn the_file_stays_short_however_often_a_tag_moves() {
+        let (directory, tag) = (tempfile::tempdir().unwrap(), "r.test/app:v1".parse().unwrap());
+        let (dir, record) = (DataDir::open(directory.path()).unwrap(), PolicyRecord::default());
+        for number in 0..SPARE_LINES + 10 {
+            record
+                .change_history(&tag, 1, |history| history.observe(&digest(number), Reading::now().seconds));
+            record.save(&dir);
+        }
+        assert!(std::fs::read_to_string(dir.layout.policy_record()).unwrap().lines().count() < 20);
+        let loaded = PolicyRecord::default();
+        loaded.load(&dir).unwrap();
+        assert_eq!(loaded.history(&tag).current().unwrap().digest, digest(SPARE_LINES + 9));
+    }
+
+    #[test]
+    fn a_flood_of_refusals_is_bounded_and_drops_no_good_verdict() {
+        let (record, name) = (PolicyRecord::default(), "r.test/app".parse().unwrap());
+        for number in 0..100 {
+            let verdict =
+                if number == 0 { Verdict::Signed("key".into()) } else { Verdict::Unsigned("why".into()) };
+            record.change_digest(&name, &digest(number), 16, |it| it.signature = Some(verdict));
+        }
+        assert!(
+            record.entries.lock().digests.len() <= 16 && record.digest(&name, &digest(0)).signature.is_some()
+        );
+    }
+}

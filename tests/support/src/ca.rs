@@ -56,7 +56,17 @@ impl TestCa {
 
     /// Issues a certificate, good for servers and clients, for DNS names and IP addresses.
     pub fn issue(&self, names: &[&str]) -> Identity {
-        let mut params = params_for(names);
+        self.sign(params_for(names))
+    }
+
+    /// A client's certificate, with this common name.
+    pub fn issue_to(&self, user: &str) -> Identity {
+        let mut params = params_for(&[]);
+        params.distinguished_name.push(DnType::CommonName, user);
+        self.sign(params)
+    }
+
+    fn sign(&self, mut params: CertificateParams) -> Identity {
         params.extended_key_usages =
             vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
         params.use_authority_key_identifier_extension = true;
