@@ -21,6 +21,16 @@ registries:
   # Or a Secret with the key registries.yaml, and a key for each such file.
   existingSecret: ""
 
+# Holds back tags that move, requires signatures, and limits users. A change is picked up without a restart.
+# deny, signedBy and newTags: wait bind only where nodes have no fallback: see node.fallback.
+policy:
+  # The text of a policy.yaml: --set-file policy.yaml=FILE.
+  yaml: ""
+  # The keys and the trusted root that it names by a relative path, such as {cosign.pub: "-----BEGIN …"}.
+  files: {}
+  # Or a Secret with the key policy.yaml, and a key for each such file.
+  existingSecret: ""
+
 # Upstream logins, from a Secret of type kubernetes.io/dockerconfigjson.
 dockerConfig:
   existingSecret: ""
@@ -70,7 +80,7 @@ node:
   mirrors: []
   # Whether containerd tries another node's pullgate when its own fails, as during a restart.
   standby: true
-  # Whether containerd then goes to the registry itself.
+  # Whether containerd then goes to the registry itself, also for an image that the policy refuses.
   fallback: true
   port: 5050
   # Opens the port on the node's own address, and so to other machines, instead of on 127.0.0.1.

@@ -15,9 +15,9 @@ const VARIANTS: [&str; 4] = [
     "",
     "--set registries.yaml=mirrors:,registries.files.ca=pem,peers.secret=0123456789abcdef,tls.existingSecret=tls \
      --set dockerConfig.existingSecret=pull,serviceMonitor.enabled=true,networkPolicy.enabled=true,node.standby=false \
-     --set privateImages.forwardCredentials=true,completeImages=true",
+     --set privateImages.forwardCredentials=true,completeImages=true,policy.yaml=images:,policy.files.key=pem",
     "--set mode=site,site.offline=true,site.push=true,site.ingress.enabled=true,site.ingress.host=mirror.test \
-     --set site.htpasswd.users=ci:hash,site.htpasswd.anonymousPull=true",
+     --set site.htpasswd.users=ci:hash,site.htpasswd.anonymousPull=true,policy.existingSecret=rules",
     "--set mode=site,site.replicas=3,site.bucket.url=s3://images/site,site.bucket.size=1TiB \
      --set site.bucket.serviceAccountAnnotations.role=mirror,site.bucket.region=north",
 ];
@@ -158,6 +158,113 @@ fn a_registries_file_arrives_byte_for_byte_and_only_in_a_secret() {
     );
 }
 
+/// Lays out the files of a pod's Secrets as the kubelet would, and has the program read them.
+#[test]
+fn the_server_and_the_upgrade_check_find_the_policy_and_its_key_in_both_modes() {
+    const KEY: &str = "-----BEGIN PUBLIC KEY-----
+MFkwEwYHKoZIzj0CAQYIKoZIzj0DAQcDQgAEdCOCPCoGykH5U3fJXMhX8IYEKVRx
+lZiV8pTLvEVXJAp7l+JbFf7yOvBdxZJEftzpENhwgbVmxB+RjEQnPBcmuQ==
+-----END PUBLIC KEY-----
+";
+    const POLICY: &str = "# Ours.\r\nimages:\r\n  - {match: a.test, signedBy: [{key: cosign.pub}]}\r\n";
+    for (mode, kind) in [("daemonset", "DaemonSet"), ("site", "Deployment")] {
+        let inputs = Launch::new(env!("CARGO_BIN_EXE_pullgate"));
+        let (policy, key) = (inputs.write("policy", POLICY), inputs.write("key", KEY));
+        let objects = render(&format!(
+            r"--set mode={mode} --set-file policy.yaml={},policy.files.cosign\.pub={}",
+            policy.display(),
+            key.display()
+        ));
+        for workload in [objects.get(kind, "pullgate"), objects.get("Job", "pullgate-check")] {
+            let pod = &workload["spec"]["template"]["spec"];
+            let named =
+                |list: &Value, name| list.as_array().unwrap().iter().find(|it| it["name"] == name).cloned();
+            let mount = named(&pod["containers"][0]["volumeMounts"], "policy").unwrap();
+            // The kubelet never refreshes a file that is mounted by itself.
+            assert_eq!(mount.get("subPath"), None);
+            let volume = named(&pod["volumes"], "policy").unwrap();
+            let secret = objects.get("Secret", volume["secret"]["secretName"].as_str().unwrap());
+            let launch = Launch::new(env!("CARGO_BIN_EXE_pullgate"));
+            let directory = launch.path(&format!("root{}", mount["mountPath"].as_str().unwrap()));
+            fs::create_dir_all(&directory).unwrap();
+            for (name, content) in secret["data"].as_object().unwrap() {
+                fs::write(directory.join(name), BASE64_STANDARD.decode(content.as_str().unwrap()).unwrap())
+                    .unwrap();
+            }
+            let variable = named(&pod["containers"][0]["env"], "PULLGATE_POLICY").unwrap();
+            let file = launch.path(&format!("root{}", variable["value"].as_str().unwrap()));
+            assert_eq!(fs::read_to_string(&file).unwrap(), POLICY);
+            let report = launch.env("PULLGATE_POLICY", &file).run("check");
+            assert_mentions(&report, &["policy.yaml; errors: 0"]);
+        }
+        // So a change restarts no pod.
+        let other = render(&format!("--set mode={mode},policy.yaml=other"));
+        assert_eq!(objects.get(kind, "pullgate"), other.get(kind, "pullgate"));
+    }
+}
+
+#[test]
+fn a_policy_in_an_existing_secret_is_mounted_and_checked_as_it_is() {
+    let objects = render("--set policy.existingSecret=rules --set-json flags.policy-max-tags=2000000");
+    assert!(!objects.kinds().contains(&"Secret"));
+    for workload in [objects.get("DaemonSet", "pullgate"), objects.get("Job", "pullgate-check")] {
+        let volumes = workload["spec"]["template"]["spec"]["volumes"].as_array().unwrap();
+        assert!(volumes.contains(&json!({ "name": "policy", "secret": { "secretName": "rules" } })));
+    }
+    let variables = objects.variables();
+    assert_eq!(variables["PULLGATE_POLICY"], "/etc/pullgate/policy/policy.yaml");
+    assert_eq!(variables["PULLGATE_POLICY_MAX_TAGS"], "2000000");
+}
+
+/// With `--reuse-values`, a chart's new defaults are absent.
+#[test]
+fn the_values_of_a_release_from_before_policies_render_the_same() {
+    for mode in ["daemonset", "site"] {
+        let rendered = |values| template(&format!("--set mode={mode},{values}")).succeeds();
+        assert_eq!(rendered("policy=null"), rendered("policy.yaml="));
+        assert!(!rendered("policy=null").contains("PULLGATE_POLICY"));
+        assert_eq!(notes(&format!("mode={mode},policy=null")), notes(&format!("mode={mode}")));
+        assert_eq!(
+            rendered("policy.yaml=images:,policy.files=null,policy.existingSecret=null"),
+            rendered("policy.yaml=images:")
+        );
+    }
+}
+
+#[track_caller]
+fn notes(values: &str) -> String {
+    let mut helm = Command::new(find_program("helm"));
+    helm.env_clear().args(["install", "pullgate", CHART, "--dry-run=client", "--set", values]);
+    helm.succeeds().split_once("\nNOTES:\n").unwrap().1.into()
+}
+
+#[test]
+fn the_notes_say_where_a_policy_binds_and_whether_these_nodes_have_a_fallback() {
+    const CAVEAT: &str = "deny, signedBy and newTags: wait bind only where nodes have no fallback";
+    let [has, has_none, unknown, some_registries, no_peers] = [
+        "nodes HAVE a fallback",
+        "release's nodes have no fallback",
+        "node.fallback has no effect",
+        "only pulls from node.mirrors: a.test, b.test",
+        "knows only the tags that it has pulled itself",
+    ];
+    for (values, expected) in [
+        ("peers.existingSecret=a", vec![has]),
+        ("peers.existingSecret=a,node.fallback=false", vec![has_none]),
+        ("node.fallback=false,node.mirrors={a.test,b.test}", vec![has_none, some_registries, no_peers]),
+        ("peers.existingSecret=a,node.fallback=false,node.runtime=none", vec![unknown]),
+        ("mode=site,node.fallback=false", vec![unknown]),
+    ] {
+        assert!(!notes(values).contains("policy"));
+        for policy in ["policy.yaml=images:", "policy.existingSecret=rules"] {
+            let notes = notes(&format!("{values},{policy}"));
+            assert_mentions(&notes, &[CAVEAT]);
+            let all = [has, has_none, unknown, some_registries, no_peers];
+            assert_eq!(Vec::from_iter(all.into_iter().filter(|it| notes.contains(it))), expected, "{notes}");
+        }
+    }
+}
+
 #[test]
 fn only_the_host_port_leads_to_the_listener_that_asks_for_passwords() {
     let objects = render(VARIANTS[1]);
@@ -189,11 +296,14 @@ fn the_check_before_an_upgrade_reads_the_new_files_and_can_be_switched_off() {
         objects.get("Job", "pullgate-check")["spec"]["template"]["spec"]["volumes"].as_array().unwrap();
     let secrets: Vec<_> =
         volumes.iter().map(|volume| volume["secret"]["secretName"].as_str().unwrap()).collect();
-    assert_eq!(secrets, ["pull", "pullgate-new-peers", "pullgate-new-registries", "tls"]);
     assert_eq!(
-        objects.get("Secret", "pullgate-new-registries")["data"],
-        objects.get("Secret", "pullgate-registries")["data"]
+        secrets,
+        ["pull", "pullgate-new-peers", "pullgate-new-policy", "pullgate-new-registries", "tls"]
     );
+    for name in ["registries", "policy"] {
+        let data = |prefix| &objects.get("Secret", &format!("{prefix}-{name}"))["data"];
+        assert_eq!(data("pullgate-new"), data("pullgate"));
+    }
     assert!(!template("--set checkOnUpgrade=false").succeeds().contains("pre-upgrade"));
 }
 
@@ -320,6 +430,12 @@ fn mistakes_are_refused_by_name() {
         ("podSecurityContext.runAsUser=null", "runAsUser"),
         ("registries.yaml=a,registries.existingSecret=b", "only one of registries.yaml"),
         ("registries.files.ca=pem", "needs registries.yaml"),
+        ("policy.yaml.images.a=b", "yaml"),
+        ("policy.file.key=pem", "file"),
+        ("policy.yaml=a,policy.existingSecret=b", "only one of policy.yaml"),
+        ("policy.files.key=pem", "needs policy.yaml"),
+        ("policy.files.key=pem,policy.existingSecret=b", "needs policy.yaml"),
+        ("flags.policy-max-tags=1", "policy-max-tags"),
         ("peers.secret=short", "16 characters"),
         ("site.push=true", "read-only"),
         ("privateImages.forwardCredentials=true,node.expose=true", "plain HTTP"),

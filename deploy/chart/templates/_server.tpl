@@ -4,6 +4,7 @@
 {{- with .Values }}
 {{- $all := dict
   "registries" (.registries.existingSecret | default (and .registries.yaml (printf "%s-registries" $name)))
+  "policy" ((.policy).existingSecret | default (and (.policy).yaml (printf "%s-policy" $name)))
   "peers" (.peers.existingSecret | default (and .peers.secret (printf "%s-peers" $name)))
   "users" (.site.htpasswd.existingSecret | default (and .site.htpasswd.users (printf "%s-users" $name)))
   "docker" .dockerConfig.existingSecret
@@ -22,6 +23,9 @@
 {{- $flags := .Values.flags | default dict | deepCopy | merge (dict "listen" ":5000" "cache-size" .Values.cacheSize) }}
 {{- if $secrets.registries }}
 {{- $_ := set $flags "registries" "/etc/pullgate/registries/registries.yaml" }}
+{{- end }}
+{{- if $secrets.policy }}
+{{- $_ := set $flags "policy" "/etc/pullgate/policy/policy.yaml" }}
 {{- end }}
 {{- if $secrets.docker }}
 {{- $_ := set $flags "docker-config" "/etc/pullgate/docker/.dockerconfigjson" }}

@@ -3,6 +3,7 @@
 
 {{- range $name, $both := dict
   "registries.yaml and registries.existingSecret" (and .registries.yaml .registries.existingSecret)
+  "policy.yaml and policy.existingSecret" (and (.policy).yaml (.policy).existingSecret)
   "peers.secret and peers.existingSecret" (and .peers.secret .peers.existingSecret)
   "site.htpasswd.users and site.htpasswd.existingSecret" (and .site.htpasswd.users .site.htpasswd.existingSecret)
   "serviceAccountName and site.bucket.serviceAccountAnnotations" (and .serviceAccountName .site.bucket.serviceAccountAnnotations)
@@ -15,6 +16,7 @@
 {{- $bucket := omit .site.bucket "url" | values | compact }}
 {{- range $need := list
   (list "registries.files needs registries.yaml" .registries.files .registries.yaml)
+  (list "policy.files needs policy.yaml" (.policy).files (.policy).yaml)
   (list "peers needs mode=daemonset; replicas share a bucket instead" (values .peers | compact) (not $site))
   (list "site.push needs mode=site: the DaemonSet is read-only" .site.push $site)
   (list "site.offline needs mode=site" .site.offline $site)

@@ -3,6 +3,7 @@
 {{- with .Values }}
 {{- dict
   "registries" (and .registries.yaml (merge (dict "registries.yaml" .registries.yaml) (.registries.files | default dict)))
+  "policy" (and (.policy).yaml (merge (dict "policy.yaml" (.policy).yaml) ((.policy).files | default dict)))
   "peers" (and .peers.secret (dict "secret" .peers.secret))
   "users" (and .site.htpasswd.users (dict "htpasswd" .site.htpasswd.users)) | toJson }}
 {{- end }}
