@@ -180,3 +180,73 @@ tests:
           - exp_labels: {instance: a, severity: critical}
             exp_annotations:
               summary: 'a cannot use its bucket, so pushes fail and tags may be old. Run pullgate doctor.'
+
+  - name: PullgateTagsWaiting
+    interval: 1m
+    input_series:
+      - {series: 'pullgate_policy_waiting_tags{instance="a", mode="enforce", reason="min_age"}', values: 2x10 0x9}
+      - {series: 'pullgate_policy_waiting_tags{instance="a", mode="enforce", reason="frozen"}', values: 1x10 0x9}
+      - {series: 'pullgate_policy_waiting_tags{instance="a", mode="enforce", reason="unconfirmed"}', values: 4x20}
+      - {series: 'pullgate_policy_waiting_tags{instance="b", mode="enforce", reason="min_age"}', values: 2x10 0x9}
+      - {series: 'pullgate_policy_waiting_tags{instance="b", mode="warn", reason="unsigned"}', values: 5x10 0x9}
+    alert_rule_test:
+      - alertname: PullgateTagsWaiting
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {mode: enforce, severity: info}
+            exp_annotations:
+              summary: 'Tags that the policy holds back: 3. The status page lists them.'
+          - exp_labels: {mode: warn, severity: info}
+            exp_annotations:
+              summary: 'Tags that the policy would hold back: 5. The status page lists them.'
+      - alertname: PullgateTagsWaiting
+        eval_time: 20m
+        exp_alerts: []
+
+  - name: PullgateTagsStuck
+    interval: 1m
+    input_series:
+      - {series: 'pullgate_policy_waiting_tags{instance="a", mode="enforce", reason="keeps_moving"}', values: 2x40}
+      - {series: 'pullgate_policy_waiting_tags{instance="b", mode="enforce", reason="keeps_moving"}', values: 1x40}
+      - {series: 'pullgate_policy_waiting_tags{instance="a", mode="enforce", reason="frozen"}', values: 1x40}
+      - {series: 'pullgate_policy_waiting_tags{instance="a", mode="enforce", reason="denied"}', values: 1x40}
+      - {series: 'pullgate_policy_waiting_tags{instance="a", mode="enforce", reason="unsigned"}', values: 1x40}
+      - {series: 'pullgate_policy_waiting_tags{instance="a", mode="enforce", reason="unchecked"}', values: 1x40}
+      - {series: 'pullgate_policy_waiting_tags{instance="a", mode="enforce", reason="min_age"}', values: 7x40}
+      - {series: 'pullgate_policy_waiting_tags{instance="a", mode="enforce", reason="unconfirmed"}', values: 7x40}
+      - {series: 'pullgate_policy_waiting_tags{instance="a", mode="warn", reason="unsigned"}', values: 7x40}
+    alert_rule_test:
+      - alertname: PullgateTagsStuck
+        eval_time: 20m
+        exp_alerts: []
+      - alertname: PullgateTagsStuck
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {reason: keeps_moving, severity: warning}
+            exp_annotations:
+              summary: 'Tags that waiting will not release: 2. Each moves more often than minAge. Approve a digest, or lower minAge. The status page lists them.'
+          - exp_labels: {reason: frozen, severity: warning}
+            exp_annotations:
+              summary: 'Tags that waiting will not release: 1. Each has moved though it is under frozenTags. Approve its digest if that was meant. The status page lists them.'
+          - exp_labels: {reason: denied, severity: warning}
+            exp_annotations:
+              summary: 'Tags that waiting will not release: 1. Each names a digest that is denied. The status page lists them.'
+          - exp_labels: {reason: unsigned, severity: warning}
+            exp_annotations:
+              summary: 'Tags that waiting will not release: 1. Each names a digest with no signature that signedBy accepts. The status page lists them.'
+          - exp_labels: {reason: unchecked, severity: warning}
+            exp_annotations:
+              summary: 'Tags that waiting will not release: 1. Each names a digest that could not be checked. Run pullgate doctor. The status page lists them.'
+
+  - name: PullgateTagRecordFull
+    interval: 1m
+    input_series:
+      - {series: 'pullgate_policy_unrecorded_tags_total{instance="a"}', values: 0x80 1x9}
+      - {series: 'pullgate_policy_unrecorded_tags_total{instance="b"}', values: 0 3x89}
+    alert_rule_test:
+      - alertname: PullgateTagRecordFull
+        eval_time: 90m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: 'a has no room to record new tags, so it cannot hold them back when they move. Raise --policy-max-tags.'

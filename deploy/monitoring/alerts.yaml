@@ -100,3 +100,36 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: '{{ $labels.instance }} cannot use its bucket, so pushes fail and tags may be old. Run pullgate doctor.'
+
+      # Peers and replicas know the same tags, so their counts are not added. An unconfirmed tag is served at its next pull.
+      - alert: PullgateTagsWaiting
+        expr: max by (job, mode) (sum without (reason) (pullgate_policy_waiting_tags{reason!="unconfirmed"})) > 0
+        for: 5m
+        labels: {severity: info}
+        annotations:
+          summary: >-
+            Tags that the policy {{ if eq $labels.mode "warn" }}would hold{{ else }}holds{{ end }} back: {{ $value }}.
+            The status page lists them.
+
+      - alert: PullgateTagsStuck
+        expr: |
+          max by (job, reason) (
+            pullgate_policy_waiting_tags{mode="enforce", reason=~"keeps_moving|frozen|denied|unsigned|unchecked"}
+          ) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            Tags that waiting will not release: {{ $value }}. Each
+            {{ if eq $labels.reason "keeps_moving" }}moves more often than minAge. Approve a digest, or lower minAge.
+            {{- else if eq $labels.reason "frozen" }}has moved though it is under frozenTags. Approve its digest if that was meant.
+            {{- else if eq $labels.reason "denied" }}names a digest that is denied.
+            {{- else if eq $labels.reason "unsigned" }}names a digest with no signature that signedBy accepts.
+            {{- else }}names a digest that could not be checked. Run pullgate doctor.
+            {{- end }} The status page lists them.
+
+      - alert: PullgateTagRecordFull
+        expr: increase(pullgate_policy_unrecorded_tags_total[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.instance }} has no room to record new tags, so it cannot hold them back when they move. Raise --policy-max-tags.'
