@@ -41,6 +41,8 @@ pub enum Scenario {
     HitsTls,
     /// Manifest hits on a private repository, beside a public one
     HitsPrivate,
+    /// Manifest hits under a policy of 100 rules, beside none
+    HitsPolicy,
     /// The blob hits without sendfile
     HitsNoSendfile,
     /// Manifest latency while large downloads run
@@ -70,6 +72,7 @@ impl Scenario {
             Self::Ranges => cold_layer::ranges(field),
             Self::HitsTls => hits::over_tls(field),
             Self::HitsPrivate => hits::private(field),
+            Self::HitsPolicy => hits::under_policy(field),
             Self::HitsNoSendfile => hits::without_sendfile(field),
             Self::Latency => latency::run(field),
             Self::Connections => connections::run(field),

@@ -8,11 +8,12 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
+use serde_json::json;
 use testkit::real::Prefix;
-use testkit::{Image, KIB, MIB, TestCa};
+use testkit::{Blob, FakeRegistry, Image, KIB, Launch, MIB, TestCa};
 
 use super::GIB;
-use crate::client::{Get, TAG, block_on};
+use crate::client::{Get, REGISTRY, REPOSITORY, TAG, block_on};
 use crate::contender::Contender::{self, Nginx, Pullgate};
 use crate::contender::{Field, PROXIES, Server, Setup};
 use crate::report::Row;
@@ -87,6 +88,76 @@ pub fn private(field: &Field) -> Vec<Row> {
         Row::new("The same for a private manifest", "µs", private),
         Row::new("The private over the public", "×", ratio).at_most(1.3),
     ]
+}
+
+/// Two servers of one binary take turns, and only one has the policy of [`hundred_rules`]. Both run with
+/// `--tag-ttl 1h`, without which a request for a tag is no hit.
+pub fn under_policy(field: &Field) -> Vec<Row> {
+    let [image, moved, denied] = ["hits", "moved", "denied"].map(|seed| Image::seeded(seed, &[KIB; 5]));
+    let upstream = FakeRegistry::start();
+    upstream.add_image(REPOSITORY, TAG, &image);
+    upstream.add_image(REPOSITORY, "denied", &denied);
+    let launch = |has_policy: bool| {
+        let mirrors = json!({ "mirrors": { REGISTRY: { "endpoint": [upstream.url("")] } } });
+        let launch = Launch::new(&field.binary).registries(mirrors.to_string()).arg("--no-prefetch");
+        let policy = has_policy.then(|| launch.write("policy.yaml", hundred_rules(&denied.manifest)));
+        launch.args(policy.map(|path| format!("--policy={}", path.display())))
+    };
+    let app = |addr| testkit::Client::new(addr).repo(REPOSITORY).ns(REGISTRY);
+
+    // The last rule applies to the image. This needs a server that looks at the tag again.
+    let probe = launch(true).start();
+    app(probe.addr()).pull_manifest(TAG, &image.manifest);
+    upstream.add_image(REPOSITORY, TAG, &moved);
+    app(probe.addr()).pull_manifest(TAG, &image.manifest);
+    probe.wait_for_metric(r#"policy_decisions_total action="held_back" reason="frozen""#, 1);
+    upstream.add_image(REPOSITORY, TAG, &image);
+    drop(probe);
+
+    let servers =
+        [false, true].map(|has_policy| Server::pullgate(launch(has_policy).args(["--tag-ttl", "1h"])));
+    for (server, status) in servers.iter().zip([200, 403]) {
+        app(server.addr).manifest(&denied.manifest.digest).has_status(status);
+    }
+    let rows = [("tag", TAG), ("digest", &image.manifest.digest)].map(|(kind, reference)| {
+        let cpu = |server: &Server| {
+            let get = server.client.get(REPOSITORY, &format!("manifests/{reference}"), &image.manifest);
+            let load = Load::apply(server, 64, &get);
+            load.cpu * 1e6 / load.replies
+        };
+        (0..2).for_each(|_| _ = servers.each_ref().map(cpu));
+        upstream.forget_requests();
+        let mut order = [0, 1];
+        let [without, with, ratio] =
+            medians_within(Duration::MAX, &field.among(&[Pullgate]), ROUNDS_FOR_TARGETS, |_| {
+                let mut costs = [0.0; 2];
+                order.reverse();
+                order.iter().for_each(|&at| costs[at] = cpu(&servers[at]));
+                [costs[0], costs[1], costs[1] / costs[0]]
+            });
+        assert_eq!(upstream.count(""), 0, "a hit dialled the upstream");
+        [
+            Row::new(format!("Cached manifest by {kind}, no policy: CPU per request"), "µs", without),
+            Row::new(format!("The same by {kind} under a policy of 100 rules"), "µs", with),
+            Row::new(format!("By {kind}, the policy over none"), "×", ratio).at_most(1.1),
+        ]
+    });
+    rows.into_iter().flatten().collect()
+}
+
+/// Only the last rule matches the benchmark's repository. Of the 100 entries of `deny`, a tag and a digest are in it.
+fn hundred_rules(denied: &Blob) -> String {
+    let others =
+        (1..100).map(|number| json!({ "match": format!("{REGISTRY}/team{number}/*"), "minAge": "24h" }));
+    let last = json!({ "match": format!("{REGISTRY}/bench/*"), "minAge": "72h", "frozenTags": ["v*", TAG] });
+    let elsewhere = (2..100).map(|number| match number % 2 {
+        0 => format!("{REGISTRY}/team{number}/app@sha256:{number:064}"),
+        _ => format!("{REGISTRY}/team{number}/app:1.{number}"),
+    });
+    let here =
+        [":withdrawn".into(), format!("@{}", denied.digest)].map(|it| format!("{REGISTRY}/{REPOSITORY}{it}"));
+    json!({ "images": Vec::from_iter(others.chain([last])), "deny": Vec::from_iter(elsewhere.chain(here)) })
+        .to_string()
 }
 
 /// nginx goes without `sendfile` too.
