@@ -4,6 +4,7 @@
 mod daemonset;
 mod guide;
 mod manifests;
+mod policy;
 mod private;
 mod rendering;
 mod site;

@@ -160,9 +160,10 @@ pub fn assert_servers_are_confined(cluster: &Cluster, user: u32) {
     }
 }
 
-/// A registry that nodes can reach by themselves, and that pullgate refuses to.
+/// A registry that nodes can reach by themselves. pullgate refuses to, unless it is given [`Self::registries`].
 pub struct DirectRegistry {
-    _registry: DockerRegistry,
+    pub registry: DockerRegistry,
+    ca: TestCa,
     pub image: String,
 }
 
@@ -173,8 +174,17 @@ impl DirectRegistry {
         sandbox.write("/etc/ssl/certs/direct.pem", ca.pem());
         sandbox.add_host("direct.test", Sandbox::ADDRESS);
         let options = DockerRegistry::options().listen(&format!("{}:443", Sandbox::ADDRESS));
-        let registry = options.tls(&ca.issue(&["direct.test"])).start();
+        let registry = options.tls(&ca.issue(&["direct.test", Sandbox::ADDRESS])).start();
         registry.add_image("greeter", "1", &greeter(ARCHITECTURE, "direct"));
-        Self { _registry: registry, image: "direct.test/greeter:1".into() }
+        Self { registry, ca, image: "direct.test/greeter:1".into() }
+    }
+
+    /// The chart's value of that name. It gives the address, since pods cannot resolve the name.
+    pub fn registries(&self) -> Value {
+        let yaml = json!({
+            "mirrors": { "direct.test": { "endpoint": [format!("https://{}", Sandbox::ADDRESS)] } },
+            "configs": { Sandbox::ADDRESS: { "tls": { "ca_file": "ca.pem" } } },
+        });
+        json!({ "yaml": yaml.to_string(), "files": { "ca.pem": self.ca.pem() } })
     }
 }
