@@ -113,7 +113,11 @@ fn every_metric_and_label_in_the_dashboard_and_the_alerts_exists() {
         .env("AWS_ACCESS_KEY_ID", "key")
         .env("AWS_SECRET_ACCESS_KEY", "secret")
         .start();
-    let samples = [eventful().gate.samples(), cluster.nodes[1].samples(), replica.samples()].concat();
+    let launch = crate::site::pullgate();
+    let policy = launch.write("policy.yaml", "images: []");
+    let under_policy = launch.arg("--policy").arg(policy).start();
+    let samples =
+        [&eventful().gate, &cluster.nodes[1], &replica, &under_policy].map(|it| it.samples()).concat();
     let selector = Regex::new(r"pullgate_(\w+)(?:\{([^}]*)\})?").unwrap();
     let label = Regex::new(r"(\w+)(?:=|!=)").unwrap();
     for file in [
