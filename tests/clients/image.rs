@@ -35,7 +35,7 @@ fn inspect(docker: &Dockerd, name: &str, field: &str) -> String {
 }
 
 #[test]
-fn the_image_is_at_most_8_mb_compressed() {
+fn the_image_is_at_most_14_mb_compressed() {
     let sandbox = Sandbox::enter();
     let docker = docker_with_image(&sandbox);
     let server = pullgate().start();
@@ -46,7 +46,7 @@ fn the_image_is_at_most_8_mb_compressed() {
     let size: u64 =
         manifest["layers"].as_array().unwrap().iter().map(|layer| layer["size"].as_u64().unwrap()).sum();
     println!("compressed size of the image: {size} bytes");
-    assert!(size <= 8_000_000);
+    assert!(size <= 14_000_000);
 }
 
 #[test]

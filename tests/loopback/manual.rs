@@ -59,8 +59,11 @@ fn every_command_shown_exists_and_has_the_flags_shown() {
         let (blocks, prose) = (find_all(r"(?s)```sh\n(.*?)```", &page), without_code_blocks(&page));
         let spans = find_all(r"(`[^`]+`)", &prose).into_iter();
         // The first line of a `format` file is no command.
-        let is_format =
-            |span: &str| ["`pullgate store ", "`pullgate bucket "].iter().any(|it| span.starts_with(it));
+        let is_format = |span: &str| {
+            ["`pullgate store ", "`pullgate bucket ", "`pullgate policy record "]
+                .iter()
+                .any(|it| span.starts_with(it))
+        };
         let code = spans.filter(|span| !is_format(span)).chain(blocks);
         for line in code.flat_map(|code| find_all(COMMAND, code)) {
             let command = line.split(' ').next().unwrap().to_owned();
