@@ -13,6 +13,7 @@ mod metrics;
 pub mod net;
 pub mod poll;
 pub mod real;
+pub mod sigstore;
 pub mod wire;
 
 pub use accounts::{Accounts, Login};
