@@ -1,21 +1,31 @@
 //! Checks cosign's signatures, with no network. `registry::admission` fetches them.
 
+mod attachments;
 mod formats;
 mod trusted_root;
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use sigstore_verify::crypto::VerificationKey;
+use sigstore_verify::crypto::{SigningScheme, VerificationKey};
 use sigstore_verify::types::{DerPublicKey, SignatureBytes};
 
-pub use self::formats::{Signature, is_attachment, may_be_signature, signature_layers};
+pub use self::attachments::{is_attachment, is_text, is_unambiguous, layers_to_inspect};
+pub use self::formats::{Signature, claims_to_be_attestation, may_be_signature, signature_layers};
 pub use self::trusted_root::TrustedRoot;
 use crate::config::Glob;
 use crate::oci::{Algorithm, Digest, excerpt};
 
 /// How many are looked at for one digest, in each form.
 pub const MAX_SIGNATURES: usize = 64;
+
+/// Besides a key's usual one. cosign prehashes for Ed25519 in bundles, and versions and key services differ in hashes.
+const OTHER_SCHEMES: [SigningScheme; 4] = [
+    SigningScheme::Ed25519Ph,
+    SigningScheme::EcdsaP384Sha256,
+    SigningScheme::RsaPkcs1Sha384,
+    SigningScheme::RsaPkcs1Sha512,
+];
 
 /// An entry of `signedBy`.
 pub struct Signer {
@@ -27,8 +37,13 @@ pub struct Signer {
 }
 
 enum Kind {
-    Key(VerificationKey),
-    Identity { issuer: Glob, subject: Glob, root: Arc<TrustedRoot> },
+    /// One key, under each scheme that it can sign with.
+    Key(Vec<VerificationKey>),
+    Identity {
+        issuer: Glob,
+        subject: Glob,
+        root: Arc<TrustedRoot>,
+    },
 }
 
 fn id_of(parts: &[&[u8]]) -> String {
@@ -42,9 +57,14 @@ impl Signer {
             pem.matches("-----BEGIN").count() <= 1,
             "it holds several keys; give each an entry of its own"
         );
-        let der = DerPublicKey::from_pem(pem).ok().context("it is not a PUBLIC KEY in PEM")?;
+        // The PEM parser takes a blank line for the end of headers.
+        let lines: Vec<_> = pem.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+        let der = DerPublicKey::from_pem(&lines.join("\n")).ok().context("it is not a PUBLIC KEY in PEM")?;
         let key = VerificationKey::from_spki(&der).map_err(|error| anyhow!("{error}"))?;
-        Ok(Self { label: label.into(), id: id_of(&[der.as_bytes()]), kind: Kind::Key(key) })
+        let others =
+            OTHER_SCHEMES.into_iter().flat_map(|it| VerificationKey::from_spki_with_scheme(&der, it));
+        let kind = Kind::Key([key].into_iter().chain(others).collect());
+        Ok(Self { label: label.into(), id: id_of(&[der.as_bytes()]), kind })
     }
 
     pub fn identity(issuer: Glob, subject: Glob, root: &Arc<TrustedRoot>) -> Self {
@@ -62,9 +82,10 @@ impl Signer {
     /// A key needs no log entry and no timestamp.
     fn check(&self, signature: &Signature, image: &Digest) -> Result<()> {
         match &self.kind {
-            Kind::Key(key) => {
+            Kind::Key(schemes) => {
                 let is_valid = |bytes: &Vec<u8>| {
-                    key.verify(&signature.message, &SignatureBytes::new(bytes.clone())).is_ok()
+                    let value = SignatureBytes::new(bytes.clone());
+                    schemes.iter().any(|key| key.verify(&signature.message, &value).is_ok())
                 };
                 ensure!(signature.values.iter().any(is_valid), "a signature is by another key");
             }

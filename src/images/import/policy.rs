@@ -25,8 +25,8 @@ impl Importer<'_> {
             let attached =
                 layers.into_iter().flatten().take(MAX_SIGNATURES).filter_map(with_content).collect();
             let CommandContext { runtime, reader, .. } = self.context;
-            // What lists only signatures cannot be told from an image until those are stored. Clients' reads check it.
-            if candidate.is_attachment && tree.manifests[1..].iter().any(|it| is_attachment(it)) {
+            // A signature, or a list of them, cannot be told from an image until it is stored. Clients' reads check it.
+            if candidate.is_attachment && tree.manifests.iter().any(|it| is_attachment(it)) {
                 continue;
             }
             match runtime.block_on(reader.admit_import(name, &tree.manifests[0], attached)) {

@@ -8,28 +8,15 @@ use sigstore_verify::types::DerCertificate;
 
 use crate::oci::{Algorithm, Descriptor, Digest, Manifest};
 
-const SIMPLE_SIGNING: &str = "application/vnd.dev.cosign.simplesigning.v1+json";
+pub(super) const SIMPLE_SIGNING: &str = "application/vnd.dev.cosign.simplesigning.v1+json";
 /// A version follows.
-const BUNDLE: &str = "application/vnd.dev.sigstore.bundle";
-const IN_TOTO: &str = "application/vnd.in-toto+json";
+pub(super) const BUNDLE: &str = "application/vnd.dev.sigstore.bundle";
+pub(super) const IN_TOTO: &str = "application/vnd.in-toto+json";
 const SIGNATURE_PREDICATE: &str = "https://sigstore.dev/cosign/sign/v1";
-/// How the media types of signatures, attestations and SBOMs begin. No runtime unpacks one.
-const ATTACHMENT_TYPES: [&str; 10] = [
-    SIMPLE_SIGNING,
-    BUNDLE,
-    IN_TOTO,
-    "application/vnd.dsse.envelope.v1+json",
-    "application/jose+json",
-    "application/cose",
-    "application/spdx+json",
-    "text/spdx",
-    "application/vnd.cyclonedx",
-    "application/vnd.syft+json",
-];
 /// A signature has a few kilobytes. Attestations in the same wrapping can be far larger.
 const MAX_SIGNATURE_BYTES: u64 = 256 << 10;
 
-fn layers_of(manifest: &Manifest) -> Vec<Descriptor> {
+pub(super) fn layers_of(manifest: &Manifest) -> Vec<Descriptor> {
     #[derive(Default, Deserialize)]
     struct Layers {
         layers: Vec<Descriptor>,
@@ -37,17 +24,15 @@ fn layers_of(manifest: &Manifest) -> Vec<Descriptor> {
     serde_json::from_slice::<Layers>(&manifest.bytes).unwrap_or_default().layers
 }
 
-/// Whether it is a signature, an attestation or an SBOM. Only its layers tell: anyone can choose a tag or a subject.
-pub fn is_attachment(manifest: &Manifest) -> bool {
-    let is_listed = |layer: &Descriptor| ATTACHMENT_TYPES.iter().any(|it| layer.media_type.starts_with(it));
-    let layers = layers_of(manifest);
-    manifest.children.is_empty() && !layers.is_empty() && layers.iter().all(is_listed)
-}
-
 /// For an entry in a list of referrers. Some lists give the type of a bundle's empty config instead of its own.
 pub fn may_be_signature(referrer: &Descriptor) -> bool {
     let kind = referrer.artifact_type.as_deref().unwrap_or_default();
     kind.starts_with(BUNDLE) || matches!(kind, "" | "application/vnd.oci.empty.v1+json")
+}
+
+/// By its annotation, which nobody signed. An image can gather far more attestations than are looked at.
+pub fn claims_to_be_attestation(referrer: &Descriptor) -> bool {
+    referrer.annotation("dev.sigstore.bundle.predicateType").is_some_and(|it| it != SIGNATURE_PREDICATE)
 }
 
 /// The layers that may each hold a signature, the latest first.

@@ -9,10 +9,11 @@ use futures_util::{StreamExt, TryStreamExt};
 use super::inquiry::{Inquiry, MAX_DEPTH};
 use crate::oci::{Descriptor, Digest, ImageName, Manifest, Reference, ReferrersQuery};
 use crate::policy::signatures::{
-    MAX_SIGNATURES, Signature, Signer, may_be_signature, signature_layers, verify,
+    MAX_SIGNATURES, Signature, Signer, claims_to_be_attestation, is_attachment, is_text, layers_to_inspect,
+    may_be_signature, signature_layers, verify,
 };
-use crate::policy::{Objection, Verdict};
-use crate::proxy::{Intent, PullError};
+use crate::policy::{ImageRule, Objection, Verdict};
+use crate::proxy::{Blob, Intent, PullError};
 use crate::routing::Target;
 use crate::util::task::blocking;
 
@@ -137,7 +138,8 @@ impl Inquiry<'_> {
             search.image,
             &query,
         );
-        let referrers = search.note(Box::pin(listed).await).unwrap_or_default().manifests;
+        let mut referrers = search.note(Box::pin(listed).await).unwrap_or_default().manifests;
+        referrers.sort_by_key(|it| !claims_to_be_attestation(it));
         for referrer in referrers.iter().rev().filter(|it| may_be_signature(it)).take(MAX_SIGNATURES) {
             if !search.is_over()
                 && let Some(manifest) = search.note(self.load(&referrer.digest).await)
@@ -168,13 +170,46 @@ impl Inquiry<'_> {
         }
     }
 
+    /// Empty, and so malformed, if it is not of the stated size.
     async fn content_of(&self, layer: &Descriptor) -> Result<Bytes, PullError> {
-        let (mut request, intent) = (self.request.aside(), Intent { is_partial: true, ..Intent::WHOLE });
-        let blob =
-            self.reader.upstream_blob(&mut request, self.remote, Ok(self.permit), &layer.digest, intent);
-        let blob = Box::pin(blob).await?;
+        let blob = self.blob(&layer.digest).await?;
         // The stated size has been checked against a limit, and the real one has not.
-        let size = blob.size.unwrap_or(u64::MAX).min(layer.size);
-        Ok(blob.read(0..size).fuse().try_collect::<Vec<_>>().await?.concat().into())
+        if blob.size.is_some_and(|size| size != layer.size) {
+            return Ok(Bytes::new());
+        }
+        Ok(blob.read(0..layer.size).fuse().try_collect::<Vec<_>>().await?.concat().into())
+    }
+
+    /// Whether it is a signature or the like, and no runtime could run it.
+    pub(super) async fn is_inert(&self, manifest: &Manifest) -> bool {
+        if !is_attachment(manifest) {
+            return false;
+        }
+        // Otherwise there is nothing to be exempt from.
+        if self.rule.is_some_and(ImageRule::has_conditions) {
+            let Some(layers) = layers_to_inspect(manifest) else { return false };
+            for layer in layers {
+                if !self.holds_text(&layer.digest, layer.size).await.unwrap_or(false) {
+                    return false;
+                }
+            }
+        }
+        true
+    }
+
+    /// Reads to the real end, where the digest is checked, unless that is beyond `size`.
+    async fn holds_text(&self, digest: &Digest, size: u64) -> Result<bool, PullError> {
+        let blob = self.blob(digest).await?;
+        let (whole, mut read) = (blob.whole(), 0);
+        let is_within = |chunk: Bytes| {
+            read += chunk.len() as u64;
+            std::future::ready(read <= size && is_text(&chunk))
+        };
+        Ok(blob.read(whole).try_all(is_within).await?)
+    }
+
+    async fn blob(&self, digest: &Digest) -> Result<Blob, PullError> {
+        let (mut request, intent) = (self.request.aside(), Intent { is_partial: true, ..Intent::WHOLE });
+        Box::pin(self.reader.upstream_blob(&mut request, self.remote, Ok(self.permit), digest, intent)).await
     }
 }
