@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Admission, Consequence, refuse, require_none};
 use crate::oci::{Digest, ImageName, Manifest, Reference, Tag};
-use crate::policy::signatures::is_attachment;
+use crate::policy::signatures::is_unambiguous;
 use crate::policy::{DigestRecord, ImageRule, MAX_PARENTS, Objection, PolicyFile};
 use crate::proxy::{PullError, RequestContext};
 use crate::registry::Reader;
@@ -110,14 +110,15 @@ impl<'a> Inquiry<'a> {
             manifest.blobs().next().is_none() && index.manifests.iter().all(|it| it.artifact_type.is_some())
         };
         if !(1..=MAX_CHILDREN).contains(&manifest.children.len()) || !lists_artifacts() {
-            return is_attachment(manifest);
+            return Box::pin(self.is_inert(manifest)).await;
         }
         for child in &manifest.children {
-            if !self.load(&child.digest).await.is_ok_and(|child| is_attachment(&child)) {
+            let Ok(child) = self.load(&child.digest).await else { return false };
+            if !Box::pin(self.is_inert(&child)).await {
                 return false;
             }
         }
-        true
+        is_unambiguous(manifest)
     }
 
     /// Without the policy.
