@@ -17,5 +17,6 @@ mod release;
 mod replicas;
 mod rewrites;
 mod setup;
+mod signatures;
 mod support;
 mod systemd;

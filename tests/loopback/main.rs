@@ -4,6 +4,7 @@
 mod architecture;
 mod command;
 mod manual;
+mod signatures;
 mod site;
 mod yaml;
 
