@@ -2,6 +2,7 @@
 //! at length, and the unit tests run them briefly.
 
 mod bundle;
+mod policy;
 
 use std::fmt::{Debug, Display};
 use std::path::{Component, Path};
@@ -32,6 +33,8 @@ pub const TARGETS: &[(&str, Check)] = &[
     ("list", bundle::list),
     ("inventory", bundle::inventory),
     ("archive", bundle::archive),
+    ("policy", policy::file),
+    ("signature", policy::signature),
 ];
 
 /// Whatever parses prints as something that parses to the same, and stays inside a directory.
