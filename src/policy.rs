@@ -55,28 +55,34 @@ pub struct ImageRule {
     pub only_warns: bool,
 }
 
-/// `deny` or `approve`. Each entry has its line.
+/// `deny` or `approve`.
 #[derive(Default)]
 struct ImageList {
-    by_repository: HashMap<Repository, Vec<(ImageName, u64)>>,
+    by_repository: HashMap<Repository, Vec<Listed>>,
+    /// With the line of each.
     digests: HashMap<Digest, u64>,
 }
 
+struct Listed {
+    image: ImageName,
+    /// Also if a digest follows it.
+    tag: Option<Tag>,
+    line: u64,
+}
+
 impl ImageList {
-    fn add(&mut self, image: ImageName, line: u64) {
-        if let Reference::Digest(digest) = &image.reference {
-            self.digests.entry(digest.clone()).or_insert(line);
+    fn add(&mut self, entry: Listed) {
+        if let Reference::Digest(digest) = &entry.image.reference {
+            self.digests.entry(digest.clone()).or_insert(entry.line);
         }
-        self.by_repository.entry(image.name.repository.clone()).or_default().push((image, line));
+        self.by_repository.entry(entry.image.name.repository.clone()).or_default().push(entry);
     }
 
     /// As with patterns, an entry without a port covers every port.
-    fn of(&self, name: &RemoteName) -> impl Iterator<Item = (&Reference, u64)> {
+    fn of(&self, name: &RemoteName) -> impl Iterator<Item = &Listed> {
         let entries = self.by_repository.get(&name.repository).into_iter().flatten();
-        let (host, bare) = (name.registry.as_str(), name.registry.name());
-        entries
-            .filter(move |(image, _)| [host, bare].contains(&image.name.registry.as_str()))
-            .map(|(image, line)| (&image.reference, *line))
+        let spellings = [name.registry.as_str(), name.registry.name()];
+        entries.filter(move |entry| spellings.contains(&entry.image.name.registry.as_str()))
     }
 }
 
@@ -95,7 +101,8 @@ impl PolicyFile {
 
     /// What the file says about moves of this tag. With no `rule`, it may move at once.
     pub fn tag_rule(&self, rule: Option<&ImageRule>, name: &RemoteName, tag: &Tag) -> TagRule {
-        let digests = self.approve.of(name).filter_map(|(reference, _)| reference.digest().cloned());
+        let approvals = self.approve.of(name).filter(|entry| entry.tag.as_ref().is_none_or(|it| it == tag));
+        let digests = approvals.filter_map(|entry| entry.image.reference.digest().cloned());
         rule.map_or_else(TagRule::default, |rule| TagRule {
             min_age: rule.min_age.as_secs_f64().ceil() as Seconds,
             new_tags_wait: rule.new_tags_wait,
@@ -129,7 +136,7 @@ impl PolicyFile {
         match reference {
             Reference::Digest(digest) => self.denial_of_digest(digest),
             Reference::Tag(_) => {
-                let (_, line) = self.deny.of(name).find(|(listed, _)| *listed == reference)?;
+                let line = self.deny.of(name).find(|entry| entry.image.reference == *reference)?.line;
                 Some(Objection::Denied { line, through: None })
             }
         }
@@ -137,7 +144,7 @@ impl PolicyFile {
 
     /// The digests that are listed under this repository's name.
     pub fn denied_in(&self, name: &RemoteName) -> impl Iterator<Item = &Digest> {
-        self.deny.of(name).filter_map(|(reference, _)| reference.digest())
+        self.deny.of(name).filter_map(|entry| entry.image.reference.digest())
     }
 
     /// `None` if `users` is absent. `may_pull_all` is for `--anonymous-pull`.

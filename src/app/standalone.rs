@@ -55,6 +55,12 @@ impl Standalone {
             ..ProxyOptions::default()
         };
         warnings.extend(unused_bucket(store.dir.path()).filter(|_| s3.is_none()));
+        if policy.is_some_and(|flags| flags.file().is_none()) && store.policy_record.had_file() {
+            warnings.push(
+                "this data directory has been used with a policy, which applies only if you pass --policy"
+                    .into(),
+            );
+        }
         let policy = match policy {
             Some(flags) => PolicyOptions::follow(flags, Surroundings::default())?,
             None => PolicyOptions::none()?,

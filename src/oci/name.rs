@@ -127,6 +127,13 @@ impl RemoteName {
         Self { is_private: false, ..self.clone() }
     }
 
+    /// The one spelling under which the policy knows a repository: public, and without the port of HTTPS.
+    pub fn in_policy(&self) -> Self {
+        let bare =
+            self.registry.port().filter(|&port| port == 443).and_then(|_| self.registry.name().parse().ok());
+        Self::new(bare.unwrap_or_else(|| self.registry.clone()), self.repository.clone())
+    }
+
     /// Whether `text` is how a private name is written.
     pub fn is_private_spelling(text: &str) -> bool {
         text.split_once('/').is_some_and(|(registry, _)| registry.ends_with(PRIVATE_SUFFIX))

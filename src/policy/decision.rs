@@ -53,7 +53,11 @@ pub fn decide<'a>(
     };
     let objection_to = |at: usize| {
         let Sighting { digest, since, accepted, .. } = &sightings[at];
-        let has_moved = || (0..at).any(|earlier| is_settled(earlier) && sightings[earlier].digest != *digest);
+        // A digest that was refused from the start has frozen nothing.
+        let was_served = |at: usize| {
+            sightings[at].accepted || (is_settled(at) && against(&sightings[at].digest).is_none())
+        };
+        let has_moved = || (0..at).any(|earlier| was_served(earlier) && sightings[earlier].digest != *digest);
         match against(digest) {
             None if *accepted || rule.approved.contains(digest) => None,
             None if rule.is_frozen && has_moved() => Some(Objection::Frozen),

@@ -6,15 +6,16 @@ use std::cell::OnceCell;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use self::fields::{Fields, scalar};
 use super::signatures::{Signer, TrustedRoot};
-use super::{ImageList, ImageRule, PolicyFile, Role};
+use super::{ImageList, ImageRule, Listed, PolicyFile, Role};
 use crate::config::yaml::{self, Node, Remark, Value};
 use crate::config::{Glob, ImagePattern, duration, read_text};
-use crate::oci::{ImageName, Tag};
+use crate::oci::{ImageName, Reference, Tag};
 
 /// Of `images`, and of `users`. Each is tried in turn, and has patterns to compile.
 const MAX_ENTRIES: usize = 1000;
@@ -57,6 +58,10 @@ impl FileReader<'_> {
             ));
         }
         let top = yaml::parse(document)?;
+        if matches!(top.value, Value::Null) {
+            // A failed write or template leaves such a file, and what it let through would stay accepted.
+            return Err(Remark::new(1, "the policy is empty; for one without rules, write images: []"));
+        }
         let file;
         (file, self.errors) = Fields::known(&top, &fields::FILE, "the policy")?;
         let root = file.value("trustedRoot", |name| self.read_file(name, TrustedRoot::parse));
@@ -68,11 +73,7 @@ impl FileReader<'_> {
         }
         self.policy.deny = self.image_list(&file, "deny", denied);
         self.policy.approve = self.image_list(&file, "approve", approved);
-        if let Some(entry) = file.get("users") {
-            if matches!(entry.node.value, Value::Null) {
-                let why = "users has no entries; remove it to let every user do everything, or write [] to let nobody";
-                return Err(Remark::new(entry.line, why));
-            }
+        if file.get("users").is_some() {
             let roles = limited(&file, "users")?.iter().filter_map(|node| self.attempt(role(node)));
             self.policy.users = Some(roles.map(Arc::new).collect());
         }
@@ -84,11 +85,16 @@ impl FileReader<'_> {
         parse(&read_text(&path)?).with_context(|| format!("cannot use {}", path.display()))
     }
 
-    fn image_list(&mut self, file: &Fields, name: &str, parse: fn(&str) -> Result<ImageName>) -> ImageList {
+    fn image_list(
+        &mut self,
+        file: &Fields,
+        name: &str,
+        parse: fn(&str) -> Result<(ImageName, Option<Tag>)>,
+    ) -> ImageList {
         let mut list = ImageList::default();
         for node in file.items(name) {
-            if let Some(image) = self.attempt(scalar(node, node.line, name, parse)) {
-                list.add(image, node.line);
+            if let Some((image, tag)) = self.attempt(scalar(node, node.line, name, parse)) {
+                list.add(Listed { image, tag, line: node.line });
             }
         }
         list
@@ -104,8 +110,8 @@ impl FileReader<'_> {
         }
         let rule = ImageRule {
             line: fields.line,
-            pattern: fields.required("match", str::parse)?,
-            min_age: fields.value("minAge", |text| duration(&text.to_lowercase()))?.unwrap_or_default(),
+            pattern: fields.required("match", image_pattern)?,
+            min_age: fields.value("minAge", age)?.unwrap_or_default(),
             new_tags_wait: fields.choice("newTags", ["serve", "wait"])?,
             frozen_tags: fields.list("frozenTags", tag_glob)?,
             signers: fields
@@ -162,13 +168,31 @@ fn role(node: &Node) -> Result<Role, Remark> {
     Ok(Role {
         line: fields.line,
         name: Glob(fields.required("name", str::parse)?),
-        pull: fields.list("pull", |text| text.parse::<ImagePattern>().map(|it| (it, text.parse().ok())))?,
+        pull: fields.list("pull", |text| image_pattern(text).map(|it| (it, text.parse().ok())))?,
         push: fields.list("push", str::parse)?,
         delete: fields.list("delete", str::parse)?,
     })
 }
 
+fn age(text: &str) -> Result<Duration> {
+    let has_bare_m = text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M");
+    ensure!(!has_bare_m, "M could be minutes or months; write min, or a number of days");
+    duration(&text.to_lowercase()).map_err(anyhow::Error::msg)
+}
+
+/// Refuses what `--allow` would take, but not in the way that it was meant.
+fn image_pattern(text: &str) -> Result<ImagePattern> {
+    ensure!(!text.contains("**"), "one * covers slashes too; write * for everything");
+    let is_tagged =
+        !text.contains('/') && text.split_once(':').is_some_and(|(name, _)| !name.contains(['.', '[']));
+    ensure!(!is_tagged, "a pattern has no tag; for a registry with a port, write {text}/*");
+    let (first, rest) = text.split_at(text.find('/').unwrap_or(text.len()));
+    format!("{}{rest}", first.strip_suffix(":443").unwrap_or(first)).parse().map_err(anyhow::Error::msg)
+}
+
 fn tag_glob(text: &str) -> Result<Glob> {
+    let means_all = ["true", "yes", "all"].iter().any(|word| word.eq_ignore_ascii_case(text));
+    ensure!(!means_all, "it takes patterns; write [\"*\"] for all tags");
     let is_tag = text.replace('*', "x").parse::<Tag>().is_ok();
     ensure!(
         is_tag,
@@ -178,7 +202,7 @@ fn tag_glob(text: &str) -> Result<Glob> {
 }
 
 /// A tag or a digest must be named, since `:latest` is seldom what was meant.
-fn denied(text: &str) -> Result<ImageName> {
+fn denied(text: &str) -> Result<(ImageName, Option<Tag>)> {
     ensure!(!text.contains('*'), "it takes no patterns; to refuse whole repositories, use --deny");
     ensure!(
         !["sha256:", "sha512:"].iter().any(|start| text.to_ascii_lowercase().starts_with(start)),
@@ -187,15 +211,14 @@ fn denied(text: &str) -> Result<ImageName> {
     let text = text
         .split_once('@')
         .map_or(text.into(), |(name, digest)| format!("{name}@{}", digest.to_lowercase()));
-    match ImageName::split(&text)? {
-        (name, _, Some(digest)) => Ok(ImageName::by_digest(&name, &digest)),
-        (name, Some(tag), None) => Ok(ImageName::tagged(&name, tag)),
-        (name, None, None) => Err(anyhow!("{name} needs a tag or a digest")),
-    }
+    let (name, tag, digest) = ImageName::split(&text)?;
+    let reference = digest.map(Reference::Digest).or(tag.clone().map(Reference::Tag));
+    let reference = reference.with_context(|| format!("{name} needs a tag or a digest"))?;
+    Ok((ImageName { name: name.in_policy(), reference }, tag))
 }
 
-fn approved(text: &str) -> Result<ImageName> {
-    let image = denied(text)?;
+fn approved(text: &str) -> Result<(ImageName, Option<Tag>)> {
+    let (image, tag) = denied(text)?;
     ensure!(image.reference.digest().is_some(), "{image} needs a digest, since its tag can move again");
-    Ok(image)
+    Ok((image, tag))
 }

@@ -25,6 +25,9 @@ pub struct Sighting {
     /// The policy has let it be served. A later change of `minAge`, `approve` or the clock does not undo that.
     #[serde(default)]
     pub accepted: bool,
+    /// Clients had it before there was a policy, so an earlier sighting elsewhere does not take it back.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub seeded: bool,
 }
 
 impl Sighting {
@@ -42,7 +45,7 @@ impl TagHistory {
     /// From a cached tag. `was_served` says that clients have had it.
     pub fn seeded(digest: Digest, since: u64, was_served: bool) -> Self {
         let since = since.try_into().unwrap_or(Seconds::MAX);
-        Self(vec![Sighting { digest, since, seen: since, accepted: was_served }])
+        Self(vec![Sighting { digest, since, seen: since, accepted: was_served, seeded: was_served }])
     }
 
     pub fn sightings(&self) -> &[Sighting] {
@@ -65,7 +68,13 @@ impl TagHistory {
             current => {
                 // Histories are merged by time, so a move must come after what it follows whatever the clock says.
                 let since = current.map_or(now, |it| now.max(it.seen.saturating_add(1)));
-                self.0.push(Sighting { digest: digest.clone(), since, seen: since, accepted: false });
+                self.0.push(Sighting {
+                    digest: digest.clone(),
+                    since,
+                    seen: since,
+                    accepted: false,
+                    seeded: false,
+                });
                 self.trim();
             }
         }
@@ -78,6 +87,12 @@ impl TagHistory {
         } else if let Some(time) = confirmed.filter(|_| self.up_to(digest).len() == self.0.len()) {
             self.observe(digest, time);
         }
+    }
+
+    /// The tag has been served at `digest`, whatever the rules say.
+    pub fn observe_served(&mut self, digest: &Digest, now: Seconds) {
+        self.observe(digest, now);
+        self.0.last_mut().into_iter().for_each(|current| current.accepted = true);
     }
 
     /// Marks `served`, if it is still among the sightings.
@@ -119,10 +134,11 @@ impl TagHistory {
             let joins = merged
                 .last()
                 .is_some_and(|last| last.digest == next.digest && (!is_move || next.since <= last.seen));
-            let accepted = next.accepted && (is_move || merged.len() == usize::from(joins));
+            let accepted = next.accepted && (is_move || next.seeded || merged.len() == usize::from(joins));
             match merged.last_mut() {
                 Some(last) if joins => {
-                    (last.seen, last.accepted) = (last.seen.max(next.seen), last.accepted || accepted)
+                    last.seen = last.seen.max(next.seen);
+                    (last.accepted, last.seeded) = (last.accepted || accepted, last.seeded || next.seeded);
                 }
                 last => {
                     // A node that missed a move believes in one long stay.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 
 use super::file::parse;
-use super::{ImageRule, PolicyFile};
+use super::{ImageRule, Listed, PolicyFile};
 use crate::config::yaml::Remark;
 use crate::config::{Finding, ImagePattern, Loaded, Location, PolicyFlags, Severity, Watched, read_text};
 use crate::oci::{Host, RemoteName, excerpt};
@@ -103,7 +103,7 @@ fn why_nothing_matches(pattern: &ImagePattern, surroundings: &Surroundings) -> O
 }
 
 fn idle_approvals(policy: &PolicyFile) -> impl Iterator<Item = Remark> {
-    policy.approve.by_repository.values().flatten().filter_map(|(image, line)| {
+    policy.approve.by_repository.values().flatten().filter_map(|Listed { image, line, .. }| {
         let holds_tags = |rule: &ImageRule| !(rule.min_age.is_zero() && rule.frozen_tags.is_empty());
         let why = if policy.denial_of_name(&image.name, &image.reference).is_some() {
             "this digest is under deny too, which wins".into()

@@ -23,6 +23,9 @@ pub struct DigestRecord {
     /// What it names, if it is denied. The manifest itself may be evicted, and deleted upstream.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub parts: Vec<Digest>,
+    /// It is denied, and the registry has no such manifest. It may be a layer.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub absent: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -99,7 +102,14 @@ pub struct Standing<'a> {
 }
 
 impl Standing<'_> {
-    pub fn of(&self, name: &RemoteName, tag: &Tag, history: &TagHistory) -> Option<Waiting> {
+    /// `rule` is the one for `name`, which is slow to find among many.
+    pub fn of(
+        &self,
+        rule: Option<&ImageRule>,
+        name: &RemoteName,
+        tag: &Tag,
+        history: &TagHistory,
+    ) -> Option<Waiting> {
         let under = |rule: Option<&ImageRule>| {
             let (tag_rule, sightings) = (self.policy.tag_rule(rule, name, tag), history.sightings());
             let against = |digest: &Digest| (self.records)(name, digest).objection(self.policy, rule, digest);
@@ -119,7 +129,7 @@ impl Standing<'_> {
             })
         };
         // `deny` holds in either mode.
-        let waiting = under(self.policy.rule_for(name))?;
+        let waiting = under(rule)?;
         waiting.only_warns.then(|| under(None)).flatten().or(Some(waiting))
     }
 }

@@ -234,10 +234,41 @@ fn a_stricter_rule_does_not_take_back_what_was_accepted() {
     assert_eq!(server.after(1).pull(2, &strict, &[1]), Some(digest(0)));
 }
 
+#[test]
+fn what_clients_had_before_there_was_a_policy_is_not_taken_back_by_an_older_copy_elsewhere() {
+    let mut server =
+        Server { history: TagHistory::seeded(digest(1), START as u64, true), ..Server::default() };
+    server.history.merge(&TagHistory::seeded(digest(0), (START - HOUR) as u64, true));
+    assert_eq!(server.pull(1, &TagRule { is_frozen: true, ..waits() }, &[]), Some(digest(1)));
+}
+
+#[test]
+fn a_digest_that_was_refused_from_the_start_freezes_no_tag() {
+    let (mut server, frozen) = (Server::default(), TagRule { is_frozen: true, ..TagRule::default() });
+    assert_eq!(server.pull(0, &frozen, &[0]), None);
+    assert_eq!(server.after(1).pull(1, &frozen, &[0]), Some(digest(1)));
+    assert_eq!(server.after(1).pull(2, &frozen, &[0]), Some(digest(1)));
+}
+
+#[test]
+fn an_approval_with_a_tag_is_for_that_tag_and_the_port_of_https_is_no_other_registry() {
+    let source = format!(
+        "images: [{{match: 'q.test:443', minAge: 1h}}]\napprove: ['q.test:443/app:v1@{}']",
+        digest(1)
+    );
+    let (policy, _) = review(&source, Path::new("p"), &Surroundings::default());
+    for name in ["q.test/app", "q.test:443/app"].map(|name| name.parse().unwrap()) {
+        let approved =
+            |tag: &str| policy.tag_rule(policy.rule_for(&name), &name, &tag.parse().unwrap()).approved;
+        assert_eq!(["v1", "v2"].map(approved), [vec![digest(1)], vec![]]);
+        assert_eq!(name.in_policy().to_string(), "q.test/app");
+    }
+}
+
 fn sample() -> String {
     format!(
         "# ours\nimages:\n  - match: q.test/team/*\n    mode: warn\n    frozenTags: [\"v*\", 1.10]\n  - match: docker.io\n    \
-         minAge: 72h\n    newTags: wait\ndeny:\n  - team/app:1.2.3\n  - team/app@{}\napprove: [\"team/app:2@{}\"]\nusers:\n  \
+         minAge: 72h\n    newTags: wait\ndeny:\n  - team/app:1.2.3\n  - team/app@{}\napprove: [\"team/app:1.2.3@{}\"]\nusers:\n  \
          - {{name: ci, pull: [\"*\"], push: [\"ci/*\"], delete: []}}\n",
         digest(1),
         digest(2)
@@ -309,10 +340,18 @@ fn every_slip_is_an_error_with_its_line_and_its_cause() {
         (rule("newTags: wait"), "p:3: newTags: wait needs minAge"),
         (rule("frozenTags: ['^v.*$']"), "matches no tag"),
         (rule("frozenTags: v*, 1.*"), "matches no tag"),
-        (rule("signedBy:"), "p:3: signedBy has no entries"),
+        (rule("signedBy:"), "p:3: signedBy has no value"),
         (rule("signedBy: [{issuer: x}]"), "either key, or both issuer and subject"),
         (rule("signedBy: [cosign.pub]"), "must be a mapping"),
         (rule("signedBy: [{key: absent.pub}]"), "p:3: key: cannot read absent.pub"),
+        (rule("signedBy: []"), "p:3: signedBy has no entries"),
+        (rule("minAge: 1M"), "minutes or months"),
+        (rule("frozenTags:"), "p:3: frozenTags has no value"),
+        (rule("frozenTags: true"), "for all tags"),
+        ("# nothing\n".into(), "p:1: the policy is empty"),
+        ("images: [{match: 'postgres:16'}]".into(), "a pattern has no tag"),
+        ("images: [{match: '**'}]".into(), "write * for everything"),
+        ("deny:\n  -q.test/app:v1".into(), "p:2: deny: put a space after the dash"),
         (rule("deny: []"), "p:3: deny belongs at the start of a line"),
         ("images:\n  - match: q.test\n  - minAge: 1h".into(), "p:3: this entry needs match"),
         ("images:\n  - match: q.test\nminAge: 1h".into(), "p:3: minAge belongs in an entry of images"),
@@ -323,7 +362,7 @@ fn every_slip_is_an_error_with_its_line_and_its_cause() {
         (format!("deny: ['{}']", digest(1)), "write the repository before the digest"),
         ("deny: ['team/app@sha256:abc']".into(), "p:1: deny: "),
         ("approve: ['team/app:1']".into(), "needs a digest"),
-        ("users:\n#  - name: ci".into(), "p:1: users has no entries"),
+        ("users:\n#  - name: ci".into(), "p:1: users has no value"),
         ("users: [{name: ci, pul: []}]".into(), "did you mean pull?"),
         ("deny: []\n---\nusers: []".into(), "p:3: a second YAML document"),
         ("- match: q.test".into(), "must be a mapping"),

@@ -4,7 +4,7 @@ use super::{Consequence, Reader};
 use crate::oci::Repository;
 use crate::policy::{Action, NotPermitted, Rights};
 use crate::proxy::RequestContext;
-use crate::routing::Target;
+use crate::routing::{Remote, Target};
 
 impl Reader {
     /// What the user may read under this name. Every repository that could answer for it must be permitted.
@@ -27,7 +27,10 @@ impl Reader {
                 (Ok(()), _) => {
                     let stand_ins =
                         self.router.is_offline.then(|| self.router.pushed_equivalents(&remote.name));
-                    stand_ins.iter().flatten().try_for_each(may_pull).map(|()| Target::Remote(remote))
+                    stand_ins.iter().flatten().try_for_each(may_pull)?;
+                    // Uploads that wait for their first manifest are part of the pushed repository.
+                    let local = remote.local.clone().filter(|repository| may_pull(repository).is_ok());
+                    Ok(Target::Remote(Remote { local, ..remote }))
                 }
                 // Before its first push. For this user the name does not mean the upstream's repository too.
                 (Err(_), Some(repository)) if may_pull(repository).is_ok() => {

@@ -69,7 +69,7 @@ impl PolicyView {
                 seen.live.inspect(|digest| history.observe(digest, now));
                 let standing = Standing { policy, records: &|name, digest| record.digest(name, digest) };
                 view.serves = history.current().map(|it| it.digest.clone());
-                if let Some(waiting) = standing.of(name, tag, &history) {
+                if let Some(waiting) = standing.of(rule, name, tag, &history) {
                     view.serves = if waiting.only_warns { view.serves } else { waiting.former.clone() };
                     view.held_back = Some(HeldBack {
                         reason: waiting.reason(now),

@@ -62,6 +62,13 @@ impl<'a> Fields<'a> {
                 Some(name) if fields.get(name).is_some() => {
                     errors.push(Remark::new(entry.line, format!("{name} is given twice")));
                 }
+                // With its last entry taken out, `approve` lets nothing through.
+                Some(name) if name != "approve" && matches!(entry.node.value, Value::Null) => {
+                    errors.push(Remark::new(
+                        entry.line,
+                        format!("{name} has no value; give it one, or remove it"),
+                    ));
+                }
                 Some(name) => fields.entries.push((name, entry)),
                 None => errors.push(keys.unknown(entry)),
             }
@@ -122,5 +129,8 @@ pub fn scalar<T, E: Display>(
 ) -> Result<T, Remark> {
     let text = node.text(name)?.map(str::trim).filter(|text| !text.is_empty());
     let text = text.ok_or_else(|| Remark::new(line, format!("{name} has no value")))?;
+    if text.starts_with('-') && !text.starts_with("-----BEGIN") {
+        return Err(Remark::new(line, format!("{name}: put a space after the dash")));
+    }
     parse(text).map_err(|why| Remark::new(line, format!("{name}: {why:#}")))
 }

@@ -5,11 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::inquiry::{Inquiry, MAX_CHILDREN, MAX_DEPTH};
 use crate::oci::{Digest, ImageName, Manifest, Reference};
 use crate::policy::{Objection, Standing};
+use crate::proxy::PullError;
+use crate::upstream::Cause;
 
 /// How long a pull waits for listed manifests that are not stored here.
 const FETCH_WAIT: Duration = Duration::from_secs(2);
@@ -19,13 +21,13 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(30);
 const MAX_PARTS: usize = 1024;
 
 /// Of one repository, under one reading of the policy.
-#[derive(Default)]
 pub struct DeniedParts {
     generation: u64,
     /// Each with the listed manifest that it is part of.
     listed_by: HashMap<Digest, Digest>,
-    /// Set if a listed manifest could not be fetched.
-    retry_at: Option<Instant>,
+    may_list_layers: bool,
+    /// Set if some listed manifests have yet to be fetched: when to go on, and how long a pull may wait for that.
+    retry: Option<(Instant, Duration)>,
 }
 
 fn parts_of(manifest: &Manifest) -> impl Iterator<Item = &Digest> {
@@ -35,7 +37,10 @@ fn parts_of(manifest: &Manifest) -> impl Iterator<Item = &Digest> {
 impl Inquiry<'_> {
     pub(super) async fn denial_of(&self, manifest: &Manifest) -> Option<Objection> {
         let denial = match self.policy.denial_of_manifest(manifest) {
-            None => self.denial_of_part(&manifest.digest).await,
+            None => match self.denial_of_part(&manifest.digest).await {
+                None => Box::pin(self.denial_of_children(manifest)).await,
+                denial => denial,
+            },
             denial => denial,
         };
         match &denial {
@@ -47,11 +52,34 @@ impl Inquiry<'_> {
                 }
             }
             Some(Objection::Denied { through, .. }) => {
-                self.change_record(&manifest.digest, |it| it.denied_with = through.clone());
+                // An index that names it may have passed.
+                if self.change_record(&manifest.digest, |it| it.denied_with = through.clone()) {
+                    self.admission.passes.clear();
+                }
             }
             _ => drop(self.change_record(&manifest.digest, |it| it.denied_with = None)),
         }
         denial
+    }
+
+    /// For an index with a platform that has a listed layer. The platforms are fetched only if this repository lists
+    /// something that is no manifest.
+    async fn denial_of_children(&self, index: &Manifest) -> Option<Objection> {
+        let children = index.children.iter().take(if self.policy.has_denials() { MAX_CHILDREN } else { 0 });
+        let mut may_fetch =
+            children.len() > 0 && self.denied_parts().await.is_some_and(|it| it.may_list_layers);
+        for child in children.filter(|child| child.is_manifest) {
+            let mut found = self.reader.stored_manifest(self.permit, &child.digest).await;
+            if found.is_none() && may_fetch {
+                found = timeout(FETCH_WAIT, self.load(&child.digest)).await.ok().and_then(Result::ok);
+                may_fetch = found.is_some();
+            }
+            let mut blobs = found.iter().flat_map(|child| child.blobs());
+            if let denial @ Some(_) = blobs.find_map(|blob| self.policy.denial_through(&blob.digest)) {
+                return denial;
+            }
+        }
+        None
     }
 
     /// For a manifest or a blob.
@@ -105,35 +133,53 @@ impl Inquiry<'_> {
     /// `None` if no digest is listed under this repository's name.
     async fn denied_parts(&self) -> Option<Arc<DeniedParts>> {
         self.policy.denied_in(self.permit).next()?;
-        let is_current = |it: &Arc<DeniedParts>| {
-            it.generation == self.policy.generation && it.retry_at.is_none_or(|at| Instant::now() < at)
+        let known = self
+            .admission
+            .denied_parts
+            .get(self.permit.name())
+            .filter(|it| it.generation == self.policy.generation);
+        let wait = match known.as_ref().map(|it| it.retry) {
+            None => FETCH_WAIT,
+            Some(Some((at, wait))) if at <= Instant::now() => wait,
+            Some(_) => return known,
         };
-        if let Some(known) = self.admission.denied_parts.get(self.permit.name()).filter(is_current) {
-            return Some(known);
-        }
-        let denied = Arc::new(Box::pin(self.find_denied_parts()).await);
+        let denied = Arc::new(Box::pin(self.find_denied_parts(wait)).await);
         self.admission.denied_parts.insert(self.permit.name().clone(), denied.clone());
         Some(denied)
     }
 
-    async fn find_denied_parts(&self) -> DeniedParts {
-        let listed: Vec<Digest> = self.policy.denied_in(self.permit).cloned().collect();
-        let unknown: Vec<Digest> =
-            listed.iter().filter(|it| self.record_of(it).parts.is_empty()).cloned().collect();
-        let fetch = async |digest: Digest| match self.load(&digest).await {
-            Ok(manifest) => {
-                self.change_record(&digest, |it| it.parts = parts_of(&manifest).cloned().collect());
-                true
+    /// Records what a listed manifest names. False if that should be tried again.
+    async fn learn_parts(&self, digest: Digest) -> bool {
+        let loaded = self.load(&digest).await;
+        self.change_record(&digest, |record| match &loaded {
+            Ok(manifest) => record.parts = parts_of(manifest).cloned().collect(),
+            Err(PullError::Upstream(failures)) => {
+                record.absent = failures.0.iter().all(|it| it.cause == Cause::NotFound)
             }
-            // It may be a layer, or the registry may have removed it.
-            Err(error) => error.is_absence(),
-        };
-        let fetches = stream::iter(unknown.clone()).map(fetch).buffer_unordered(FETCHES_AT_ONCE);
-        let settled =
-            fetches.take_until(sleep(FETCH_WAIT)).filter(|&it| std::future::ready(it)).count().await;
-        let retry_at = (settled < unknown.len()).then(|| Instant::now() + RETRY_INTERVAL);
+            Err(_) => {}
+        });
+        loaded.err().is_none_or(|error| error.is_absence())
+    }
 
-        let mut denied = DeniedParts { generation: self.policy.generation, retry_at, ..Default::default() };
+    async fn find_denied_parts(&self, wait: Duration) -> DeniedParts {
+        let listed: Vec<Digest> = self.policy.denied_in(self.permit).cloned().collect();
+        let is_unknown = |digest: &&Digest| {
+            let record = self.record_of(digest);
+            record.parts.is_empty() && !record.absent
+        };
+        // New entries are usually added at the end.
+        let unknown: Vec<Digest> = listed.iter().rev().filter(is_unknown).cloned().collect();
+        let fetches =
+            stream::iter(unknown.clone()).map(|it| self.learn_parts(it)).buffer_unordered(FETCHES_AT_ONCE);
+        let settled = fetches.take_until(sleep(wait)).filter(|&it| std::future::ready(it)).count().await;
+        let (pause, wait) =
+            if settled > 0 { (Duration::from_secs(1), FETCH_WAIT / 8) } else { (RETRY_INTERVAL, FETCH_WAIT) };
+        let mut denied = DeniedParts {
+            generation: self.policy.generation,
+            listed_by: HashMap::new(),
+            may_list_layers: listed.iter().any(|it| self.record_of(it).absent),
+            retry: (settled < unknown.len()).then(|| (Instant::now() + pause, wait)),
+        };
         for root in listed {
             let mut parts = self.record_of(&root).parts;
             while let Some(part) = parts.pop() {
@@ -166,7 +212,7 @@ impl Inquiry<'_> {
             else {
                 return None;
             };
-            match standing.of(&name, tag, &history).filter(|waiting| !waiting.only_warns) {
+            match standing.of(self.rule, &name, tag, &history).filter(|waiting| !waiting.only_warns) {
                 Some(waiting) => waiting.former,
                 None => history.current().map(|it| it.digest.clone()),
             }

@@ -8,8 +8,8 @@ use quick_cache::sync::Cache;
 use tokio::sync::OnceCell;
 use tokio::time::timeout;
 
-use crate::oci::{ImageName, MutableRef, RemoteName, Tag};
-use crate::policy::TagHistory;
+use crate::oci::{Digest, ImageName, MutableRef, RemoteName, Tag};
+use crate::policy::{Seconds, TagHistory};
 use crate::storage::disk::Store;
 use crate::telemetry::metrics::METRICS;
 use crate::tiers::{SharedRecord, Sharing, Tiers};
@@ -139,9 +139,26 @@ fn seed_all(store: &Store, limit: usize) -> io::Result<()> {
     for (name, tags) in store.tags.list_all()? {
         for tag in tags {
             let image = ImageName::tagged(&name, tag.clone());
-            if image.attached_to().is_none() && record.history(&image).current().is_none() {
-                let seed = seed(store, &name, &tag, !record.had_file());
-                record.change_history(&image, limit, |history| history.merge(&seed));
+            let history = record.history(&image);
+            let is_known = |digest: &Digest| !history.up_to(digest).is_empty();
+            match (history.current(), store.history.last_pull(&image)) {
+                _ if image.attached_to().is_some() => {}
+                (None, _) => {
+                    let seed = seed(store, &name, &tag, !record.had_file());
+                    record.change_history(&image, limit, |history| history.merge(&seed));
+                }
+                // It moved while the server ran without the policy.
+                (Some(last), Some(pull)) if !is_known(&pull.digest) && pull.time as Seconds >= last.seen => {
+                    if seed(store, &name, &tag, false)
+                        .current()
+                        .is_some_and(|cached| cached.digest == pull.digest)
+                    {
+                        record.change_history(&image, limit, |it| {
+                            it.observe_served(&pull.digest, pull.time as Seconds)
+                        });
+                    }
+                }
+                _ => {}
             }
         }
     }

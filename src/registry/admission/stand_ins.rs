@@ -1,6 +1,6 @@
 //! The tags that are waiting, and the former images that stand in for them, which must stay in the cache.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use crate::config::Watched;
-use crate::oci::{Digest, ImageName, Reference, RemoteName};
+use crate::oci::{Digest, ImageName, Manifest, Reference};
 use crate::policy::{PolicyFile, Standing, Waiting};
 use crate::storage::disk::{Lease, Store};
 
@@ -70,10 +70,12 @@ impl StandIns {
 fn find_waiting(store: &Store, policy: &PolicyFile) -> Vec<Waiting> {
     let record = &store.policy_record;
     let standing = Standing { policy, records: &|name, digest| record.digest(name, digest) };
+    let mut rules = HashMap::new();
     let waiting = |image: ImageName| {
         let Reference::Tag(tag) = &image.reference else { return None };
         let is_pinned = store.pins.image(&image).is_some();
-        standing.of(&image.name, tag, &record.history(&image)).filter(|_| !is_pinned)
+        let rule = *rules.entry(image.name.clone()).or_insert_with(|| policy.rule_for(&image.name));
+        standing.of(rule, &image.name, tag, &record.history(&image)).filter(|_| !is_pinned)
     };
     let doubtful = record.doubtful_tags(|digest| policy.denial_of_digest(digest).is_some());
     let mut found: Vec<_> = doubtful.into_iter().filter_map(waiting).collect();
@@ -83,16 +85,12 @@ fn find_waiting(store: &Store, policy: &PolicyFile) -> Vec<Waiting> {
 
 fn protect(store: &Store, waiting: &[Waiting]) -> Vec<Lease> {
     let (mut leases, mut blobs) = (Vec::new(), HashSet::new());
-    let cached = |name: &RemoteName, digest: &Digest| {
-        [name.public(), name.private()]
-            .iter()
-            .find_map(|name| store.blobs.cached_manifest(name, digest).ok()?)
-    };
-    for Waiting { name, former, .. } in waiting {
+    let cached = |digest: &Digest| Manifest::parse(store.blobs.document(digest)?, digest.clone(), None).ok();
+    for Waiting { former, .. } in waiting {
         let mut digests = Vec::from_iter(former.clone());
         for _ in 0..MAX_MANIFESTS {
             let Some(digest) = digests.pop() else { break };
-            if let Some(manifest) = cached(name, &digest) {
+            if let Some(manifest) = cached(&digest) {
                 leases.extend(store.blobs.lease(&digest));
                 digests.extend(manifest.children.iter().map(|child| child.digest.clone()));
                 blobs.extend(manifest.blobs().map(|blob| blob.digest.clone()));

@@ -75,8 +75,7 @@ impl Inquiry<'_> {
         if is_pinned || request.trace.outcome == Some(Outcome::Local) {
             // The operator chose it, so it is not held back for its age, and is no move of the upstream's tag.
             let mut history = known.history;
-            history.observe(&found.digest, Reading::now().seconds);
-            history.current().cloned().inspect(|current| history.accept(current));
+            history.observe_served(&found.digest, Reading::now().seconds);
             let choice = self.choose_under_mode(request, &known.tag, history.sightings(), &found).await;
             return self.conclude(request, &image, &found, choice).map(|served| (served, true));
         }
@@ -117,8 +116,7 @@ impl Inquiry<'_> {
         if let Some(pinned) =
             self.reader.store.pins.image(image).filter(|it| known.history.up_to(&it.digest).is_empty())
         {
-            known.history.observe(&pinned.digest, Reading::now().seconds - 1);
-            known.history.current().cloned().inspect(|current| known.history.accept(current));
+            known.history.observe_served(&pinned.digest, Reading::now().seconds - 1);
         }
         if self.is_exempt(&known, manifest).await {
             return self.require_acceptable(request, image, manifest).await;

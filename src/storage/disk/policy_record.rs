@@ -74,7 +74,8 @@ impl PolicyRecord {
         limit: usize,
         change: impl FnOnce(&mut TagHistory),
     ) -> (TagHistory, bool) {
-        let (tag, clock, mut entries) = (tag.public(), Reading::now(), self.entries.lock());
+        let (tag, clock, mut entries) =
+            (ImageName { name: tag.name.in_policy(), ..tag.clone() }, Reading::now(), self.entries.lock());
         let (before, offset) = entries.tags.get(&tag).cloned().unwrap_or_default();
         let mut history = before.clone();
         history.follow_clock(clock.offset - offset, clock.seconds);
@@ -95,7 +96,7 @@ impl PolicyRecord {
     }
 
     pub fn tags_of(&self, name: &RemoteName) -> Vec<ImageName> {
-        let name = name.public();
+        let name = name.in_policy();
         self.entries.lock().tags.keys().filter(|tag| tag.name == name).cloned().collect()
     }
 
@@ -112,7 +113,7 @@ impl PolicyRecord {
     }
 
     pub fn digest(&self, name: &RemoteName, digest: &Digest) -> DigestRecord {
-        let key = ImageName::by_digest(&name.public(), digest);
+        let key = ImageName::by_digest(&name.in_policy(), digest);
         self.entries.lock().digests.get(&key).map(|(record, _)| record.clone()).unwrap_or_default()
     }
 
@@ -124,7 +125,7 @@ impl PolicyRecord {
         limit: usize,
         change: impl FnOnce(&mut DigestRecord),
     ) -> bool {
-        let (key, mut entries) = (ImageName::by_digest(&name.public(), digest), self.entries.lock());
+        let (key, mut entries) = (ImageName::by_digest(&name.in_policy(), digest), self.entries.lock());
         let before = entries.digests.get(&key).map(|(record, _)| record.clone()).unwrap_or_default();
         let mut record = before.clone();
         change(&mut record);
@@ -218,7 +219,7 @@ impl Entries {
     fn drop_digests(&mut self, left: usize) {
         let rank = |(record, time): &(DigestRecord, Seconds)| {
             let is_signed = matches!(record.signature, Some(Verdict::Signed(_)));
-            (is_signed || !record.parents.is_empty() || !record.parts.is_empty(), *time)
+            (is_signed || record.absent || !record.parents.is_empty() || !record.parts.is_empty(), *time)
         };
         let mut names: Vec<_> =
             self.digests.iter().map(|(name, entry)| (rank(entry), name.clone())).collect();

@@ -6,12 +6,12 @@ use std::pin::pin;
 use async_trait::async_trait;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::link::PeerError;
 use super::members::RankKey;
 use super::wire::{Answer, Question};
-use super::{Peers, SILENCE, WAVE};
+use super::{HEARTBEAT, Peers, SILENCE, WAVE};
 use crate::oci::{Digest, MutableRef, RemoteName, Tag};
 use crate::policy::TagHistory;
 use crate::tiers::{SharedHistory, SharedRecord, Sharing};
@@ -25,7 +25,12 @@ fn rank_key(name: &RemoteName, tag: &Tag) -> RankKey {
 impl Peers {
     async fn record_at(&self, peer: SocketAddr, question: &Question) -> Result<Answer, PeerError> {
         let answer = async { self.ask(peer, question).await?.answer(SILENCE).await };
-        answer.await.inspect_err(|error| self.note_health(peer, error))
+        let answer = async { answer.await.inspect_err(|error| self.note_health(peer, error)) };
+        match self.members.is_up(peer) {
+            true => answer.await,
+            // One that has just come back answers at once. One that is still silent must not hold up every new tag.
+            false => timeout(HEARTBEAT, answer).await.unwrap_or(Err(PeerError::Silent)),
+        }
     }
 
     /// Merges the answers of `peers` into `history`, and counts them. An older release refuses the question.

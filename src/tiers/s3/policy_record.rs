@@ -97,7 +97,7 @@ impl BucketRecord {
 impl SharedRecord for BucketRecord {
     async fn history(&self, name: &RemoteName, tag: &Tag) -> SharedHistory {
         let read = async {
-            match self.entry(&ImageName::tagged(name, tag.clone())).await? {
+            match self.entry(&ImageName::tagged(&name.in_policy(), tag.clone())).await? {
                 Some(history) => Ok(history),
                 None => self.seed(name, tag).await,
             }
@@ -115,11 +115,12 @@ impl SharedRecord for BucketRecord {
     ) -> Sharing {
         let limit = MAX_ENTRIES_PER_SHARD / if has_rule { 1 } else { 2 };
         let merge = |stored: &mut TagHistory| stored.merge(history);
-        self.update(&ImageName::tagged(name, tag.clone()), |shard| shard.len() < limit, merge).await
+        self.update(&ImageName::tagged(&name.in_policy(), tag.clone()), |shard| shard.len() < limit, merge)
+            .await
     }
 
     async fn parents(&self, name: &RemoteName, part: &Digest) -> Vec<Digest> {
-        let image = ImageName::by_digest(name, part);
+        let image = ImageName::by_digest(&name.in_policy(), part);
         let record = self.cache.bucket.health.if_prompt(self.entry::<DigestRecord>(&image)).await;
         record.flatten().unwrap_or_default().parents
     }
@@ -130,8 +131,10 @@ impl SharedRecord for BucketRecord {
             true
         };
         let add = |part: Digest| async move {
-            self.update(&ImageName::by_digest(name, &part), make_room, |record| record.add_parent(parent))
-                .await
+            self.update(&ImageName::by_digest(&name.in_policy(), &part), make_room, |record| {
+                record.add_parent(parent)
+            })
+            .await
         };
         let results = stream::iter(parts.to_vec()).map(add).buffer_unordered(WRITES_AT_ONCE);
         if results.all(async |it| it == Sharing::Done).await { Sharing::Done } else { Sharing::Failed }

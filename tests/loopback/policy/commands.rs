@@ -2,7 +2,7 @@
 
 use testkit::{Launch, assert_mentions};
 
-use super::support::{WAIT, listing, move_tag, set_policy, site_under, with_policy};
+use super::support::{NO_RULES, WAIT, listing, move_tag, set_policy, site_under, with_policy};
 use crate::site::{APP, Site, hub, pullgate};
 
 fn export(site: &Site, name: &str, what: &str) -> String {
@@ -39,7 +39,7 @@ fn warm_pin_and_export_take_the_former_digest_and_say_so_with_or_without_a_serve
 
 #[test]
 fn a_denied_image_is_not_warmed_pinned_or_exported_and_is_left_out_of_everything() {
-    let site = site_under("", &[]).warmed();
+    let site = site_under(NO_RULES, &[]).warmed();
     let (other, launch) = (testkit::Image::small("other"), site.gate.launch());
     site.upstream.add_image(APP, "other", &other);
     site.app().pull("other", &other);
@@ -56,9 +56,9 @@ fn a_denied_image_is_not_warmed_pinned_or_exported_and_is_left_out_of_everything
 
 #[test]
 fn a_pinned_or_imported_image_is_refused_once_it_is_denied() {
-    let site = site_under("", &[]);
+    let site = site_under(NO_RULES, &[]);
     site.gate.launch().run(&format!("pin {APP}:v1"));
-    let far = offline_under("").start();
+    let far = offline_under(NO_RULES).start();
     far.launch().run(&format!("import {}", export(&site, "app.tar", &format!("{APP}:v1"))));
     for gate in [&site.gate, &far] {
         hub(gate, APP).pull("v1", &site.image);

@@ -2,12 +2,12 @@
 
 use testkit::{Image, Index};
 
-use super::support::{WAIT, listing, move_tag, set_policy, site_under};
+use super::support::{NO_RULES, WAIT, listing, move_tag, set_policy, site_under};
 use crate::site::{APP, MINE, hub};
 
 #[test]
 fn a_denied_digest_is_refused_outright_under_every_tag_and_repository_even_when_cached() {
-    let site = site_under("", &[]).warmed();
+    let site = site_under(NO_RULES, &[]).warmed();
     let digest = &site.image.manifest.digest;
     site.upstream.add_image(APP, "alias", &site.image);
     site.upstream.add_image("other/copy", "v1", &site.image);
@@ -25,13 +25,13 @@ fn a_denied_digest_is_refused_outright_under_every_tag_and_repository_even_when_
         site.app().head_blob(blob).has_status(403);
     }
     site.gate.wait_for_log(&["status=403", "fallback=policy"]);
-    set_policy(&site.gate, "");
+    set_policy(&site.gate, NO_RULES);
     site.pull();
 }
 
 #[test]
 fn a_tag_at_a_denied_digest_goes_back_to_the_one_before_in_either_mode() {
-    for rules in ["", "images: [{match: docker.io, frozenTags: x, mode: warn}]\n"] {
+    for rules in [NO_RULES, "images: [{match: docker.io, frozenTags: x, mode: warn}]\n"] {
         let site = site_under(rules, &[]).warmed();
         let bad = move_tag(&site.upstream, "bad");
         site.app().pull("v1", &bad);
@@ -58,7 +58,7 @@ fn the_children_of_a_denied_index_are_denied_unless_an_accepted_index_names_them
     let bad_index = Index::new([("amd64", shared.clone()), ("arm64", bad.clone())]);
     let denial = listing("deny", &bad_index.manifest.digest);
     for good_was_pulled_first in [true, false] {
-        let mut site = site_under("", &[]);
+        let mut site = site_under(NO_RULES, &[]);
         site.upstream.add_index(APP, "good", &good_index);
         site.upstream.add_index(APP, "bad", &bad_index);
         site.upstream.add_image(APP, "retagged", &bad);
@@ -83,7 +83,7 @@ fn the_children_of_a_denied_index_are_denied_unless_an_accepted_index_names_them
 
 #[test]
 fn a_layer_that_a_denied_image_shares_with_a_good_one_is_still_served() {
-    let site = site_under("", &[]);
+    let site = site_under(NO_RULES, &[]);
     let bad = Image::of_layers("bad", vec![site.layer().clone(), testkit::Blob::seeded("payload", 100)]);
     site.upstream.add_image(APP, "bad", &bad);
     set_policy(&site.gate, &listing("deny", &bad.manifest.digest));
@@ -93,7 +93,7 @@ fn a_layer_that_a_denied_image_shares_with_a_good_one_is_still_served() {
 
 #[test]
 fn a_tag_whose_index_names_a_denied_manifest_stays_at_its_former_digest() {
-    let site = site_under("", &[]).warmed();
+    let site = site_under(NO_RULES, &[]).warmed();
     let index = Index::seeded("next", &["amd64", "arm64"]);
     site.upstream.add_index(APP, "v1", &index);
     set_policy(&site.gate, &listing("deny", &index.images[1].manifest.digest));
@@ -114,4 +114,31 @@ fn a_denied_image_cannot_be_mounted_pushed_or_pulled_from_a_pushed_repository() 
     let wrapper = Index::new([("amd64", site.image.clone())]);
     site.gate.repo(APP).put_manifest("v2", &wrapper.manifest).has_status(403);
     site.gate.repo("dev/before").delete_manifest(&site.image.manifest.digest).has_status(202);
+}
+
+#[test]
+fn a_tag_whose_platform_has_a_denied_layer_stays_at_its_former_digest() {
+    let site = site_under(NO_RULES, &[]).warmed();
+    let index = Index::seeded("next", &["amd64", "arm64"]);
+    site.upstream.add_index(APP, "v1", &index);
+    set_policy(&site.gate, &listing("deny", &index.images[1].layers[0].digest));
+    site.pull();
+}
+
+#[test]
+fn listed_digests_that_the_registry_lacks_are_asked_for_once_and_hide_no_other_entry() {
+    let index = Index::seeded("bad", &["amd64"]);
+    let gone: Vec<_> = (0..200_u8).map(|number| testkit::sha256(&[number])).collect();
+    let entries = [&index.manifest.digest].into_iter().chain(&gone).map(|it| format!("- {APP}@{it}\n"));
+    let mut site = site_under(&format!("deny:\n{}", entries.collect::<String>()), &[]);
+    site.upstream.add_index(APP, "bad", &index);
+    testkit::wait_until("the child", || site.app().manifest(&index.images[0].manifest.digest).status == 403);
+    testkit::wait_until("every entry", || {
+        site.pull_tag().status == 200 && gone.iter().all(|it| site.upstream.count(&**it) > 0)
+    });
+    site.gate.restart();
+    site.upstream.forget_requests();
+    site.pull();
+    // A few may have been under way.
+    assert!(gone.iter().filter(|it| site.upstream.count(&***it) > 0).count() <= 8);
 }

@@ -2,7 +2,7 @@
 
 use testkit::wait_until;
 
-use super::support::{WAIT, listing, move_tag, set_policy, with_policy};
+use super::support::{NO_RULES, WAIT, listing, move_tag, set_policy, with_policy};
 use crate::peers::support::Cluster;
 use crate::site::APP;
 
@@ -72,16 +72,19 @@ fn a_new_tag_waits_on_every_node_though_its_owner_has_it_cached() {
 
 #[test]
 fn a_node_gives_a_peer_nothing_that_it_denies() {
-    let cluster =
-        Cluster::launched(2, |index, launch| if index == 0 { with_policy(launch, "") } else { launch });
-    let (manifest, layer) = (&cluster.image.manifest, cluster.layer());
+    let mut cluster =
+        Cluster::launched(2, |index, launch| if index == 0 { with_policy(launch, NO_RULES) } else { launch });
+    // If it ran, it would cache what it owns while node 0 pulls.
+    cluster.nodes[1].stop();
+    let (manifest, layer) = (&cluster.image.manifest.clone(), &cluster.layer().clone());
     cluster.upstream.add_image(APP, "v2", &cluster.image);
     cluster.app(0).pull_manifest(&manifest.digest, manifest);
     cluster.nodes[0].launch().run(&format!("pin {APP}:v2"));
     set_policy(&cluster.nodes[0], &format!("deny: ['{APP}@{}', '{APP}@{}']", manifest.digest, layer.digest));
     cluster.upstream.stop();
+    cluster.nodes[1].restart();
     cluster.app(1).manifest("v2").has_status(503);
     cluster.app(1).blob(layer).has_status(503);
-    set_policy(&cluster.nodes[0], "");
+    set_policy(&cluster.nodes[0], NO_RULES);
     cluster.app(1).pull("v2", &cluster.image);
 }

@@ -115,3 +115,16 @@ fn a_record_of_format_1_is_read() {
     site.pull();
     assert!(!site.gate.log().contains("damaged"));
 }
+
+#[test]
+fn what_was_served_while_the_policy_was_off_is_not_taken_back_and_commands_warn_of_that() {
+    let mut site = site_under(WAIT, &[]).warmed();
+    site.gate.stop();
+    let without = site.gate.launch().env("PULLGATE_POLICY", "");
+    testkit::assert_mentions(&without.remarks(&format!("warm {APP}:v1")), &["only if you pass --policy"]);
+    let (next, mut gate) = (move_tag(&site.upstream, "next"), without.start());
+    hub(&gate, APP).pull("v1", &next);
+    gate.stop();
+    site.gate.restart();
+    site.app().pull("v1", &next);
+}

@@ -4,6 +4,7 @@ use testkit::{Image, Launch, Pullgate, wait_until};
 
 use crate::site::{APP, Site};
 
+pub const NO_RULES: &str = "images: []\n";
 /// Longer than any test.
 pub const WAIT: &str = "images: [{match: docker.io, minAge: 72h}]\n";
 pub const SHORT_WAIT: &str = "images: [{match: docker.io, minAge: 1s}]\n";

@@ -2,7 +2,7 @@
 
 use testkit::{Client, Image, TestCa, assert_mentions, basic};
 
-use super::support::{set_policy, with_policy};
+use super::support::{NO_RULES, set_policy, with_policy};
 use crate::operate::files::user;
 use crate::site::{APP, Site, pullgate};
 
@@ -59,7 +59,7 @@ fn each_user_pulls_pushes_and_deletes_only_what_is_listed_and_the_log_says_who_a
         site.gate.wait_for_log(&line);
     }
     assert!(site.gate.metric(r#"policy_decisions_total reason="user""#) >= 21.0);
-    set_policy(&site.gate, "");
+    set_policy(&site.gate, NO_RULES);
     stranger.repo(APP).pull("v1", &site.image);
 }
 
@@ -87,6 +87,15 @@ fn offline_a_pushed_repository_does_not_stand_in_for_a_user_who_may_not_pull_it(
     as_user(&site, "admin").repo("secret/app").push("v1", &site.image).has_status(201);
     as_user(&site, "admin").repo("secret/app").ns("docker.io").pull("v1", &site.image);
     as_user(&site, "stranger").repo("secret/app").ns("docker.io").manifest("v1").has_status(403);
+}
+
+#[test]
+fn a_right_to_an_upstreams_name_opens_no_upload_under_that_name() {
+    let (site, upload) = (site(&[]), testkit::Blob::seeded("upload", 100));
+    as_user(&site, "admin").repo(APP).upload(&upload).has_status(201);
+    as_user(&site, "admin").repo(APP).pull_blob(&upload);
+    set_policy(&site.gate, "users: [{name: node, pull: [docker.io]}]");
+    as_user(&site, "node").repo(APP).blob(&upload).has_status(404);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use serde_json::Value;
 use testkit::{Accounts, assert_mentions, wait_until};
 
-use super::support::{SHORT_WAIT, WAIT, listing, move_tag, set_policy, site_under, with_policy};
+use super::support::{NO_RULES, SHORT_WAIT, WAIT, listing, move_tag, set_policy, site_under, with_policy};
 use crate::site::{APP, pullgate, registry_with};
 use crate::yaml;
 
@@ -89,7 +89,7 @@ fn a_private_tag_waits_too_and_is_counted_but_not_named() {
 
 #[test]
 fn check_lists_every_mistake_with_its_line_and_finds_rules_that_are_shadowed_or_match_nothing() {
-    let site = site_under("", &[]).warmed();
+    let site = site_under(NO_RULES, &[]).warmed();
     let launch = site.gate.launch();
     let rules = "images:\n  - match: team/*\n  - match: team/app\n  - match: taem/*\n";
     launch.write("policy.yaml", rules);
