@@ -18,6 +18,7 @@ mod report;
 mod source;
 mod tap;
 mod tree;
+mod workspace;
 
 use std::io;
 use std::sync::Arc;
@@ -31,7 +32,7 @@ pub use self::import::Import;
 pub use self::inventory::Inventory;
 pub use self::list::parse_list;
 pub use self::parts::Output;
-pub use self::report::{CommandReport, Notice};
+pub use self::report::{CommandReport, Notice, Savings};
 pub use self::source::ImportSource;
 use crate::registry::Reader;
 use crate::storage::disk::Store;

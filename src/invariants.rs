@@ -33,6 +33,8 @@ pub const TARGETS: &[(&str, Check)] = &[
     ("list", bundle::list),
     ("inventory", bundle::inventory),
     ("archive", bundle::archive),
+    ("delta", crate::delta::invariants::delta),
+    ("gzip", crate::delta::invariants::gzip),
     ("policy", policy::file),
     ("signature", policy::signature),
 ];

@@ -7,6 +7,7 @@ mod api;
 mod app;
 mod cli;
 mod config;
+mod delta;
 mod hosted;
 mod images;
 #[cfg(any(test, fuzzing))]

@@ -5,4 +5,6 @@ pub mod clock;
 pub mod files;
 pub mod memo;
 pub mod os;
+pub mod pipeline;
+pub mod scratch;
 pub mod task;

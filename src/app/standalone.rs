@@ -18,6 +18,9 @@ use crate::storage::disk::{Limits, Store};
 use crate::storage::s3::unused_bucket;
 use crate::util::task::Tasks;
 
+/// For a command that dials no upstream. It may still download from a bucket.
+const BUCKET_TIMEOUT: Duration = Duration::from_secs(10);
+
 pub struct Standalone {
     pub service: Service,
     pub warnings: Vec<String>,
@@ -50,7 +53,7 @@ impl Standalone {
         let Backends { hosted, tiers } = Backends::new(&store, None, s3.as_ref());
         let options = ProxyOptions {
             offline: fetch.is_none_or(|flags| flags.dial.offline),
-            upstream_timeout: fetch.map_or(Duration::ZERO, |flags| flags.dial.upstream_timeout),
+            upstream_timeout: fetch.map_or(BUCKET_TIMEOUT, |flags| flags.dial.upstream_timeout),
             parallel_ranges: true,
             ..ProxyOptions::default()
         };

@@ -35,10 +35,14 @@ impl Console {
         bar.with_style(style).with_message(label.to_owned())
     }
 
+    pub fn say(&self, line: &str) {
+        self.all.suspend(|| eprintln!("{line}"));
+    }
+
     pub fn show(&self, notice: Notice) {
         let mut bars = self.bars.lock();
         match notice {
-            Notice::Warning(message) => self.all.suspend(|| eprintln!("warning: {message}")),
+            Notice::Warning(message) => self.say(&format!("warning: {message}")),
             Notice::Status(message) => {
                 let spinner =
                     || self.all.add(ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear));

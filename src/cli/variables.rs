@@ -7,8 +7,19 @@ use clap::{Arg, ArgAction, Command};
 use crate::config::EnvFile;
 
 /// These say what one run of a command acts on, which a forgotten variable must not decide.
-pub const WITHOUT_VARIABLE: [&str; 9] =
-    ["all", "apply", "everywhere", "file", "name", "output", "pulled-since", "undo", "without"];
+pub const WITHOUT_VARIABLE: [&str; 11] = [
+    "all",
+    "apply",
+    "base",
+    "delta",
+    "everywhere",
+    "file",
+    "name",
+    "output",
+    "pulled-since",
+    "undo",
+    "without",
+];
 
 fn variable_of(flag: &Arg) -> Option<String> {
     let long = flag.get_long().filter(|long| !WITHOUT_VARIABLE.contains(long));

@@ -1,24 +1,26 @@
-//! `export`: writes images as an OCI layout in a tar archive, the same bytes for the same images.
+//! `export`: chooses images, and writes them as a bundle.
+
+mod bundle_writer;
+mod deltas;
+mod predecessors;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
-use std::io::{self, Read, Write};
+use std::io::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 
-use super::archive::bundle::{ATTACHMENT_NAME, ATTACHMENT_SUBJECT, BundleHeader, FORMAT, HEADER_FILE};
-use super::archive::file_header;
-use super::archive::oci_layout::{CONTAINERD_NAME, REF_NAME};
+use self::bundle_writer::BundleWriter;
+use self::deltas::DeltaExport;
+use super::archive::bundle::{DELTA_FORMAT, FORMAT};
 use super::catalog::drop_contained;
 use super::gather::{Family, Platforms, WantedImage};
-use super::report::{CommandReport, Meter, some_of};
-use super::tap::Tap;
+use super::report::{CommandReport, some_of};
 use super::tree::Image;
 use super::{CommandContext, Inventory};
-use crate::oci::{Algorithm, Digest, Hasher, INDEX, ImageName, RemoteName};
+use crate::oci::{Digest, ImageName, RemoteName};
 use crate::util::clock::seconds_now;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -35,16 +37,16 @@ pub struct Export {
     pub selection: Selection,
     pub platforms: Option<Platforms>,
     pub without: Inventory,
-}
-
-fn blob_path(digest: &Digest) -> String {
-    format!("blobs/{}/{}", digest.algorithm().as_str(), digest.hex())
+    #[serde(default)]
+    pub delta: bool,
+    #[serde(default)]
+    pub bases: Vec<ImageName>,
 }
 
 impl CommandContext<'_> {
     /// Writes nothing if an image is known not to be whole.
     pub fn export(&self, export: &Export, output: impl Write) -> Result<CommandReport> {
-        let _naming = self.reader.router.name_registries(&export.images);
+        let _naming = self.reader.router.name_registries(export.images.iter().chain(&export.bases));
         let mut wanted = match export.selection {
             Selection::Named => Vec::new(),
             Selection::All => self.everything()?,
@@ -90,7 +92,23 @@ impl CommandContext<'_> {
             images().map(|it| (it.name.public().to_string(), it)).collect();
         ensure!(!images.is_empty(), "there is nothing to export");
         self.warn_of_platforms(&images, &export.without);
-        self.write_bundle(&images, &export.without, output)?;
+        let lists: Vec<_> = images.values().flat_map(|image| self.layer_lists(image)).collect();
+        let deltas = || DeltaExport::new(self, &export.without, &export.bases, &lists);
+        let deltas = export.delta.then(deltas).transpose()?;
+        let format = if export.delta { DELTA_FORMAT } else { FORMAT };
+        let mut bundle = BundleWriter::start(self, format, &images, &export.without, output)?;
+        if let Some(mut deltas) = deltas {
+            deltas.write(&lists, &mut bundle)?;
+            for outcome in &mut report.images {
+                outcome.delta = images.get(&outcome.name).map(|image| deltas.savings(image));
+            }
+        }
+        bundle.finish()?;
+        if !self.store.dir.is_read_only()
+            && let Err(error) = self.store.dir.note_exports(lists)
+        {
+            self.warn(format_args!("cannot record this export, so a later --delta may need --base: {error}"));
+        }
         Ok(report)
     }
 
@@ -146,80 +164,4 @@ impl CommandContext<'_> {
             }
         }
     }
-
-    /// Names and manifests go first, so that what is left of a cut bundle says what it should have held.
-    fn write_bundle(
-        &self,
-        images: &BTreeMap<String, &Image>,
-        without: &Inventory,
-        output: impl Write,
-    ) -> Result<()> {
-        let (mut manifests, mut blobs) = (BTreeMap::new(), BTreeMap::new());
-        for Image { name, tree } in images.values() {
-            manifests.extend(tree.manifests.iter().map(|it| (&it.digest, &it.bytes)));
-            blobs.extend(tree.blobs().into_iter().map(|(digest, size)| (digest, (name, size))));
-        }
-        blobs.retain(|digest, _| !without.has(digest) && !manifests.contains_key(digest));
-        let index = index_of(images);
-        let bundle_header = BundleHeader {
-            format: FORMAT,
-            index: Digest::of(Algorithm::Sha256, index.as_bytes()),
-            manifests: manifests.keys().copied().cloned().collect(),
-        };
-
-        let mut archive = tar::Builder::new(output);
-        let mut add =
-            |path: &str, bytes: &[u8]| archive.append_data(&mut file_header(bytes.len() as u64), path, bytes);
-        add(HEADER_FILE, &serde_json::to_vec(&bundle_header)?)?;
-        add("oci-layout", br#"{"imageLayoutVersion":"1.0.0"}"#)?;
-        add("index.json", index.as_bytes())?;
-        manifests.iter().try_for_each(|(digest, bytes)| add(&blob_path(digest), bytes))?;
-        let total = blobs.values().fold(0_u64, |sum, (_, size)| sum.saturating_add(*size));
-        let meter = Meter::new(self, "writing", total);
-        for (digest, (image, size)) in blobs {
-            self.write_blob(&mut archive, &image.name, digest, size, &meter)
-                .with_context(|| format!("cannot export {digest} of {image}"))?;
-        }
-        Ok(archive.into_inner()?.flush()?)
-    }
-
-    /// Damage is better found here than on the far side.
-    fn write_blob(
-        &self,
-        archive: &mut tar::Builder<impl Write>,
-        name: &RemoteName,
-        digest: &Digest,
-        described_size: u64,
-        meter: &Meter<'_>,
-    ) -> Result<()> {
-        let blob = self.open_blob(name, digest)?;
-        let size = blob.size.unwrap_or(described_size);
-        let (mut hasher, mut count) = (Hasher::new(digest.algorithm()), 0);
-        let watch = |bytes: &[u8]| -> io::Result<()> {
-            hasher.update(bytes);
-            count += bytes.len() as u64;
-            meter.add(bytes.len() as u64)
-        };
-        archive.append_data(&mut file_header(size), blob_path(digest), Tap(blob.take(size), watch))?;
-        if hasher.digest() != *digest {
-            self.store.blobs.rehash(digest)?;
-            anyhow::bail!("the stored copy was damaged and has been set aside; export again to fetch it");
-        }
-        ensure!(count == size, "it has {count} bytes, and its manifest says {size}");
-        Ok(())
-    }
-}
-
-fn index_of(images: &BTreeMap<String, &Image>) -> String {
-    let describe = |(name, image): (&String, &&Image)| {
-        // containerd unpacks whatever has a name that it knows, and fails on a signature.
-        let annotations = match image.subject() {
-            Some(subject) => json!({ATTACHMENT_NAME: name, ATTACHMENT_SUBJECT: subject}),
-            None => json!({CONTAINERD_NAME: name, REF_NAME: name}),
-        };
-        let root = image.tree.root();
-        json!({"annotations": annotations, "digest": root.digest, "mediaType": root.media_type, "size": root.bytes.len()})
-    };
-    let manifests: Vec<_> = images.iter().map(describe).collect();
-    json!({"manifests": manifests, "mediaType": INDEX, "schemaVersion": 2}).to_string()
 }

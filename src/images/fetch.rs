@@ -14,6 +14,7 @@ use super::tap::Tap;
 use super::{CommandContext, tree::Image};
 use crate::config::Size;
 use crate::oci::{Digest, ImageName, RemoteName};
+use crate::proxy::Blob;
 use crate::storage::disk::{Lease, PinReason, StagedContent, cache_cost};
 
 /// The room for a manifest's tag and list of referrers.
@@ -188,8 +189,11 @@ impl CommandContext<'_> {
     }
 
     pub(super) fn open_blob(&self, name: &RemoteName, digest: &Digest) -> Result<BlobReader<'_>> {
-        let blob = self.runtime.block_on(self.reader.image_blob(name, digest))?;
+        Ok(self.read_blob(self.runtime.block_on(self.reader.image_blob(name, digest))?))
+    }
+
+    pub(super) fn read_blob(&self, blob: Blob) -> BlobReader<'_> {
         let (size, whole) = (blob.size, blob.whole());
-        Ok(BlobReader { context: self, size, chunks: blob.read(whole).fuse().boxed(), chunk: Bytes::new() })
+        BlobReader { context: self, size, chunks: blob.read(whole).fuse().boxed(), chunk: Bytes::new() }
     }
 }

@@ -1,5 +1,6 @@
 //! `import`: reads a whole archive, and then publishes the images that are whole.
 
+mod deltas;
 mod policy;
 
 use std::cell::{Cell, RefCell};
@@ -10,6 +11,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 
+use self::deltas::Unbuilt;
 use super::archive::{self, ArchiveEntry, Contents};
 use super::catalog::drop_contained;
 use super::report::some_of;
@@ -44,19 +46,21 @@ impl CommandContext<'_> {
     pub fn import(&self, import: &Import, input: impl Read) -> Result<CommandReport> {
         let staged = self.staged().hiding(PrivateContent::of(self.store));
         let contents = archive::read(input, &mut |content, claimed| staged.receive(content, claimed));
-        let importer = Importer {
+        let mut importer = Importer {
             context: self,
             contents: &contents,
             staged: &staged,
             import,
             manifests: Default::default(),
             memory: Cell::new(0),
+            unbuilt: Unbuilt::default(),
         };
         let entries =
             match (archive::entries(&contents, &staged, |warning| self.warn(warning)), &contents.error) {
                 (Err(_), Some(_)) => Vec::new(),
                 (entries, _) => entries?,
             };
+        importer.unbuilt = importer.rebuild_layers();
         let mut candidates: Vec<_> = entries.into_iter().map(|entry| importer.examine(entry)).collect();
         // A registry lists each manifest by its digest too.
         if !contents.links.is_empty() {
@@ -66,6 +70,7 @@ impl CommandContext<'_> {
             self.warn(format_args!("{} has no tag and is not whole, so it is left out", it.label));
         }
         fail_together(&mut candidates);
+        self.store.history.save(&self.store.dir, false);
         if contents.error.is_none() && self.reader.admission.policy.get().is_present() {
             importer.apply_policy(&mut candidates);
         }
@@ -116,6 +121,7 @@ struct Importer<'a> {
     manifests: RefCell<HashMap<Digest, Arc<Manifest>>>,
     /// Roughly what the manifests, and each name's account of them, take.
     memory: Cell<usize>,
+    unbuilt: Unbuilt,
 }
 
 impl Importer<'_> {
@@ -136,7 +142,7 @@ impl Importer<'_> {
             Ok(Image { name, tree })
         });
         let (error, image) = match image {
-            Ok(image) => (self.check(&image.tree).err(), Some(image)),
+            Ok(image) => (self.check(&image).err(), Some(image)),
             Err(error) => (Some(error), None),
         };
         let subject = image.as_ref().and_then(Image::subject).or(entry.subject);
@@ -225,14 +231,15 @@ impl Importer<'_> {
         needed.filter(|digest| self.staged.size_of(digest).is_none()).collect()
     }
 
-    fn check(&self, tree: &Tree) -> Result<()> {
+    fn check(&self, Image { name, tree }: &Image) -> Result<()> {
         let damaged: BTreeSet<_> = tree.content().filter(|it| self.contents.damaged.contains(it)).collect();
         ensure!(damaged.is_empty(), "the archive's copy of {} is damaged", some_of(damaged));
         let lacking = self.lacking(tree.parts());
+        self.require_built(name, lacking.iter().copied())?;
         if !lacking.is_empty() {
-            let may_be_delta = self.contents.bundle_header.is_some() && self.contents.error.is_none();
+            let may_be_incremental = self.contents.bundle_header.is_some() && self.contents.error.is_none();
             let advice = "; import the bundle that this one builds on, or export with a new inventory";
-            bail!("it lacks {}{}", some_of(lacking), if may_be_delta { advice } else { "" });
+            bail!("it lacks {}{}", some_of(lacking), if may_be_incremental { advice } else { "" });
         }
         let entries = tree.root().children.iter().map(|child| &child.digest);
         ensure!(!tree.is_hollow(), "none of its platforms is whole: {}", some_of(entries));

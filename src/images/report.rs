@@ -40,12 +40,34 @@ pub struct ImageOutcome {
     pub name: String,
     pub digest: Option<Digest>,
     pub error: Option<String>,
+    /// Only from `export --delta`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub delta: Option<Savings>,
+}
+
+/// What became of the layers of an image that the site lacks.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Savings {
+    /// In bytes.
+    pub saved: u64,
+    pub layers: Vec<SentLayer>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SentLayer {
+    pub digest: Digest,
+    pub size: u64,
+    /// Its size in the bundle.
+    pub sent: u64,
+    /// Why it went whole, if it did.
+    pub whole: Option<String>,
 }
 
 impl CommandReport {
     pub(super) fn add(&mut self, name: impl Display, result: anyhow::Result<Option<Digest>>) {
         let error = result.as_ref().err().map(|error| format!("{error:#}"));
-        self.images.push(ImageOutcome { name: name.to_string(), digest: result.unwrap_or_default(), error });
+        let digest = result.unwrap_or_default();
+        self.images.push(ImageOutcome { name: name.to_string(), digest, error, delta: None });
     }
 
     pub fn failures(&self) -> usize {

@@ -10,20 +10,22 @@ use anyhow::{Result, ensure};
 
 use super::list;
 
-/// Holds the release's `namespace/name`. These steps run as root on a path from the chart's values, where a slip
 /// The chart's `node.cacheDir`.
 pub const DEFAULT_CACHE_DIR: &str = "/var/lib/pullgate-node";
+/// Holds the release's `namespace/name`. These steps run as root on a path from the chart's values, where a slip
 /// must not cost the node its files, so they touch only a directory that was empty when it got this file.
 const OWNER_FILE: &str = ".chart-owner";
 /// What a server makes in its data directory.
-const STORE_NAMES: [&str; 11] = [
+const STORE_NAMES: [&str; 13] = [
     "admin.sock",
     "bucket",
     "cache",
+    "exports.json",
     "format",
     "grants.json",
     "history.json",
     "kept",
+    "policy-record",
     "scrubbed",
     "staging",
     "tls",
@@ -113,5 +115,18 @@ fn remove(path: &Path) -> io::Result<()> {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         Ok(metadata) if metadata.is_dir() => fs::remove_dir_all(path),
         _ => fs::remove_file(path),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn every_name_in_the_stores_layout_is_handed_over_and_removed() {
+        let layout = include_str!("../storage/disk/layout.rs");
+        let layout = layout.split("pub struct RepositoryLayout").next().unwrap();
+        let names = layout.split("self.0.join(\"").skip(1).filter_map(|rest| rest.split(['"', '/']).next());
+        let names: Vec<_> = names.collect();
+        assert!(names.len() > 5);
+        assert_eq!(names.into_iter().find(|name| !super::STORE_NAMES.contains(name)), None);
     }
 }

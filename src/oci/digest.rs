@@ -134,6 +134,17 @@ impl crate::util::task::Sink for Hasher {
     }
 }
 
+impl io::Write for Hasher {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.update(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 impl Hasher {
     pub fn new(algorithm: Algorithm) -> Self {
         let context = aws_lc_rs::digest::Context::new(match algorithm {

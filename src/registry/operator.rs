@@ -87,6 +87,15 @@ impl Reader {
             _ => error,
         })
     }
+
+    /// Hosted content in the shared storage, whichever repository has it. `name` is only for the request's trace.
+    pub async fn remote_blob(&self, name: &RemoteName, digest: &Digest) -> Result<Blob, PullError> {
+        let mut request = self.own_request(Caller::Operator, name);
+        self.proxy
+            .blobs
+            .download_hosted(&mut request, digest, Intent { is_partial: true, ..Intent::WHOLE })
+            .await
+    }
 }
 
 /// Each follows the image's name.

@@ -150,3 +150,23 @@ fn a_move_that_leaves_something_out_says_to_keep_the_directory() {
     moved.wait_for_log(&["lacks what was damaged; keep", "/moved-"]);
     assert!(!moved.log().contains("may be deleted"));
 }
+
+#[test]
+fn a_delta_is_rebuilt_from_a_base_that_only_the_bucket_has() {
+    let (fleet, content) = (Fleet::new(), testkit::seeded_bytes("app", 100_000));
+    let layer = |start: usize| {
+        testkit::Blob::new(testkit::media_type::OCI_LAYER, crate::site::gzip(&content[start..]))
+    };
+    let [old, new] = [0, 100].map(|start| Image::of_layers("app", vec![layer(start)]));
+    let outside = alone().registries(yaml::hub_at(&[&fleet.upstream]));
+    fleet.upstream.add_image(APP, "old", &old);
+    fleet.upstream.add_image(APP, "new", &new);
+    outside.run("export team/app:old -o first.tar");
+    fleet.launch().run_on("import -", &outside.path("first.tar"));
+    outside.write("site.txt", fleet.launch().run("inventory"));
+    outside.run("export team/app:new --without site.txt --delta -o update.tar");
+    assert!(outside.path("update.tar").metadata().unwrap().len() < 20_000);
+    fleet.upstream.stop();
+    fleet.launch().run_on("import -", &outside.path("update.tar"));
+    hub(&fleet.launch().arg("--offline").start(), APP).pull("new", &new);
+}

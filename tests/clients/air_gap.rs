@@ -18,23 +18,23 @@ fn name(sample: &Sample) -> String {
 }
 
 /// A registry with both samples, and a pullgate that mirrors it as `upstream.test`.
-fn near_side() -> (DockerRegistry, Pullgate) {
+pub fn near_side() -> (DockerRegistry, Pullgate) {
     let upstream = DockerRegistry::start();
     [&BUSYBOX, &MULTI_PLATFORM].iter().for_each(|sample| sample.add_to(&upstream));
     let yaml = mirrors_yaml(&["upstream.test"], &format!("http://{}", upstream.addr()));
     (upstream, pullgate().registries(yaml).listen(["127.0.0.1:5000"]).start())
 }
 
-fn far_side() -> Launch {
+pub fn far_side() -> Launch {
     pullgate().arg("--offline").listen(["127.0.0.1:5000"])
 }
 
 /// Runs `work` on another machine, which shares only temporary files with this one.
-fn across_the_gap(work: impl FnOnce(&Sandbox) + Send) {
+pub fn across_the_gap(work: impl FnOnce(&Sandbox) + Send) {
     std::thread::scope(|scope| scope.spawn(|| work(&Sandbox::enter())).join().unwrap());
 }
 
-fn pull(sandbox: &Sandbox, containerd: &Containerd, reference: &str) -> Command {
+pub fn pull(sandbox: &Sandbox, containerd: &Containerd, reference: &str) -> Command {
     sandbox.write("hosts/_default/hosts.toml", MIRROR);
     containerd.pull(&sandbox.path("hosts"), reference)
 }

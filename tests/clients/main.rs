@@ -3,6 +3,7 @@
 
 mod air_gap;
 mod content;
+mod deltas;
 mod image;
 mod k3d;
 mod logins;

@@ -35,6 +35,7 @@ mod operate {
 /// Commands on whole images, and carrying them between sites.
 mod air_gap {
     mod bad_input;
+    mod deltas;
     mod export;
     mod formats;
     mod import;

@@ -5,10 +5,13 @@ use std::collections::BTreeSet;
 use anyhow::{Context, Result, bail};
 use serde::{Deserialize, Serialize};
 
+use super::contents::Role;
 use crate::oci::Digest;
 
-/// The version of the bundle format.
+/// The format of a bundle that has every blob whole or not at all.
 pub const FORMAT: u64 = 1;
+/// The format of one that may have deltas.
+pub const DELTA_FORMAT: u64 = 2;
 pub const HEADER_FILE: &str = "pullgate-bundle.json";
 pub const ATTACHMENT_NAME: &str = "pullgate.attachment.name";
 pub const ATTACHMENT_SUBJECT: &str = "pullgate.attachment.subject";
@@ -22,8 +25,14 @@ pub struct BundleHeader {
     pub manifests: BTreeSet<Digest>,
 }
 
-pub fn is_header(path: &[&str]) -> bool {
-    matches!(path, [HEADER_FILE] | [_, HEADER_FILE])
+pub fn role_of(path: &[&str]) -> Option<Role> {
+    match path {
+        [HEADER_FILE] | [_, HEADER_FILE] => Some(Role::BundleHeader),
+        ["deltas", algorithm, hex] | [_, "deltas", algorithm, hex] => {
+            format!("{algorithm}:{hex}").parse().ok().map(Role::Delta)
+        }
+        _ => None,
+    }
 }
 
 pub fn parse_header(bytes: &[u8]) -> Result<BundleHeader> {
@@ -31,10 +40,14 @@ pub fn parse_header(bytes: &[u8]) -> Result<BundleHeader> {
     struct Versioned {
         format: u64,
     }
-    if let Some(format) =
-        serde_json::from_slice(bytes).ok().map(|it: Versioned| it.format).filter(|&it| it != FORMAT)
+    if let Some(format) = serde_json::from_slice(bytes)
+        .ok()
+        .map(|it: Versioned| it.format)
+        .filter(|it| ![FORMAT, DELTA_FORMAT].contains(it))
     {
-        bail!("the bundle has format {format}, and this pullgate reads format {FORMAT}; use a newer one");
+        bail!(
+            "the bundle has format {format}, and this pullgate reads formats {FORMAT} and {DELTA_FORMAT}; use a newer one"
+        );
     }
     serde_json::from_slice(bytes).context("it is damaged")
 }

@@ -10,6 +10,8 @@ pub enum Role {
     /// With its digest, where the path gives that.
     Content(Option<Digest>),
     BundleHeader,
+    /// Of the layer with this digest.
+    Delta(Digest),
     Index,
     /// The `manifest.json` of `docker save`.
     DockerList,
@@ -50,6 +52,8 @@ pub struct RegistryLink {
 #[derive(Default)]
 pub struct Contents {
     pub bundle_header: Option<BundleHeader>,
+    /// In the archive's order, each as the digests of its layer and of its own file.
+    pub deltas: Vec<(Digest, Digest)>,
     /// With its path.
     pub index: Option<(String, Vec<u8>)>,
     pub docker_list: Option<Vec<u8>>,

@@ -36,10 +36,8 @@ pub fn file_header(size: u64) -> tar::Header {
 /// `None` for a file that no format needs.
 pub fn role_of(path: &str) -> Option<Role> {
     let path: Vec<&str> = path.split('/').collect();
-    let formats = [oci_layout::role_of, registry_storage::role_of, docker_save::role_of];
-    bundle::is_header(&path)
-        .then_some(Role::BundleHeader)
-        .or_else(|| formats.iter().find_map(|role_of| role_of(&path)))
+    let formats = [bundle::role_of, oci_layout::role_of, registry_storage::role_of, docker_save::role_of];
+    formats.iter().find_map(|role_of| role_of(&path))
 }
 
 /// Stores content that is claimed to have a digest, and returns the digest that it has.
@@ -133,6 +131,7 @@ impl Contents {
                 self.files.insert(path.into(), claimed.clone().unwrap_or(found.clone()));
                 self.damaged.extend(claimed.filter(|claimed| *claimed != found));
             }
+            Role::Delta(layer) => self.deltas.push((layer, receive(entry, None)?)),
             Role::BundleHeader => {
                 self.bundle_header = Some(parse_header(&document(entry, MAX_DOCUMENT_BYTES)?)?)
             }

@@ -101,6 +101,10 @@ impl Layout {
         self.0.join("history.json")
     }
 
+    pub fn exports(&self) -> PathBuf {
+        self.0.join("exports.json")
+    }
+
     pub fn grants(&self) -> PathBuf {
         self.0.join("grants.json")
     }

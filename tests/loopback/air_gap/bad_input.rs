@@ -72,8 +72,8 @@ fn an_altered_bundle_is_refused() {
         move |bytes: &mut Vec<u8>| *bytes = String::from_utf8_lossy(bytes).replace(from, to).into_bytes()
     };
     it.refuses_bytes(&it.edited("index.json", replace(":v1", ":v9")), &["altered"]);
-    let newer = it.edited("pullgate-bundle.json", replace("\"format\":1", "\"format\":2"));
-    it.refuses_bytes(&newer, &["format 2", "newer"]);
+    let newer = it.edited("pullgate-bundle.json", replace("\"format\":1", "\"format\":3"));
+    it.refuses_bytes(&newer, &["format 3", "newer"]);
     it.refuses_bytes(&pack(&it.files).repeat(2), &["data after the end"]);
     it.refuses_bytes("<html>Sign in</html>".repeat(100).as_bytes(), &["not a tar archive"]);
     it.refuses_bytes(&pack(&vec![("notes.txt".into(), "hello".into())]), &["no images"]);
@@ -95,7 +95,7 @@ fn a_missing_part_is_named() {
 }
 
 #[test]
-fn a_delta_without_its_base_publishes_only_the_images_that_are_whole() {
+fn an_incremental_bundle_without_its_base_publishes_only_the_images_that_are_whole() {
     let site = Site::start();
     site.gate.launch().write("inventory", far_with(&site.export(V1)).launch().run("inventory"));
     let signatures = site.sign(&site.image.manifest);

@@ -26,7 +26,7 @@ fn a_bundle_is_the_same_bytes_from_any_store_and_in_any_order() {
 }
 
 #[test]
-fn an_update_of_one_layer_gives_a_delta_of_little_more_than_that_layer() {
+fn an_update_of_one_layer_gives_a_bundle_of_little_more_than_that_layer() {
     let site = Site::serving(Image::seeded("app", &[3 * MIB, 2 * MIB, MIB]), &[]);
     let far = far_with(&site.export(V1));
     site.gate.launch().write("inventory", far.launch().run("inventory"));

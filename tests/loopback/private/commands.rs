@@ -1,6 +1,6 @@
 //! Commands on private images. They never have a client's login, so they work on what is cached.
 
-use testkit::assert_mentions;
+use testkit::{Blob, Image, assert_mentions, media_type};
 
 use super::support::*;
 use crate::site::pullgate;
@@ -126,4 +126,23 @@ fn explain_shows_it_as_cached_and_private() {
     registry.pull_as_alice(&gate);
     let explanation = gate.launch().run(&format!("explain {}/{SECRET}:v1", registry.host()));
     assert_mentions(&explanation, &[&registry.image.manifest.digest, "(private)"]);
+}
+
+#[test]
+fn a_delta_cannot_copy_from_a_private_layer_into_a_public_image() {
+    let registry = Registry::start(Scheme::Basic);
+    let (gate, host) = (registry.gate(LONG_TTL), registry.host());
+    let (secret, outside) = (Image::seeded("secret", &[50_000]), registry.listed_by(pullgate()));
+    let copy =
+        Image::of_layers("copy", vec![Blob::new(media_type::OCI_LAYER, secret.layers[0].bytes.slice(9..))]);
+    registry.server.add_image(SECRET, "large", &secret);
+    registry.repo_as(&gate, ALICE, SECRET).pull("large", &secret);
+    gate.wait_until_cached(&secret.layers[0]);
+    registry.server.add_image(PUBLIC, "old", &secret);
+    registry.server.add_image(PUBLIC, "copy", &copy);
+    outside.run(&format!("warm {host}/{PUBLIC}:old"));
+    outside.write("site.txt", outside.run("inventory"));
+    outside.run(&format!("export {host}/{PUBLIC}:copy --without site.txt --delta -o update.tar"));
+    let refusal = gate.launch().fails(&format!("import {}", outside.path("update.tar").display()));
+    assert_mentions(&refusal, &["which this site lacks", &secret.layers[0].digest]);
 }

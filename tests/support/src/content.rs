@@ -33,6 +33,33 @@ pub fn seeded_bytes(seed: &str, size: usize) -> Vec<u8> {
     bytes
 }
 
+/// The names and contents of `count` files that compress as source code does, at some 10 KiB each. Each `version` but 0
+/// has a line of its own in every twentieth. The fixtures of bundle format 2 are made from these, so they never change.
+pub fn source_files(count: usize, version: usize) -> Vec<(String, Vec<u8>)> {
+    let letters = seeded_bytes("words", 16 * 512);
+    let word =
+        |chunk: &[u8]| chunk[..2 + usize::from(chunk[15] % 11)].iter().map(|it| b'a' + it % 26).collect();
+    let words: Vec<Vec<u8>> = letters.chunks(16).map(word).collect();
+    let file = |number: usize| {
+        let name = format!("src/{number:04}.txt");
+        let mut lines: Vec<Vec<u8>> = Vec::new();
+        for choice in seeded_bytes(&name, 8 * (200 + number * 37 % 400)).chunks(8) {
+            // A line often begins as an earlier one does, and a few words are far commoner than the rest.
+            let earlier = lines.get(usize::from(choice[0])).map_or(&b"\t"[..], |it| &it[..it.len() / 2]);
+            let mut line = earlier.to_vec();
+            for pair in choice[1..].windows(2).take(usize::from(choice[1] % 7)) {
+                line.extend([&words[usize::from(pair[0]) * usize::from(pair[1]) / 128][..], b" "].concat());
+            }
+            lines.push([&line[..], b"\n"].concat());
+        }
+        if version > 0 && number.is_multiple_of(20) {
+            lines.insert(100, format!("// Changed in version {version} of file {number}.\n").into());
+        }
+        (name, lines.concat())
+    };
+    (0..count).map(file).collect()
+}
+
 /// Anything that a registry stores by digest: a layer, a config or a manifest. Cheap to clone.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Blob {

@@ -19,7 +19,7 @@ pub mod wire;
 pub use accounts::{Accounts, Login};
 pub use ca::{Identity, TestCa};
 pub use client::{Call, Client, Connection, Repo, Response, assert_mentions};
-pub use content::{Blob, Image, Index, KIB, MIB, media_type, seeded_bytes, sha256};
+pub use content::{Blob, Image, Index, KIB, MIB, media_type, seeded_bytes, sha256, source_files};
 pub use fake::{FakeRegistry, Gate, Ranges, Reply, Request, basic};
 pub use launch::{Launch, Pullgate};
 pub use net::ReservedPort;
