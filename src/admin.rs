@@ -18,7 +18,7 @@ use tokio::net::UnixListener;
 use tokio::runtime::Handle;
 
 use self::wire::{Message, Receiver, Sender};
-use crate::images::{CommandContext, Export, ImageRequest, Import, Notice};
+use crate::images::{CommandContext, Copy, Export, ImageRequest, Import, NamedImage, Notice, Queried, Query};
 use crate::oci::ImageName;
 use crate::registry::Reader;
 use crate::storage::disk::Store;
@@ -41,6 +41,9 @@ pub enum Command {
     Inventory,
     Export(Export),
     Import(Import),
+    Copy(Copy),
+    PruneImported { keep: Vec<NamedImage>, dry_run: bool },
+    Query(Query),
 }
 
 /// What commands act on.
@@ -82,13 +85,15 @@ impl Service {
                 | Command::Remove { .. }
                 | Command::RemoveEverywhere { .. }
                 | Command::Import(_)
+                | Command::PruneImported { dry_run: false, .. }
         );
         if is_write || matches!(command, Command::Warm(_)) {
             self.store.dir.require_writable()?;
         }
         let hosted = &self.reader.hosted;
         let warn = |text: String| drop(output.send(&Message::Notice(Notice::Warning(text))));
-        let may_fetch = matches!(command, Command::Warm(_) | Command::Export(_) | Command::Pin(_));
+        let may_fetch =
+            matches!(command, Command::Warm(_) | Command::Export(_) | Command::Pin(_) | Command::Copy(_));
         match self.runtime.block_on(hosted.refresh()) {
             Ok(()) => self.runtime.block_on(self.reader.catch_up()),
             Err(error) if is_write => return Err(error.into()),
@@ -108,10 +113,17 @@ impl Service {
         result
     }
 
-    fn perform(&self, command: Command, input: impl Read, output: &Sender) -> Result<Value> {
+    fn perform(&self, command: Command, mut input: impl Read, output: &Sender) -> Result<Value> {
         let Self { store, reader, peers, runtime, cache_size } = self;
         let notify = &|notice| output.send(&Message::Notice(notice));
-        let job = CommandContext { store, reader, runtime, cache_size: *cache_size, notify };
+        let job = CommandContext::new(store, reader, runtime, *cache_size, notify);
+        if let Command::Pin(ImageRequest { images, .. })
+        | Command::Export(Export { images, .. })
+        | Command::Copy(Copy { images, .. }) = &command
+        {
+            job.receive_supplied(images, &mut input)?;
+        }
+        let mut output = BufWriter::with_capacity(wire::DATA_BYTES, output);
         Ok(match command {
             Command::Verify => {
                 let mut report = store.verify(|_| Ok(()))?;
@@ -126,9 +138,10 @@ impl Service {
             Command::List => to_value(job.list()?),
             Command::Missing => to_value(job.missing()),
             Command::Inventory => to_value(job.inventory()?),
-            Command::Export(export) => {
-                to_value(job.export(&export, BufWriter::with_capacity(wire::DATA_BYTES, output))?)
-            }
+            Command::Export(export) => to_value(job.export(&export, output)?),
+            Command::Copy(copy) => to_value(job.copy(&copy)?),
+            Command::PruneImported { keep, dry_run } => to_value(job.prune_imported(&keep, dry_run)?),
+            Command::Query(query) => Ok(job.answer(query, &mut output)?),
             Command::Import(import) => to_value(job.import(&import, input)?),
         }?)
     }

@@ -43,6 +43,7 @@ use self::query::Query;
 use self::reports::ConnectionReporter;
 pub use self::reports::Reports;
 use self::route::{HttpRoute, Resource};
+pub use self::status::SyncStatus;
 #[cfg(any(test, fuzzing))]
 pub use self::{
     range::{ByteRange, parse_chunk_range},
@@ -81,6 +82,7 @@ pub struct Api {
     pub forwards_credentials: bool,
     pub configuration: Vec<Arc<dyn Reload>>,
     pub reports: Arc<Reports>,
+    pub sync: Option<Arc<SyncStatus>>,
     pub tasks: Tasks,
 }
 

@@ -7,6 +7,7 @@ pub mod maintenance;
 mod parts;
 pub mod replica;
 pub mod standalone;
+pub mod sync;
 pub mod systemd;
 
 use std::net::SocketAddr;
@@ -19,6 +20,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use crate::api::peer_server::Answers;
 use crate::app::backends::{Backends, S3Backend};
 use crate::app::replica::Replica;
+use crate::app::sync::Syncer;
 use crate::config::{Reload, Settings, Watched};
 use crate::net::{self, Protocol, Server, Tls};
 use crate::routing::Resolver;
@@ -88,6 +90,8 @@ async fn serve(
     let answers = peers.clone().map(|peers| Answers::new(peers, api.reader.clone(), store.clone()));
     let tls = parts::tls(settings, api.authority.clone())?;
     api.configuration.extend(tls.clone().map(|tls| tls as Arc<dyn Reload>));
+    let set = flags.sync.clone().map(|path| Watched::new("sync", move || sync::load(&path))).transpose()?;
+    api.configuration.extend(set.clone().map(|set| set as Arc<dyn Reload>));
     tasks.spawn("configuration reload", follow_files(api.configuration.clone(), hang_up));
     if let Some(tls) = &tls {
         tasks.spawn("certificate renewal", follow_clock(tls.clone()));
@@ -113,12 +117,15 @@ async fn serve(
         sendfile: !flags.no_sendfile,
     };
     let reader = api.reader.clone();
-    let server = Server::start(api, listeners, options).context("cannot start listening")?;
+    let server = Server::start(api.clone(), listeners, options).context("cannot start listening")?;
     let _admin = crate::admin::listen(store.clone(), reader, peers, tasks)
         .inspect_err(|error| tracing::warn!(%error, "commands cannot reach this server"));
     // Ended before the drain, so that it leaves the disk to the last requests.
     let maintenance = Tasks::default();
     crate::app::maintenance::start(store, flags.gc_grace, flags.scrub_interval, &maintenance);
+    if let Some((set, status)) = set.zip(api.sync.clone()) {
+        Syncer { set, status, interval: flags.sync_interval }.start(api, maintenance.stopping().clone())?;
+    }
     greeting::announce(settings, store, &routing.get(), &addresses);
     crate::app::systemd::report_ready();
 

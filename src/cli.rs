@@ -4,14 +4,20 @@ mod chart;
 mod check;
 mod completions;
 mod console;
+mod copy;
 mod doctor;
 mod explain;
 mod export;
+mod extract;
 mod healthcheck;
 mod images;
 mod import;
+mod inspect;
 mod listings;
+mod lists;
 mod man;
+mod outcome;
+mod prune;
 mod reference;
 mod serve;
 mod setup;
@@ -23,7 +29,6 @@ use std::sync::Arc;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 
-use crate::admin::Command as Admin;
 use crate::config::{DialFlags, EnvFile, RoutingFlags, StoreFlags};
 use crate::routing::Resolver;
 use crate::upstream::Upstreams;
@@ -57,6 +62,14 @@ enum Command {
     Export(Box<export::Args>),
     /// Add the images of a bundle or other archive, to be served under their original names
     Import(import::Args),
+    /// Show what a bundle holds and needs, and whether it is intact
+    Inspect(inspect::Args),
+    /// Write the files of an artifact or a chart
+    Extract(Box<extract::Args>),
+    /// Push images to another registry, with their digests and signatures
+    Copy(Box<copy::Args>),
+    /// Remove the imported images that are no longer wanted
+    Prune(prune::Args),
     /// Print what this site has, for `export --without`
     Inventory(StoreFlags),
     /// List the images that clients asked for and did not get
@@ -87,13 +100,7 @@ struct StoreArgs {
 pub fn run() -> ExitCode {
     let result = execute();
     crate::telemetry::log::flush();
-    result.map_or_else(
-        |error| {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    outcome::exit_code(result)
 }
 
 fn execute() -> anyhow::Result<()> {
@@ -102,19 +109,27 @@ fn execute() -> anyhow::Result<()> {
         Err(_) if asks_only_about_the_program() => (Command::command(), Vec::new()),
         result => result?,
     };
-    match Command::from_arg_matches(&definition.get_matches())? {
+    let matches = definition.get_matches();
+    if matches.subcommand().is_some_and(|(_, flags)| matches!(flags.try_get_one("json"), Ok(Some(true)))) {
+        outcome::promise_json();
+    }
+    match Command::from_arg_matches(&matches)? {
         Command::Serve(args) => serve::run(*args, warnings),
         Command::Setup(args) => setup::run(&args),
         Command::Check(args) => check::run(*args, warnings),
         Command::Explain(args) => explain::run(&args),
         Command::Doctor(args) => doctor::run(&args),
-        Command::Warm(args) => images::fetch(&args, Admin::Warm, "warmed"),
+        Command::Warm(args) => images::warm(&args),
         Command::Ls(args) => listings::ls(&args),
-        Command::Pin(args) => images::fetch(&args, Admin::Pin, "pinned"),
+        Command::Pin(args) => images::pin(&args),
         Command::Unpin(args) => images::unpin(&args),
         Command::Rm(args) => images::remove(&args),
         Command::Export(args) => export::run(&args),
         Command::Import(args) => import::run(&args),
+        Command::Inspect(args) => inspect::run(&args),
+        Command::Extract(args) => extract::run(&args),
+        Command::Copy(args) => copy::run(&args),
+        Command::Prune(args) => prune::run(&args),
         Command::Inventory(store) => listings::inventory(&store),
         Command::Missing(args) => listings::missing(&args),
         Command::Verify(args) => verify::run(&args),

@@ -5,6 +5,7 @@ mod bucket;
 mod docker_config;
 mod endpoint;
 mod env_file;
+pub mod fields;
 mod finding;
 mod pattern;
 mod peers;

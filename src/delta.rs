@@ -23,7 +23,7 @@ use std::io;
 
 pub use self::bases::BaseSet;
 pub use self::create::Differ;
-pub use self::file::{Base, Delta};
+pub use self::file::{Base, CHECKSUM_BYTES, Delta, Header};
 use crate::util::scratch::Scratch;
 
 /// What the work needs from the command that runs it.

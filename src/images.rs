@@ -4,17 +4,27 @@
 //! Everything here blocks. It runs on a command's own thread, in the process that has the store.
 
 mod archive;
+mod blobs;
 mod catalog;
 mod content;
+mod copy;
 mod export;
+mod extract;
 mod fetch;
 mod gather;
 mod import;
+mod inspect;
 mod inventory;
 mod list;
+mod named;
 mod parts;
+mod patience;
+mod prune;
+mod query;
 mod remove;
 mod report;
+mod selection;
+mod signing;
 mod source;
 mod tap;
 mod tree;
@@ -25,14 +35,23 @@ use std::sync::Arc;
 
 #[cfg(any(test, fuzzing))]
 pub use self::archive::{name_for, oci_layout::entries as layout_entries, read as read_archive};
+use self::blobs::Places;
 pub use self::catalog::{ListedImage, Miss};
-pub use self::export::{Export, Selection};
-pub use self::gather::{ImageRequest, Platforms};
+pub use self::copy::{Copy, Destination};
+pub use self::export::Export;
+pub use self::extract::extract;
+pub use self::fetch::ImageRequest;
 pub use self::import::Import;
+pub use self::inspect::{Inspection, inspect};
 pub use self::inventory::Inventory;
-pub use self::list::parse_list;
-pub use self::parts::Output;
+pub use self::list::{ImageList, Lookup, Resolved, parse_list};
+pub use self::named::{NamedImage, Platforms};
+pub use self::parts::{Collected, Output};
+use self::patience::Patience;
+pub use self::query::{Queried, Query};
 pub use self::report::{CommandReport, Notice, Savings};
+pub use self::selection::Selection;
+pub use self::signing::{Signing, SigningKey, verifying_key};
 pub use self::source::ImportSource;
 use crate::registry::Reader;
 use crate::storage::disk::Store;
@@ -46,9 +65,29 @@ pub struct CommandContext<'a> {
     pub cache_size: u64,
     /// Fails once nobody is listening, which is the sign to stop.
     pub notify: &'a (dyn Fn(Notice) -> io::Result<()> + Sync),
+    patience: Patience,
+    places: Places,
 }
 
-impl CommandContext<'_> {
+impl<'a> CommandContext<'a> {
+    pub fn new(
+        store: &'a Arc<Store>,
+        reader: &'a Arc<Reader>,
+        runtime: &'a tokio::runtime::Handle,
+        cache_size: u64,
+        notify: &'a (dyn Fn(Notice) -> io::Result<()> + Sync),
+    ) -> Self {
+        Self {
+            store,
+            reader,
+            runtime,
+            cache_size,
+            notify,
+            patience: Patience::default(),
+            places: Places::default(),
+        }
+    }
+
     fn warn(&self, message: impl std::fmt::Display) {
         let _ = (self.notify)(Notice::Warning(message.to_string()));
     }

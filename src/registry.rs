@@ -22,6 +22,7 @@ use std::sync::Arc;
 use self::admission::Admission;
 pub use self::admission::{Consequence, PolicyOptions};
 pub use self::for_peer::ForPeer;
+pub use self::operator::Answer;
 use self::private::AccessChecks;
 pub use self::private::AccessOptions;
 use self::refusals::RecentRefusals;

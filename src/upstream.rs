@@ -8,11 +8,13 @@ mod endpoint_client;
 mod examine;
 mod failover;
 mod failure;
+mod files;
 mod health;
 mod incidents;
 mod listings;
 mod loops;
 mod manifests;
+mod push;
 mod rate_limits;
 mod reply;
 mod report;
@@ -36,6 +38,7 @@ pub use self::failure::{Cause, Failure, Failures};
 use self::health::Health;
 pub use self::incidents::Subject;
 pub use self::loops::{LOOP_HEADER, Loops, Passage};
+pub use self::push::PushClient;
 pub use self::report::EndpointReport;
 pub use self::requester::{ClientLogin, LoginId, Requester};
 pub use self::slots::{Demand, DemandGuard};
@@ -140,6 +143,7 @@ impl Upstreams {
             health,
             time_limit: self.timeout,
             is_last_resort: false,
+            access: Default::default(),
         }
     }
 

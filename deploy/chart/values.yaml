@@ -31,6 +31,15 @@ policy:
   # Or a Secret with the key policy.yaml, and a key for each such file.
   existingSecret: ""
 
+# Images that every pod keeps in its cache, new tags included. flags.sync-interval sets how often it looks.
+sync:
+  # The text of an ImageSet or a list: --set-file sync.yaml=FILE. The image has no helm, so charts need render: false.
+  yaml: ""
+  # Files that it names by a relative path.
+  files: {}
+  # Or a Secret with the key images.yaml.
+  existingSecret: ""
+
 # Upstream logins, from a Secret of type kubernetes.io/dockerconfigjson.
 dockerConfig:
   existingSecret: ""

@@ -225,8 +225,7 @@ impl Answers {
         let (store, reader, runtime) = (self.store.clone(), self.reader.clone(), Handle::current());
         let remove = blocking(move || {
             let (cache_size, notify) = (store.space.cache_size(), &|_| Ok(()));
-            let context =
-                CommandContext { store: &store, reader: &reader, runtime: &runtime, cache_size, notify };
+            let context = CommandContext::new(&store, &reader, &runtime, cache_size, notify);
             let outcomes = context.remove_each(&images)?;
             for (image, _) in images.iter().zip(&outcomes).filter(|(_, it)| matches!(it, Removed::Yes(_))) {
                 tracing::info!(%image, peer = %from, "removed an image for a peer's `rm --everywhere`");

@@ -4,6 +4,7 @@ mod board;
 mod fallbacks;
 mod images;
 mod page;
+mod sync;
 mod waiting;
 
 use askama::Template;
@@ -13,6 +14,7 @@ use http::{HeaderValue, StatusCode};
 
 pub use self::board::{Board, RecentPull, ShownName};
 use self::page::{Details, Page};
+pub use self::sync::SyncStatus;
 use super::error::ApiError;
 use super::fallback::Fallback;
 use super::gate::{Purpose, public_host, scheme_of};
@@ -84,6 +86,7 @@ impl Api {
             pulls: self.reports.board.pulls(),
             fallbacks: self.reports.board.fallbacks.rows(),
             waiting: self.waiting_tags().await,
+            sync: self.sync.as_ref().map(|sync| sync.state()),
             endpoints: self.upstreams.report(),
             search,
             images,

@@ -13,7 +13,7 @@ use crate::admin::wire::{DATA_BYTES, Message, Receiver, Sender};
 use crate::admin::{Command, at_socket};
 use crate::app::standalone::Standalone;
 use crate::config::{FetchFlags, PolicyFlags, StoreFlags};
-use crate::images::Notice;
+use crate::images::{Notice, Queried, Query};
 use crate::storage::disk::{OpenError, Store};
 
 const START_UP_TIME: Duration = Duration::from_secs(3);
@@ -79,19 +79,20 @@ impl Client {
         self.finish(stream, output)
     }
 
-    /// Runs a command that takes the archive which `send` writes.
+    /// Runs a command that takes the archive which `send` writes, and may produce one.
     pub fn run_from<T: DeserializeOwned>(
         &self,
         command: &Command,
         send: impl FnOnce(&mut dyn Write) -> Result<()> + Send + 'static,
+        output: impl Write,
     ) -> Result<T> {
         let (sender, stream) = self.begin(command)?;
         // Never joined: when the command fails early, this may be waiting for standard input.
         std::thread::spawn(move || {
             let sent = send(&mut &sender).map(|()| Value::Null);
-            sender.send(&Message::End(sent.map_err(|error| format!("cannot read it: {error:#}"))))
+            sender.send(&Message::End(sent.map_err(|error| format!("{error:#}"))))
         });
-        self.finish(stream, io::sink())
+        self.finish(stream, output)
     }
 
     /// A server that is starting has the lock a moment before it has its socket.
@@ -127,10 +128,20 @@ impl Client {
         let mut data = BufReader::with_capacity(DATA_BYTES, Receiver::new(stream, &self.on_notice));
         while let bytes @ [_, ..] = data.fill_buf()? {
             let count = bytes.len();
-            output.write_all(bytes).context("cannot write the bundle")?;
+            output.write_all(bytes).context("cannot write the output")?;
             data.consume(count);
         }
-        output.flush().context("cannot write the bundle")?;
+        output.flush().context("cannot write the output")?;
         Ok(serde_json::from_value(data.into_inner().end.and_then(Result::ok).unwrap_or_default())?)
+    }
+}
+
+impl Queried for Client {
+    fn answer(&self, query: Query, output: &mut dyn Write) -> Result<Value> {
+        self.run_into(&Command::Query(query), output)
+    }
+
+    fn warn(&self, message: String) {
+        (self.on_notice)(Notice::Warning(message));
     }
 }

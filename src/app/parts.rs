@@ -9,7 +9,7 @@ use arc_swap::ArcSwapOption;
 use bytes::Bytes;
 
 use crate::api::access::{Access, Tokens};
-use crate::api::{Api, Reports};
+use crate::api::{Api, Reports, SyncStatus};
 use crate::app::backends::Backends;
 use crate::config::{Reload, Settings, TlsMode, Users, Watched, hostname};
 use crate::net::{Authority, Tls};
@@ -89,6 +89,7 @@ pub fn api(
         forwards_credentials: private.forward_credentials,
         configuration,
         reports: Arc::new(Reports::new(tasks)),
+        sync: flags.sync.as_ref().map(|_| Arc::new(SyncStatus::new())),
         tasks: tasks.clone(),
         client_timeout: flags.client_timeout,
     })

@@ -41,7 +41,7 @@ pub fn run(args: Args, mut warnings: Vec<String>) -> Result<()> {
     if args.json {
         let mut report = json!({ "registries": file, "findings": findings });
         policy.inspect(|path| report["policy"] = json!(path));
-        writeln!(out, "{report}")?;
+        super::outcome::print_json(&mut out, &report)?;
     } else {
         findings.iter().try_for_each(|finding| print(&mut out, finding))?;
         let read = file.map_or("no registries.yaml".into(), |file| file.display().to_string());
@@ -79,7 +79,7 @@ fn review_policy(path: &Path, flags: &ServeFlags) -> Vec<Finding> {
 }
 
 /// Each thing that `serve` loads before it listens, with the warnings that it would log.
-fn load(flags: ServeFlags) -> [Result<Vec<String>>; 7] {
+fn load(flags: ServeFlags) -> [Result<Vec<String>>; 8] {
     let (routing, security) = (&flags.routing, &flags.security);
     let exposure =
         |registries| flags.exposure(&registries).into_iter().chain(flags.dropped_login()).map(str::to_owned);
@@ -98,6 +98,7 @@ fn load(flags: ServeFlags) -> [Result<Vec<String>>; 7] {
             .map(crate::storage::s3::check_settings)
             .transpose()
             .map(|_| Vec::new()),
+        flags.sync.as_deref().map_or(Ok(Vec::new()), |path| Ok(crate::app::sync::load(path)?.1)),
         Settings::load(flags).map(|_| Vec::new()),
     ]
 }

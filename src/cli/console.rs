@@ -8,6 +8,7 @@ use anyhow::{Result, bail, ensure};
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use parking_lot::Mutex;
 
+use super::outcome::{Incomplete, print_json};
 use crate::app::admin_client::Client;
 use crate::images::{CommandReport, Notice};
 
@@ -19,9 +20,15 @@ const COUNTER: &str = "{msg:40!} {bytes:>10} {bytes_per_sec:>12}";
 pub struct Console {
     all: MultiProgress,
     bars: Arc<Mutex<HashMap<String, ProgressBar>>>,
+    /// `--skip-missing`
+    skips_failures: bool,
 }
 
 impl Console {
+    pub fn skipping(skips_failures: bool) -> Self {
+        Self { skips_failures, ..Self::default() }
+    }
+
     pub fn attach(&self, client: Client) -> Client {
         let console = self.clone();
         client.telling(move |notice| console.show(notice))
@@ -67,11 +74,14 @@ impl Console {
         self.bars.lock().clear();
         let (all, failed) = (report.images.len(), report.failures());
         if json {
-            writeln!(out, "{}", serde_json::to_string(report)?)?;
+            print_json(&mut out, report)?;
         }
+        let is_skipping = self.skips_failures && report.error.is_none() && failed < all;
         for image in &report.images {
             match (&image.error, &image.digest) {
-                (Some(error), _) => eprintln!("failed: {}: {error}", image.name),
+                (Some(error), _) => {
+                    eprintln!("{}: {}: {error}", if is_skipping { "left out" } else { "failed" }, image.name)
+                }
                 (None, _) if json => {}
                 (None, Some(digest)) => writeln!(out, "{}\t{digest}", image.name)?,
                 (None, None) => writeln!(out, "{}", image.name)?,
@@ -80,6 +90,10 @@ impl Console {
         if let Some(error) = &report.error {
             bail!("{error}");
         }
+        ensure!(
+            failed == 0 || !is_skipping,
+            Incomplete(format!("{failed} of {all} images left out; {} {done}", all - failed))
+        );
         ensure!(failed == 0, "{failed} of {all} images failed; {} {done}", all - failed);
         eprintln!("{all} image{} {done}", if all == 1 { "" } else { "s" });
         Ok(())

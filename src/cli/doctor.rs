@@ -59,7 +59,7 @@ pub fn run(args: &Args) -> Result<()> {
     let sections = examine(args)?;
     let mut out = io::stdout().lock();
     if args.json {
-        writeln!(out, "{}", serde_json::to_string(&sections)?)?;
+        super::outcome::print_json(&mut out, &sections)?;
     } else {
         sections.iter().try_for_each(|section| print(&mut out, section))?;
     }

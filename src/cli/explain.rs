@@ -83,8 +83,12 @@ pub async fn run(args: &Args) -> Result<()> {
         ..Explainer { args, resolver, policy, upstreams, store, bucket }.explain().await?
     };
 
-    let text = if args.json { serde_json::to_string(&explanation)? + "\n" } else { explanation.to_string() };
-    io::stdout().write_all(text.as_bytes())?;
+    let mut text = Vec::new();
+    match args.json {
+        true => super::outcome::print_json(&mut text, &explanation)?,
+        false => text.extend(explanation.to_string().bytes()),
+    }
+    io::stdout().write_all(&text)?;
     let is_refused =
         explanation.refusal.is_some() || explanation.policy.as_ref().is_some_and(PolicyView::refuses);
     ensure!(!is_refused, "a pull of this name would be refused");

@@ -1,20 +1,21 @@
 //! `pullgate export`
 
 use std::fs::File;
-use std::io::{IsTerminal, sink, stdout};
+use std::io::{IsTerminal, Write, sink, stdout};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::console::Console;
-use super::images::{ImageFlags, PlatformFlags, read_input};
+use super::lists::{FetchChoices, SelectionFlags, read_input};
+use super::outcome::on_interrupt;
 use crate::admin::Command;
 use crate::app::admin_client::Client;
-use crate::config::{FetchFlags, Size, StoreFlags, duration};
-use crate::images::{CommandReport, Export, Inventory, Output, Savings, Selection};
-use crate::oci::ImageName;
+use crate::config::{FetchFlags, Size, StoreFlags};
+use crate::images::{
+    CommandReport, Export, Inventory, Lookup, NamedImage, Output, Savings, Selection, Signing, SigningKey,
+};
 
 /// Anything less is a size whose unit was left out.
 const MIN_PART_BYTES: u64 = 64 << 10;
@@ -22,13 +23,7 @@ const MIN_PART_BYTES: u64 = 64 << 10;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    images: ImageFlags,
-    /// Every image that `ls` shows, with the platforms that are stored
-    #[arg(long, conflicts_with = "pulled_since")]
-    all: bool,
-    /// Every image that clients pulled within this time, such as 2h, with the platforms that they pulled
-    #[arg(long, value_name = "TIME", value_parser = duration)]
-    pulled_since: Option<Duration>,
+    images: SelectionFlags,
     /// The bundle to write, or - for standard output
     #[arg(long, short, value_name = "FILE")]
     output: PathBuf,
@@ -43,9 +38,15 @@ pub struct Args {
     delta: bool,
     /// An earlier image that the site has, for --delta; repeats [default: chosen from those cached or exported here]
     #[arg(long, value_name = "REF", requires = "delta")]
-    base: Vec<ImageName>,
+    base: Vec<NamedImage>,
+    /// Write what each name resolved to, as a list that gives the same bundle again with -f
+    #[arg(long, value_name = "FILE")]
+    lock: Option<PathBuf>,
+    /// Sign the bundle with this private key in PEM, from openssl or cosign. COSIGN_PASSWORD opens cosign's
+    #[arg(long, value_name = "KEY")]
+    sign_key: Option<PathBuf>,
     #[command(flatten)]
-    platforms: PlatformFlags,
+    choices: FetchChoices,
     #[command(flatten)]
     store: StoreFlags,
     /// Print the result as JSON
@@ -57,13 +58,6 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let is_piped = args.output == Path::new("-");
-    let selection = match (args.all, args.pulled_since) {
-        (true, _) => Selection::All,
-        (false, Some(time)) => Selection::PulledWithin(time),
-        (false, None) => Selection::Named,
-    };
-    let is_named = matches!(selection, Selection::Named);
-    ensure!(!(is_named && args.images.is_empty()), "name some images, or pass -f, --all or --pulled-since");
     ensure!(!(is_piped && (args.split.is_some() || args.json)), "--split and --json need a file, not -o -");
     ensure!(
         !(is_piped && stdout().is_terminal()),
@@ -71,30 +65,68 @@ pub fn run(args: &Args) -> Result<()> {
     );
     ensure!(args.split.is_none_or(|size| size.0 >= MIN_PART_BYTES), "--split must be at least 64KiB");
 
+    let (selection, lists) = args.images.read()?;
     let without = args.without.as_ref().map(|path| read_input(path, Inventory::parse)).transpose()?;
-    let (images, platforms) = (args.images.read()?, args.platforms.platforms());
-    let (without, delta, bases) = (without.unwrap_or_default(), args.delta, args.base.clone());
-    let command = Command::Export(Export { images, selection, platforms, without, delta, bases });
-    if !is_named {
+    let key = args.sign_key.as_ref().map(|path| read_input(path, SigningKey::parse)).transpose()?;
+    if !matches!(selection, Selection::Named) {
         Client::expect_store(&args.store)?;
     }
-    let console = Console::default();
+    let console = Console::skipping(args.choices.skip_missing);
     let client = console.attach(Client::creating(&args.store, Some(&args.fetch))?);
-    if is_piped {
-        // `Stdout` would look through the bundle for ends of lines.
-        let report = client.run_into(&command, File::from(stdout().as_fd().try_clone_to_owned()?))?;
-        tell_savings(&report, delta, &console);
-        return console.conclude(&report, "exported", false, sink());
+    let bundle = (!is_piped).then(|| Output::create(&args.output, args.split.map(|size| size.0)));
+    let (mut bundle, mut lock) =
+        (bundle.transpose()?, args.lock.as_deref().map(|path| Output::create(path, None)).transpose()?);
+    let discarders: Vec<_> = bundle.iter().chain(&lock).map(Output::discarder).collect();
+    on_interrupt(|| discarders.into_iter().for_each(|discard| discard()))?;
+
+    let mut resolved = lists.resolve(&client, Lookup::Everything)?;
+    let mut report = CommandReport::default();
+    if !resolved.failures.is_empty() && !args.choices.skip_missing {
+        report.error = Some("no bundle was written, because these entries cannot be resolved".into());
+    } else {
+        let command = Command::Export(Export {
+            images: resolved.images.clone(),
+            selection,
+            platforms: args.choices.platforms(),
+            without: without.unwrap_or_default(),
+            delta: args.delta,
+            bases: args.base.clone(),
+            skip_missing: args.choices.skip_missing,
+            lock: lock.is_some(),
+        });
+        let output: Box<dyn Write> = match &mut bundle {
+            Some(bundle) => Box::new(bundle),
+            // `Stdout` would look through the bundle for ends of lines.
+            None => Box::new(File::from(stdout().as_fd().try_clone_to_owned()?)),
+        };
+        let mut output = Signing::new(output, key.as_ref());
+        report = client.run_from(&command, resolved.take_input(), &mut output)?;
+        report.error.is_none().then(|| output.finish()).transpose()?;
+        tell_savings(&report, args.delta, &console);
     }
-    let mut output = Output::create(&args.output, args.split.map(|size| size.0))?;
-    let report: CommandReport = client.run_into(&command, &mut output)?;
-    let files = if report.error.is_none() { output.finish()? } else { Vec::new() };
-    tell_savings(&report, delta, &console);
-    console.conclude(&report, "exported", args.json, stdout())?;
+
+    let mut files = Vec::new();
+    if report.error.is_none() {
+        if let (Some(lock), Some(path)) = (&mut lock, &args.lock) {
+            ensure!(!report.lock.is_empty(), "the running pullgate is older than --lock; restart it");
+            let directory = path.parent().unwrap_or(path).join(".");
+            lock.write_all(resolved.lock_file(&report.lock, &directory).as_bytes())
+                .context("cannot write the lock file")?;
+        }
+        bundle
+            .into_iter()
+            .chain(lock)
+            .try_for_each(|output| output.finish().map(|paths| files.extend(paths)))?;
+    }
+    let report = CommandReport { lock: Vec::new(), ..report }.with_failures(resolved.failures);
+    let concluded = match is_piped {
+        true => console.conclude(&report, "exported", false, sink()),
+        false => console.conclude(&report, "exported", args.json, stdout()),
+    };
     for file in files {
         eprintln!("wrote {}, {}", file.display(), Size(file.metadata()?.len()));
     }
-    Ok(())
+    concluded
 }
 
 fn tell_savings(report: &CommandReport, was_asked_for: bool, console: &Console) {

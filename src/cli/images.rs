@@ -1,91 +1,16 @@
 //! `pullgate warm`, `pin`, `unpin` and `rm`
 
-use std::collections::HashSet;
-use std::fs::File;
-use std::io::{Read, stdin, stdout};
-use std::path::{Path, PathBuf};
+use std::io::{sink, stdout};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::console::Console;
+use super::lists::{FetchChoices, ImageFlags, Lists};
 use crate::admin::Command;
 use crate::app::admin_client::Client;
-use crate::config::{FetchFlags, StoreFlags, decode_text};
-use crate::images::{ImageRequest, Platforms, parse_list};
-use crate::oci::{ImageName, Invalid, Platform};
-
-/// For a chart with many custom resource definitions, or the inventory of a million blobs.
-const MAX_TEXT_BYTES: u64 = 32 << 20;
-
-/// Reads a file, or standard input for `-`.
-pub fn read_input<T>(path: &Path, parse: fn(&str) -> Result<T>) -> Result<T> {
-    let is_piped = path == Path::new("-");
-    let read = || {
-        let source: Box<dyn Read> = if is_piped { Box::new(stdin()) } else { Box::new(File::open(path)?) };
-        let mut bytes = Vec::new();
-        source.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() as u64 <= MAX_TEXT_BYTES, "it is larger than the limit of 32 MiB");
-        parse(&decode_text(&bytes)?)
-    };
-    read().with_context(|| if is_piped { "standard input".into() } else { path.display().to_string() })
-}
-
-#[derive(clap::Args)]
-pub struct ImageFlags {
-    /// Images, such as alpine:3 or quay.io/team/app@sha256:…
-    #[arg(value_name = "REF")]
-    images: Vec<ImageName>,
-    /// A list of images or Kubernetes YAML, or - for standard input; repeats
-    #[arg(long, short, value_name = "FILE")]
-    file: Vec<PathBuf>,
-}
-
-impl ImageFlags {
-    pub fn is_empty(&self) -> bool {
-        self.images.is_empty() && self.file.is_empty()
-    }
-
-    /// Each once.
-    pub fn read(&self) -> Result<Vec<ImageName>> {
-        let mut images = self.images.clone();
-        for path in &self.file {
-            let listed = read_input(path, parse_list)?;
-            if listed.is_empty() {
-                eprintln!("warning: the list {} names no image", path.display());
-            }
-            images.extend(listed);
-        }
-        let mut seen = HashSet::new();
-        images.retain(|image| seen.insert(image.clone()));
-        Ok(images)
-    }
-
-    fn read_some(&self) -> Result<Vec<ImageName>> {
-        ensure!(!self.is_empty(), "name some images, or a list of them with -f");
-        self.read()
-    }
-}
-
-#[derive(clap::Args)]
-pub struct PlatformFlags {
-    /// Which platforms of an image to take, such as linux/arm64, or all; repeats [default: Linux on this processor]
-    #[arg(long, value_name = "PLATFORM", value_delimiter = ',', value_parser = platform)]
-    platform: Vec<PlatformOrAll>,
-}
-
-#[derive(Clone)]
-struct PlatformOrAll(Option<Platform>);
-
-fn platform(text: &str) -> Result<PlatformOrAll, Invalid> {
-    Some(text).filter(|text| text.trim() != "all").map(str::parse).transpose().map(PlatformOrAll)
-}
-
-impl PlatformFlags {
-    pub fn platforms(&self) -> Option<Platforms> {
-        let named: Option<Vec<_>> = self.platform.iter().map(|it| it.0.clone()).collect();
-        (!self.platform.is_empty()).then(|| named.map_or(Platforms::All, Platforms::Only))
-    }
-}
+use crate::config::{FetchFlags, StoreFlags};
+use crate::images::{CommandReport, ImageRequest, Lookup, NamedImage};
+use crate::oci::ImageName;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -113,34 +38,64 @@ pub struct FetchArgs {
     #[command(flatten)]
     args: Args,
     #[command(flatten)]
-    platforms: PlatformFlags,
+    choices: FetchChoices,
     #[command(flatten)]
     fetch: FetchFlags,
 }
 
-fn run(client: Client, command: &Command, done: &str, json: bool) -> Result<()> {
-    let console = Console::default();
-    console.conclude(&console.attach(client).run(command)?, done, json, stdout())
+pub fn warm(args: &FetchArgs) -> Result<()> {
+    fetch(args, Lookup::Cacheable, Command::Warm, "warmed")
 }
 
-/// Lists are read before the store is opened, since they may be piped from a command that has it open.
-pub fn fetch(all: &FetchArgs, command: fn(ImageRequest) -> Command, done: &str) -> Result<()> {
-    let request = ImageRequest { images: all.args.images.read_some()?, platforms: all.platforms.platforms() };
-    run(Client::creating(&all.args.store, Some(&all.fetch))?, &command(request), done, all.args.json)
+pub fn pin(args: &FetchArgs) -> Result<()> {
+    fetch(args, Lookup::Everything, Command::Pin, "pinned")
+}
+
+fn fetch(all: &FetchArgs, lookup: Lookup, command: fn(ImageRequest) -> Command, done: &str) -> Result<()> {
+    let (lists, console) = (all.args.images.read_some()?, Console::skipping(all.choices.skip_missing));
+    let client = console.attach(Client::creating(&all.args.store, Some(&all.fetch))?);
+    let mut resolved = lists.resolve(&client, lookup)?;
+    let request = ImageRequest { images: resolved.images.clone(), platforms: all.choices.platforms() };
+    let report: CommandReport = client.run_from(&command(request), resolved.take_input(), sink())?;
+    console.conclude(&report.with_failures(resolved.failures), done, all.args.json, stdout())
+}
+
+fn remove_listed(
+    args: &Args,
+    lists: &Lists,
+    client: Client,
+    command: fn(Vec<ImageName>) -> Command,
+    done: &str,
+) -> Result<()> {
+    let console = Console::default();
+    let client = console.attach(client);
+    let resolved = lists.resolve(&client, Lookup::ToRemove)?;
+    let report: CommandReport =
+        client.run(&command(resolved.images.iter().map(NamedImage::exact).collect()))?;
+    console.conclude(&report.with_failures(resolved.failures), done, args.json, stdout())
 }
 
 pub fn unpin(args: &Args) -> Result<()> {
-    let images = args.images.read_some()?;
-    run(Client::existing(&args.store)?, &Command::Unpin { images }, "unpinned", args.json)
+    let lists = args.images.read_some()?;
+    remove_listed(
+        args,
+        &lists,
+        Client::existing(&args.store)?,
+        |images| Command::Unpin { images },
+        "unpinned",
+    )
 }
 
 pub fn remove(RemoveArgs { args, everywhere }: &RemoveArgs) -> Result<()> {
-    let images = args.images.read_some()?;
+    let lists = args.images.read_some()?;
     let client = Client::existing(&args.store)?;
     ensure!(
         !everywhere || client.has_server() || args.store.bucket.bucket.is_some(),
         "--everywhere needs a running server, which knows the peers; nothing was removed"
     );
-    let command = if *everywhere { Command::RemoveEverywhere { images } } else { Command::Remove { images } };
-    run(client, &command, "removed", args.json)
+    let command = match everywhere {
+        true => |images| Command::RemoveEverywhere { images },
+        false => |images| Command::Remove { images },
+    };
+    remove_listed(args, &lists, client, command, "removed")
 }

@@ -20,9 +20,10 @@ fn print<T: Serialize + DeserializeOwned>(
     text: fn(&[T]) -> String,
 ) -> Result<()> {
     let images: Vec<T> = Console::default().attach(Client::existing(&args.store)?).run(command)?;
-    let printed =
-        if args.json { format!("{}\n", serde_json::json!({"images": images})) } else { text(&images) };
-    Ok(stdout().write_all(printed.as_bytes())?)
+    match args.json {
+        true => Ok(super::outcome::print_json(&mut stdout(), &serde_json::json!({"images": images}))?),
+        false => Ok(stdout().write_all(text(&images).as_bytes())?),
+    }
 }
 
 pub(super) fn ls(args: &StoreArgs) -> Result<()> {
@@ -46,15 +47,24 @@ fn table(images: &[ListedImage]) -> String {
             image.source.clone().unwrap_or_default(),
         ]
     };
-    let heading =
-        ["IMAGE", "SIZE", "PLATFORMS", "COMPLETE", "STATE", "LAST PULL", "SOURCE"].map(String::from);
-    let rows: Vec<_> = [heading].into_iter().chain(images.iter().map(row)).collect();
-    let widths: [usize; 7] =
+    columns(
+        ["IMAGE", "SIZE", "PLATFORMS", "COMPLETE", "STATE", "LAST PULL", "SOURCE"],
+        images.iter().map(row),
+    )
+}
+
+pub(super) fn columns<const N: usize>(heading: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    let rows: Vec<_> = [heading.map(String::from)].into_iter().chain(rows).collect();
+    let widths: [usize; N] =
         std::array::from_fn(|at| rows.iter().map(|row| row[at].len()).max().unwrap_or(0));
-    let line = |row: &[String; 7]| {
+    let line = |row: &[String; N]| {
         let cells = row.iter().map(|cell| if cell.is_empty() { "-" } else { cell });
         let padded: String = cells.zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
-        format!("{}\n", padded.trim_end())
+        format!(
+            "{}
+",
+            padded.trim_end()
+        )
     };
     rows.iter().map(line).collect()
 }

@@ -7,16 +7,21 @@ use clap::{Arg, ArgAction, Command};
 use crate::config::EnvFile;
 
 /// These say what one run of a command acts on, which a forgotten variable must not decide.
-pub const WITHOUT_VARIABLE: [&str; 11] = [
+pub const WITHOUT_VARIABLE: [&str; 16] = [
     "all",
     "apply",
     "base",
+    "collect",
     "delta",
+    "dry-run",
     "everywhere",
     "file",
+    "keep",
+    "lock",
     "name",
     "output",
     "pulled-since",
+    "to",
     "undo",
     "without",
 ];

@@ -16,7 +16,7 @@ pub(super) fn run(args: &StoreArgs) -> Result<()> {
         Console::default().attach(Client::existing(&args.store)?).run(&Command::Verify)?;
     let mut out = std::io::stdout().lock();
     if args.json {
-        writeln!(out, "{}", serde_json::to_string(&report)?)?;
+        super::outcome::print_json(&mut out, &report)?;
     } else {
         let outcome = match report.is_read_only {
             true => "left in the cache, since the data directory is read-only",

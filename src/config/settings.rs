@@ -153,6 +153,12 @@ pub struct ServeFlags {
     /// Also download the layers that a client skips because it has them, so that the whole image is cached
     #[arg(long)]
     pub complete_images: bool,
+    /// Keep the images of this list or ImageSet in the cache, new tags included
+    #[arg(long, value_name = "FILE")]
+    pub sync: Option<PathBuf>,
+    /// Time between two passes over that file
+    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = positive_duration)]
+    pub sync_interval: Duration,
     /// Download even large blobs over one connection
     #[arg(long)]
     pub no_parallel_ranges: bool,
@@ -203,6 +209,10 @@ impl Settings {
         anyhow::ensure!(
             flags.bucket().bucket.is_none() || flags.peers.peer_secret_file.is_none(),
             "--bucket and --peer cannot be used together: replicas share through the bucket"
+        );
+        anyhow::ensure!(
+            flags.sync.is_none() || !flags.dial.offline,
+            "--sync fetches images, so it cannot be used with --offline"
         );
         let listen = flags.listen.addresses()?;
         flags.private.validate(&listen)?;

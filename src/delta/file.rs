@@ -16,7 +16,7 @@ use crate::util::scratch::{ReadAt, Scratch, bytes_at, reader};
 pub const MAX_BASES: usize = 128;
 const MAX_HEADER_BYTES: usize = 128 << 10;
 const MAX_RECORD_BYTES: usize = PIECE_BYTES + (1 << 20);
-const CHECKSUM_BYTES: u64 = 32;
+pub const CHECKSUM_BYTES: u64 = 32;
 /// A layer may unpack to this, and so many times its bases, and so many times the delta.
 const EXPANSION: (u64, u64, u64) = (16 << 20, 4, 100);
 /// So many, and one for each so many bytes. Each runs a predictor over its history, so a flood of small ones would be slow.
@@ -69,6 +69,13 @@ pub struct Delta {
     pub header: Header,
 }
 
+impl Header {
+    /// From the start of a delta. Nothing is checked.
+    pub fn read(mut start: impl Read) -> Result<Self> {
+        Ok(serde_json::from_slice(&read_record(&mut start, MAX_HEADER_BYTES)?)?)
+    }
+}
+
 impl Delta {
     /// Ends a file that has a header and records.
     pub(super) fn seal(mut file: Box<dyn Scratch>) -> Result<Self> {
@@ -82,7 +89,7 @@ impl Delta {
         let is_sound =
             checksum(&*file, length)?.as_bytes() == bytes_at(&*file, length, CHECKSUM_BYTES as usize)?;
         ensure!(is_sound, "its checksum is wrong");
-        let header: Header = serde_json::from_slice(&read_record(&mut reader(&*file), MAX_HEADER_BYTES)?)?;
+        let header = Header::read(reader(&*file))?;
         let Header { size, unpacked_size, gzip, bases, .. } = &header;
         ensure!(bases.len() <= MAX_BASES, "it has more than the limit of {MAX_BASES} bases");
         let is_repeated = |at: usize| bases[..at].iter().any(|other| other.digest == bases[at].digest);

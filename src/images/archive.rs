@@ -7,7 +7,7 @@ mod contents;
 mod docker_save;
 mod entry;
 pub mod oci_layout;
-mod registry_storage;
+pub mod registry_storage;
 mod tar_stream;
 
 use anyhow::{Result, ensure};
@@ -15,7 +15,7 @@ use anyhow::{Result, ensure};
 pub use self::compression::decompress;
 pub use self::contents::Contents;
 pub use self::entry::{ArchiveEntry, name_for};
-pub use self::tar_stream::{file_header, read, role_of};
+pub use self::tar_stream::{file_header, read, read_padding, role_of};
 use crate::storage::disk::StagedContent;
 
 /// The images in an archive of any format.
@@ -37,7 +37,10 @@ pub fn entries(
             "`docker save` archives do not keep the original digests: these images can be pulled by tag, \
                  but not by the digests that their registries gave them, and their signatures will not verify",
         );
-    } else if contents.index.as_ref().is_some_and(|(path, _)| path == oci_layout::ZARF_INDEX) {
+    } else if contents.index.as_ref().is_some_and(|(path, _)| path == oci_layout::ZARF_INDEX)
+        // It keeps an index that it was given by digest.
+        && entries.iter().any(|entry| !entry.label.is_empty() && !entry.label.contains('@'))
+    {
         warn("Zarf keeps one platform's manifest, so a multi-platform image loses its original digest");
     }
     Ok(entries)

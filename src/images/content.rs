@@ -7,6 +7,7 @@ use anyhow::Result;
 use bytes::Bytes;
 
 use super::CommandContext;
+use super::selection::Place;
 use super::tree::{Image, Tree};
 use crate::oci::MutableRef;
 use crate::oci::{Digest, ImageName, Manifest, Reference, RemoteName};
@@ -27,6 +28,9 @@ impl CommandContext<'_> {
 
     /// The verified bytes of a manifest or config that is stored for this name.
     pub(super) fn peek(&self, name: &RemoteName, digest: &Digest) -> Option<Bytes> {
+        if self.places.of(digest) != Place::Upstream {
+            return self.read_config(name, digest);
+        }
         self.store.blobs.peek(name, digest).or_else(|| {
             self.store.pins.image_with(name, digest)?;
             self.runtime.block_on(self.reader.hosted.remote_document(digest))

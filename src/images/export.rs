@@ -1,95 +1,74 @@
-//! `export`: chooses images, and writes them as a bundle.
+//! `export`: writes images as a bundle.
 
 mod bundle_writer;
 mod deltas;
 mod predecessors;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::BTreeMap;
 use std::io::Write;
-use std::sync::Arc;
-use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use self::bundle_writer::BundleWriter;
 use self::deltas::DeltaExport;
 use super::archive::bundle::{DELTA_FORMAT, FORMAT};
-use super::catalog::drop_contained;
-use super::gather::{Family, Platforms, WantedImage};
+use super::gather::{Family, shown};
+use super::named::{NamedImage, Options, Platforms};
 use super::report::{CommandReport, some_of};
-use super::tree::Image;
+use super::selection::{Place, Selection, WantedImage};
+use super::tree::{Image, children_of};
 use super::{CommandContext, Inventory};
-use crate::oci::{Digest, ImageName, RemoteName};
-use crate::util::clock::seconds_now;
-
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Selection {
-    /// Only the images named.
-    Named,
-    All,
-    PulledWithin(Duration),
-}
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Export {
-    pub images: Vec<ImageName>,
+    pub images: Vec<NamedImage>,
     pub selection: Selection,
     pub platforms: Option<Platforms>,
     pub without: Inventory,
     #[serde(default)]
     pub delta: bool,
     #[serde(default)]
-    pub bases: Vec<ImageName>,
+    pub bases: Vec<NamedImage>,
+    #[serde(default)]
+    pub skip_missing: bool,
+    /// Whether the report is to say what each name resolved to.
+    #[serde(default)]
+    pub lock: bool,
 }
 
 impl CommandContext<'_> {
-    /// Writes nothing if an image is known not to be whole.
+    /// Writes nothing if an image is known not to be whole, unless those are to be skipped.
     pub fn export(&self, export: &Export, output: impl Write) -> Result<CommandReport> {
-        let _naming = self.reader.router.name_registries(export.images.iter().chain(&export.bases));
-        let mut wanted = match export.selection {
-            Selection::Named => Vec::new(),
-            Selection::All => self.everything()?,
-            Selection::PulledWithin(time) => self.pulled_since(seconds_now().saturating_sub(time.as_secs())),
-        };
-        wanted.retain(|it| !export.images.contains(&it.name.public()));
-        self.leave_out_private(&mut wanted);
-        for name in export.images.iter().map(|name| self.meaning_of(name)) {
-            if name.name.is_private {
-                let name = name.public();
-                self.warn(format_args!("{name} is private; whoever gets the bundle, or pulls from a site that imports it, can read it"));
-            }
-            wanted.push(name.into());
-        }
-        wanted.sort_by_cached_key(|it| it.name.to_string());
-        let families = self.gather(&wanted, export.platforms.as_ref());
-        let mut gathered: Vec<(&WantedImage, Result<Family>)> = wanted.iter().zip(families).collect();
-        // A runtime asks for a tag, and then for its index and its platform by their digests.
-        let named: Vec<_> = gathered.extract_if(.., |(it, _)| it.digest.is_none()).collect();
-        drop_contained(&mut gathered, |(_, family)| family.as_ref().ok()?.first());
-        gathered.extend(named);
-
-        let images = || gathered.iter().flat_map(|(_, family)| family.iter().flatten());
-        let mut stock = self.take_stock(images());
+        let _naming =
+            self.reader.router.name_registries(export.images.iter().chain(&export.bases).map(|it| &it.name));
+        let wanted = self.select(&export.images, &export.selection, export.platforms.as_ref())?;
+        let gathered = self.gather_distinct(&wanted);
+        let mut stock = self.take_stock(gathered.iter().flat_map(|(_, family)| family.iter().flatten()));
         stock.leave_out(|digest| export.without.has(digest));
         // A set that is larger than the cache passes through it while the bundle is written.
         if self.fits(&stock) {
             self.fetch(&mut stock, None);
+        } else if export.skip_missing {
+            self.probe(&mut stock);
         }
-        let mut report = CommandReport::default();
+        let (mut report, mut images) = (CommandReport::default(), BTreeMap::new());
         for (wanted, family) in &gathered {
-            let whole = family.as_ref().map_err(|error| anyhow!("{error:#}"));
-            let whole = whole.and_then(|family| stock.check(family).map(|()| family.first()));
-            report
-                .add(wanted.name.public(), whole.map(|image| image.map(|it| it.tree.root().digest.clone())));
+            let whole = shown(family).and_then(|family| stock.check(family).map(|()| family));
+            if let Ok(family) = whole {
+                images.extend(family.iter().map(|it| (it.name.public().to_string(), it)));
+                report.lock.extend(locked(wanted, family).filter(|_| export.lock));
+            }
+            report.add(
+                wanted.name.public(),
+                whole.map(|family| family.first().map(|it| it.tree.root().digest.clone())),
+            );
         }
-        if report.failures() > 0 {
+        if report.failures() > 0 && (!export.skip_missing || images.is_empty()) {
             report.images.retain(|image| image.error.is_some());
             report.error = Some("no bundle was written, because these images are not whole".into());
             return Ok(report);
         }
-        let images: BTreeMap<String, &Image> =
-            images().map(|it| (it.name.public().to_string(), it)).collect();
         ensure!(!images.is_empty(), "there is nothing to export");
         self.warn_of_platforms(&images, &export.without);
         let lists: Vec<_> = images.values().flat_map(|image| self.layer_lists(image)).collect();
@@ -112,43 +91,6 @@ impl CommandContext<'_> {
         Ok(report)
     }
 
-    fn leave_out_private(&self, wanted: &mut Vec<WantedImage>) {
-        let private = wanted.extract_if(.., |it| it.name.name.is_private);
-        let names: BTreeSet<_> = private.map(|it| it.name.name.public().to_string()).collect();
-        if !names.is_empty() {
-            self.warn(format_args!("private images are left out unless they are named: {}", some_of(names)));
-        }
-    }
-
-    fn everything(&self) -> Result<Vec<WantedImage>> {
-        let want = |Image { name, tree }: Image| WantedImage {
-            name,
-            digest: Some(tree.root().digest.clone()),
-            used: Arc::new(tree.manifests.iter().map(|it| it.digest.clone()).collect()),
-        };
-        Ok(self.catalog()?.into_iter().map(|stored| want(stored.image)).collect())
-    }
-
-    fn pulled_since(&self, time: u64) -> Vec<WantedImage> {
-        let history = &self.store.history;
-        if !history.is_whole_since(time) {
-            self.warn("the record of pulls has overflowed, and no longer reaches that far back");
-        }
-        let mut repositories: HashMap<RemoteName, Vec<(ImageName, Digest)>> = HashMap::new();
-        for (name, pull) in history.pulls().into_iter().filter(|(_, pull)| pull.time >= time) {
-            repositories.entry(name.name.clone()).or_default().push((name, pull.digest));
-        }
-        let want = |pulls: Vec<(ImageName, Digest)>| {
-            let used = Arc::new(pulls.iter().map(|(_, digest)| digest.clone()).collect::<HashSet<_>>());
-            pulls.into_iter().map(move |(name, digest)| WantedImage {
-                name,
-                digest: Some(digest),
-                used: used.clone(),
-            })
-        };
-        repositories.into_values().flat_map(want).collect()
-    }
-
     fn warn_of_platforms(&self, images: &BTreeMap<String, &Image>, site: &Inventory) {
         for platform in &site.platforms {
             let lacks = |image: &&&Image| {
@@ -164,4 +106,18 @@ impl CommandContext<'_> {
             }
         }
     }
+}
+
+/// A name that gives exactly this family again.
+fn locked(wanted: &WantedImage, family: &Family) -> Option<NamedImage> {
+    let typed = if let Place::Pushed(repository) = &wanted.place { Some(repository) } else { None };
+    let fixed = |image: &Image| {
+        NamedImage { typed: typed.cloned(), ..image.name.public().into() }.at(&image.tree.root().digest)
+    };
+    let (image, attachments) = family.split_first()?;
+    let entries = image.tree.manifests.iter().flat_map(|manifest| children_of(manifest));
+    let taken = entries.filter(|child| image.tree.contains(&child.digest)).filter_map(|child| child.platform);
+    let platforms = Some(Platforms::Only(taken.collect()).and(Platforms::Only(Vec::new())));
+    let attachments = Some(attachments.iter().map(fixed).collect());
+    Some(NamedImage { options: Options { platforms, attachments, is_supplied: false }, ..fixed(image) })
 }

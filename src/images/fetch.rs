@@ -1,30 +1,38 @@
 //! `warm` and `pin`: gets the blobs of whole images.
 
 use std::collections::{HashMap, HashSet};
-use std::io::{self, Read};
+use std::io;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use bytes::{Buf, Bytes};
-use futures_util::StreamExt;
-use futures_util::stream::BoxStream;
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
 
-use super::gather::{Family, ImageRequest, WantedImage, in_parallel};
+use super::gather::{Family, in_parallel, shown};
+use super::named::{NamedImage, Platforms};
 use super::report::{CommandReport, Meter, some_of};
+use super::selection::{Place, WantedImage};
 use super::tap::Tap;
 use super::{CommandContext, tree::Image};
 use crate::config::Size;
 use crate::oci::{Digest, ImageName, RemoteName};
-use crate::proxy::Blob;
 use crate::storage::disk::{Lease, PinReason, StagedContent, cache_cost};
 
 /// The room for a manifest's tag and list of referrers.
 const MUTABLE_REF_BYTES: u64 = 16 << 10;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ImageRequest {
+    pub images: Vec<NamedImage>,
+    /// `None` for the default.
+    pub platforms: Option<Platforms>,
+}
 
 /// A blob that is not stored for the image's repository.
 struct MissingBlob<'a> {
     image: &'a ImageName,
     digest: &'a Digest,
     size: u64,
+    /// Another repository lacks it too, and comes first.
+    is_repeat: bool,
 }
 
 /// The content of a set of images, of which nothing that is here is evicted while this lives.
@@ -41,6 +49,17 @@ impl Stock<'_> {
         self.lacks.retain(|lack| !is_unwanted(lack.digest));
     }
 
+    fn settle(&mut self, get: impl Fn(&MissingBlob<'_>) -> Result<Option<Lease>> + Sync) {
+        for (lack, result) in self.lacks.iter().zip(in_parallel(&self.lacks, get)) {
+            match result {
+                Ok(lease) => self.leases.extend(lease),
+                Err(error) => {
+                    drop(self.failures.insert((&lack.image.name, lack.digest), format!("{error:#}")))
+                }
+            }
+        }
+    }
+
     /// Fails with the blobs that could not be had.
     pub fn check(&self, family: &Family) -> Result<()> {
         let mut failed = Vec::new();
@@ -53,42 +72,47 @@ impl Stock<'_> {
     }
 }
 
-/// A blob from the store or from behind its download.
-pub struct BlobReader<'a> {
-    context: &'a CommandContext<'a>,
-    pub size: Option<u64>,
-    chunks: BoxStream<'static, io::Result<Bytes>>,
-    chunk: Bytes,
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    Warm,
+    KeepWarm,
+    Pin,
 }
 
-impl Read for BlobReader<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.chunk.is_empty() {
-            self.chunk = self.context.runtime.block_on(self.chunks.next()).transpose()?.unwrap_or_default();
-        }
-        (&mut self.chunk).reader().read(buffer)
-    }
+/// What each manifest and blob takes under the cap.
+fn costs(Image { tree, .. }: &Image) -> impl Iterator<Item = (&Digest, u64)> {
+    let manifests = tree.manifests.iter().map(|it| (&it.digest, it.bytes.len() as u64 + MUTABLE_REF_BYTES));
+    manifests.chain(tree.blobs()).map(|(digest, size)| (digest, cache_cost(size)))
 }
 
 impl CommandContext<'_> {
     pub fn warm(&self, request: &ImageRequest) -> CommandReport {
-        self.fetch_images(request, None)
+        self.fetch_images(request, Purpose::Warm)
+    }
+
+    /// Warms as many as fit the cache, in their order, and makes them the most recently used.
+    pub fn keep_warm(&self, request: &ImageRequest) -> CommandReport {
+        self.fetch_images(request, Purpose::KeepWarm)
     }
 
     pub fn pin(&self, request: &ImageRequest) -> CommandReport {
-        self.fetch_images(request, Some(&self.staged()))
+        self.fetch_images(request, Purpose::Pin)
     }
 
-    fn fetch_images(&self, request: &ImageRequest, to_pin: Option<&StagedContent>) -> CommandReport {
-        let _naming = self.reader.router.name_registries(&request.images);
-        let wanted: Vec<WantedImage> =
-            request.images.iter().map(|name| self.meaning_of(name).into()).collect();
-        let families = self.gather(&wanted, request.platforms.as_ref());
+    fn fetch_images(&self, request: &ImageRequest, purpose: Purpose) -> CommandReport {
+        let _naming = self.reader.router.name_registries(request.images.iter().map(|it| &it.name));
+        let to_pin = (purpose == Purpose::Pin).then(|| self.staged());
+        let wanted: Vec<_> =
+            request.images.iter().map(|it| self.wanted(it, request.platforms.as_ref())).collect();
+        let mut families = self.gather(&wanted);
+        if purpose == Purpose::KeepWarm {
+            self.fail_beyond_cap(&mut families);
+        }
         let mut stock = self.take_stock(families.iter().flatten().flatten());
         let fits = self.fits(&stock);
         let mut report = CommandReport::default();
         if fits || to_pin.is_some() {
-            self.fetch(&mut stock, to_pin.filter(|_| !fits));
+            self.fetch(&mut stock, to_pin.as_ref().filter(|_| !fits));
         } else {
             report.error = Some(format!(
                 "these images take {} and --cache-size is {}, so no layer was fetched; raise it, or use `pin`",
@@ -96,17 +120,48 @@ impl CommandContext<'_> {
                 Size(self.cache_size)
             ));
         }
-        for (name, family) in request.images.iter().zip(&families) {
+        for (WantedImage { name, place, .. }, family) in wanted.iter().zip(&families) {
             let finish = |family: &Family| {
                 ensure!(report.error.is_none(), "the set does not fit the cache");
                 stock.check(family)?;
-                to_pin.map(|staged| self.pin_family(family, staged)).transpose()?;
+                match (place, &to_pin) {
+                    (Place::Pushed(_), _) => {
+                        self.warn(format_args!("{name} was pushed here, and stays as it is"))
+                    }
+                    (_, Some(staged)) => self.pin_family(family, staged)?,
+                    (_, None) => {}
+                }
                 Ok(family.first().map(|image| image.tree.root().digest.clone()))
             };
-            let result = family.as_ref().map_err(|error| anyhow!("{error:#}")).and_then(finish);
-            report.add(name, result);
+            let result = shown(family).and_then(finish);
+            report.add(name.public(), result);
         }
         report
+    }
+
+    fn fail_beyond_cap(&self, families: &mut [Result<Family>]) {
+        let (mut counted, mut room) = (HashSet::new(), self.cache_size);
+        for result in families {
+            let Ok(family) = result else { continue };
+            let content: HashMap<_, _> =
+                family.iter().flat_map(costs).filter(|(it, _)| !counted.contains(*it)).collect();
+            let is_cached =
+                |digest: &Digest| !self.store.blobs.lease(digest).is_some_and(|lease| lease.is_durable);
+            let cost = content
+                .iter()
+                .filter(|(it, _)| is_cached(it))
+                .fold(0_u64, |sum, (_, cost)| sum.saturating_add(*cost));
+            match room.checked_sub(cost) {
+                Some(left) => {
+                    content.keys().for_each(|digest| self.store.blobs.touch(digest));
+                    counted.extend(content.into_keys().cloned());
+                    room = left;
+                }
+                None => {
+                    *result = Err(anyhow::anyhow!("it does not fit --cache-size beside the images before it"))
+                }
+            }
+        }
     }
 
     /// The image goes last, so that it is never there without its signatures.
@@ -114,6 +169,9 @@ impl CommandContext<'_> {
         for Image { name, tree } in family.iter().rev() {
             for manifest in &tree.manifests {
                 staged.receive(&manifest.bytes[..], Some(&manifest.digest))?;
+            }
+            for digest in tree.blobs().into_keys().filter(|it| self.places.of(it) != Place::Upstream) {
+                staged.receive(self.open_blob(&name.name, digest)?, Some(digest))?;
             }
             let source = self.stored(name).map(|stored| stored.source).unwrap_or_default();
             self.reader.hosted.add_image(name, &tree.to_pinned(PinReason::Pinned, &source), staged)?;
@@ -123,22 +181,25 @@ impl CommandContext<'_> {
 
     pub(super) fn take_stock<'a>(&self, images: impl Iterator<Item = &'a Image>) -> Stock<'a> {
         let mut stock = Stock { leases: Vec::new(), lacks: Vec::new(), cost: 0, failures: HashMap::new() };
-        let (mut counted, mut linked) = (HashSet::new(), HashSet::new());
-        for Image { name, tree } in images {
-            let blobs = tree.blobs();
-            let manifests =
-                tree.manifests.iter().map(|it| (&it.digest, it.bytes.len() as u64 + MUTABLE_REF_BYTES));
-            for (digest, size) in manifests.chain(blobs.clone()).filter(|(it, _)| counted.insert(*it)) {
+        let (mut counted, mut linked, mut lacking) = (HashSet::new(), HashSet::new(), HashSet::new());
+        let is_fetched = |digest: &Digest| self.places.of(digest) == Place::Upstream;
+        for image @ Image { name, tree } in images {
+            for (digest, cost) in costs(image).filter(|(it, _)| is_fetched(it) && counted.insert(*it)) {
                 let lease = self.store.blobs.lease(digest);
                 if !lease.as_ref().is_some_and(|lease| lease.is_durable) {
-                    stock.cost = stock.cost.saturating_add(cache_cost(size));
+                    stock.cost = stock.cost.saturating_add(cost);
                 }
                 stock.leases.extend(lease);
             }
-            for (digest, size) in blobs {
+            for (digest, size) in tree.blobs().into_iter().filter(|(it, _)| is_fetched(it)) {
                 if linked.insert((&name.name, digest)) && self.store.blobs.size(&name.name, digest).is_none()
                 {
-                    stock.lacks.push(MissingBlob { image: name, digest, size });
+                    stock.lacks.push(MissingBlob {
+                        image: name,
+                        digest,
+                        size,
+                        is_repeat: !lacking.insert(digest),
+                    });
                 }
             }
         }
@@ -151,17 +212,19 @@ impl CommandContext<'_> {
 
     /// Gets what is lacking into the cache, or else `past_the_cache`.
     pub(super) fn fetch(&self, stock: &mut Stock<'_>, past_the_cache: Option<&StagedContent>) {
-        let total = stock.lacks.iter().fold(0_u64, |sum, lack| sum.saturating_add(lack.size));
-        let meter = Meter::new(self, "fetching", total);
-        let results = in_parallel(&stock.lacks, |lack| self.fetch_blob(lack, &meter, past_the_cache));
-        for (lack, result) in stock.lacks.iter().zip(results) {
-            match result {
-                Ok(lease) => stock.leases.extend(lease),
-                Err(error) => {
-                    drop(stock.failures.insert((&lack.image.name, lack.digest), format!("{error:#}")))
-                }
-            }
-        }
+        let distinct = stock.lacks.iter().filter(|lack| !lack.is_repeat);
+        let meter =
+            Meter::new(self, "fetching", distinct.fold(0_u64, |sum, lack| sum.saturating_add(lack.size)));
+        stock.settle(|lack| self.fetch_blob(lack, &meter, past_the_cache));
+    }
+
+    /// Only finds out which of the lacking blobs cannot be had.
+    pub(super) fn probe(&self, stock: &mut Stock<'_>) {
+        stock.settle(|MissingBlob { image: ImageName { name, .. }, digest, .. }| {
+            Ok(self
+                .read_patiently(&name.registry, || self.reader.image_blob(name, digest, true))
+                .map(|_| None)?)
+        });
     }
 
     fn fetch_blob(
@@ -173,7 +236,10 @@ impl CommandContext<'_> {
         all.add(0)?;
         let (name, digest) = (&lack.image.name, lack.digest);
         let own = Meter::new(self, format_args!("{:.12} {}", digest.hex(), name.repository), lack.size);
-        let count = |bytes: &[u8]| [all, &own].iter().try_for_each(|meter| meter.add(bytes.len() as u64));
+        let count = |bytes: &[u8]| {
+            own.add(bytes.len() as u64)
+                .and_then(|()| all.add(if lack.is_repeat { 0 } else { bytes.len() as u64 }))
+        };
         let mut blob = Tap(self.open_blob(name, digest)?, count);
         if let Some(staged) = staged {
             return Ok(staged.receive(blob, Some(digest)).map(|_| None)?);
@@ -186,14 +252,5 @@ impl CommandContext<'_> {
         self.runtime.block_on(self.reader.proxy.blobs.wait_until_stored(name, digest));
         let lease = self.store.blobs.lease(digest).filter(|_| self.store.blobs.size(name, digest).is_some());
         lease.map(Some).context("it could not be stored; check --cache-size, --min-free and the disk")
-    }
-
-    pub(super) fn open_blob(&self, name: &RemoteName, digest: &Digest) -> Result<BlobReader<'_>> {
-        Ok(self.read_blob(self.runtime.block_on(self.reader.image_blob(name, digest))?))
-    }
-
-    pub(super) fn read_blob(&self, blob: Blob) -> BlobReader<'_> {
-        let (size, whole) = (blob.size, blob.whole());
-        BlobReader { context: self, size, chunks: blob.read(whole).fuse().boxed(), chunk: Bytes::new() }
     }
 }

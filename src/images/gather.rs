@@ -1,52 +1,28 @@
 //! Finds the manifests of whole images, and of what is attached to them.
 
-use std::collections::HashSet;
+mod attachments;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use dashmap::DashSet;
-use futures_util::TryStreamExt;
-use serde::{Deserialize, Serialize};
 
 use super::CommandContext;
+use super::catalog::drop_contained;
+use super::named::Platforms;
 use super::report::{Notice, some_of};
+use super::selection::{Place, WantedImage};
 use super::tree::{Child, Image, Tree};
-use crate::oci::{Digest, Host, ImageName, Manifest, Platform, RemoteName};
+use crate::oci::{Digest, Host, ImageName, Manifest, Platform};
 use crate::proxy::PullError;
+use crate::registry::Answer;
+use crate::routing::Caller;
 
 /// Images or blobs at a time. More would take clients' connections to the upstream.
 const WORKERS: usize = 8;
-const MAX_ATTACHMENTS: usize = 1000;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Platforms {
-    All,
-    Only(Vec<Platform>),
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct ImageRequest {
-    pub images: Vec<ImageName>,
-    /// `None` for the default.
-    pub platforms: Option<Platforms>,
-}
-
-pub struct WantedImage {
-    pub name: ImageName,
-    /// What the name stood for when it was used. Without it the upstream is asked.
-    pub digest: Option<Digest>,
-    /// The manifests that were used with it, which decide the platforms by default.
-    pub used: Arc<HashSet<Digest>>,
-}
-
-impl From<ImageName> for WantedImage {
-    fn from(name: ImageName) -> Self {
-        Self { name, digest: None, used: Arc::default() }
-    }
-}
-
-/// An image and then its attachments, or nothing for a signature that turns out not to exist.
+/// An image and then its attachments, or nothing for one that turns out not to be needed.
 pub type Family = Vec<Image>;
 
 /// Keeps the order of `items`.
@@ -69,46 +45,82 @@ pub fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync)
 }
 
 impl CommandContext<'_> {
-    pub(super) fn gather(
-        &self,
-        wanted: &[WantedImage],
-        platforms: Option<&Platforms>,
-    ) -> Vec<Result<Family>> {
-        let gatherer = Gatherer { context: self, platforms, silent: DashSet::new() };
+    pub(super) fn gather(&self, wanted: &[WantedImage]) -> Vec<Result<Family>> {
+        let unreachable = DashSet::new();
         in_parallel(wanted, |wanted| {
             (self.notify)(Notice::Status(wanted.name.public().to_string()))?;
-            gatherer.family(wanted)
+            Gatherer { context: self, wanted, unreachable: &unreachable }.family()
         })
+    }
+
+    /// A runtime asks for a tag, and then for its index and its platform by their digests. Those are one image.
+    pub(super) fn gather_distinct<'w>(
+        &self,
+        wanted: &'w [WantedImage],
+    ) -> Vec<(&'w WantedImage, Result<Family>)> {
+        let mut gathered: Vec<_> = wanted.iter().zip(self.gather(wanted)).collect();
+        let named: Vec<_> = gathered.extract_if(.., |(it, _)| it.is_named).collect();
+        drop_contained(&mut gathered, |(_, family)| family.as_ref().ok()?.first());
+        gathered.extend(named);
+        gathered
     }
 }
 
 struct Gatherer<'a> {
     context: &'a CommandContext<'a>,
-    platforms: Option<&'a Platforms>,
-    /// Registries that have failed to say whether there are signatures, and are not asked that again.
-    silent: DashSet<Host>,
+    wanted: &'a WantedImage,
+    /// Registries that have not answered this command at all, and are no longer asked for signatures.
+    unreachable: &'a DashSet<Host>,
 }
 
 impl Gatherer<'_> {
-    fn manifest(&self, name: &ImageName) -> Result<Arc<Manifest>, PullError> {
-        self.manifest_at(name, None)
-    }
-
-    fn manifest_at(&self, name: &ImageName, digest: Option<&Digest>) -> Result<Arc<Manifest>, PullError> {
-        let CommandContext { runtime, reader, .. } = self.context;
-        let (manifest, warnings) = match digest {
-            Some(digest) => runtime.block_on(reader.manifest_once_tagged(name, digest))?,
-            None => runtime.block_on(reader.image_manifest(name))?,
+    /// `once_at` is where the tag stood when it was cached or pulled.
+    fn read(&self, name: &ImageName, once_at: Option<&Digest>) -> Result<Answer<Arc<Manifest>>, PullError> {
+        let (context, reader) = (self.context, self.context.reader);
+        let exact = once_at.map_or_else(|| name.clone(), |digest| ImageName::by_digest(&name.name, digest));
+        let value = match &self.wanted.place {
+            Place::Upstream => {
+                return context.read_patiently(&name.name.registry, || async {
+                    match once_at {
+                        Some(digest) => reader.manifest_once_tagged(name, digest).await,
+                        None => reader.image_manifest(name).await,
+                    }
+                });
+            }
+            Place::Pushed(repository) => {
+                context.runtime.block_on(reader.pushed_image_manifest(repository, &exact))?
+            }
+            Place::Supplied => context.supplied_manifest(&exact)?,
         };
-        warnings.iter().for_each(|warning| self.context.warn(format_args!("{name} {warning}")));
-        Ok(manifest)
+        context.places.extend(value.blobs().chain(&value.children), &self.wanted.place);
+        Ok(Answer { value, warnings: Vec::new(), outage: None, is_fresh: false })
     }
 
-    fn family(&self, wanted: &WantedImage) -> Result<Family> {
-        let name = &wanted.name;
-        let root = match self.manifest_at(name, wanted.digest.as_ref()) {
-            // It was not named. The cache also has what the policy has refused.
-            Err(error @ PullError::Policy(_)) if error.is_absence() && wanted.digest.is_some() => {
+    fn manifest(&self, name: &ImageName, once_at: Option<&Digest>) -> Result<Arc<Manifest>, PullError> {
+        let Answer { value, warnings, .. } = self.read(name, once_at)?;
+        warnings.iter().for_each(|warning| self.context.warn(format_args!("{name} {warning}")));
+        Ok(value)
+    }
+
+    fn root(&self) -> Result<Arc<Manifest>, PullError> {
+        let WantedImage { name, place, digest, is_named, .. } = self.wanted;
+        if *place == Place::Upstream {
+            // What no client may pull does not leave this store either.
+            self.context.reader.router.permit(Caller::Client, &name.name)?;
+        }
+        match digest {
+            Some(digest) if *is_named => self.manifest(&ImageName::by_digest(&name.name, digest), None),
+            _ => self.manifest(name, digest.as_ref()),
+        }
+    }
+
+    fn family(&self) -> Result<Family> {
+        let WantedImage { name, is_named, .. } = self.wanted;
+        let root = match self.root() {
+            // The cache also has what is refused, and the record of pulls has pushes that were deleted.
+            Err(error @ (PullError::Policy(_) | PullError::Unroutable(_) | PullError::Unknown(_)))
+                if error.is_absence() && !is_named && !is_unlisted(&error) =>
+            {
                 self.context.warn(format_args!("{name} is left out: {error}"));
                 return Ok(Vec::new());
             }
@@ -119,7 +131,7 @@ impl Gatherer<'_> {
             }
             root => root?,
         };
-        let tree = self.platforms_of(wanted, root)?;
+        let tree = self.platforms_of(root)?;
         if tree.parts().any(|part| part.foreign) {
             self.context
                 .warn(format_args!("{name} has foreign layers, which no registry serves; they are left out"));
@@ -129,29 +141,47 @@ impl Gatherer<'_> {
         Ok(family)
     }
 
-    fn platforms_of(&self, wanted: &WantedImage, root: Arc<Manifest>) -> Result<Tree> {
-        let name = &wanted.name;
-        if self.platforms.is_none() && root.children.iter().any(|child| wanted.used.contains(&child.digest)) {
-            let is_used = |child: &Child| child.platform.is_none() || wanted.used.contains(&child.digest);
-            let tree = self.tree(&name.name, root.clone(), is_used)?;
+    fn platforms_of(&self, root: Arc<Manifest>) -> Result<Tree> {
+        let WantedImage { name, platforms, used, attachments, .. } = self.wanted;
+        if platforms.is_none() && root.children.iter().any(|child| used.contains(&child.digest)) {
+            let tree =
+                self.tree(root.clone(), |child| child.platform.is_none() || used.contains(&child.digest))?;
             if !tree.is_hollow() {
                 return Ok(tree);
             }
         }
-        let asked = match self.platforms {
-            Some(Platforms::All) => return self.tree(&name.name, root, |_| true),
+        let asked = match platforms {
+            Some(Platforms::All) => return self.tree(root, |_| true),
+            Some(Platforms::Only(locked)) if attachments.is_some() => {
+                return self.tree(root, |child| child.platform.as_ref().is_none_or(|it| locked.contains(it)));
+            }
             Some(Platforms::Only(platforms)) => platforms.clone(),
             None => vec![Platform::local()],
         };
-        let is_asked = |offered: &Platform| asked.iter().any(|it| it.covers(offered));
-        let tree = self.tree(&name.name, root, |child| child.platform.as_ref().is_none_or(is_asked))?;
-        let offered: Vec<_> = tree
-            .platforms(|config| self.config(&name.name, config))
-            .into_iter()
-            .map(|(platform, _)| platform)
-            .collect();
-        let absent: Vec<_> =
-            asked.iter().filter(|it| !offered.iter().any(|other| it.covers(other))).collect();
+        let take = |taken: &[Platform]| {
+            self.tree(root.clone(), |child| {
+                child.platform.as_ref().is_none_or(|it| taken.iter().any(|one| one.covers(it)))
+            })
+        };
+        let mut tree = take(&asked)?;
+        let offered = tree.platforms(|config| self.context.read_config(&name.name, config));
+        let offered: Vec<_> = offered.into_iter().map(|(platform, _)| platform).collect();
+        let is_offered = |platform: &Platform| offered.iter().any(|other| platform.covers(other));
+        let (mut taken, mut absent) = (asked.clone(), Vec::new());
+        for platform in asked.iter().filter(|it| !is_offered(it)) {
+            match platform.fallbacks().into_iter().find(is_offered) {
+                Some(other) => {
+                    self.context.warn(format_args!(
+                        "{name} has no {platform}, so {other} is taken, as containerd would"
+                    ));
+                    taken.push(other);
+                }
+                None => absent.push(platform),
+            }
+        }
+        if taken != asked {
+            tree = take(&taken)?;
+        }
         if tree.is_hollow() {
             bail!("it has no {}, only {}; choose with --platform", some_of(&asked), some_of(&offered));
         } else if !offered.is_empty() && !absent.is_empty() {
@@ -160,76 +190,20 @@ impl Gatherer<'_> {
         Ok(tree)
     }
 
-    /// Only a config says which platform an image without an index is for.
-    fn config(&self, name: &RemoteName, digest: &Digest) -> Option<bytes::Bytes> {
-        self.context.runtime.block_on(async {
-            let blob = self.context.reader.image_blob(name, digest).await.ok()?;
-            let size = blob.size.filter(|&size| size <= crate::oci::MAX_MANIFEST_BYTES as u64)?;
-            Some(blob.read(0..size).try_collect::<Vec<_>>().await.ok()?.concat().into())
-        })
-    }
-
-    fn tree(&self, name: &RemoteName, root: Arc<Manifest>, takes: impl Fn(&Child) -> bool) -> Result<Tree> {
+    fn tree(&self, root: Arc<Manifest>, takes: impl Fn(&Child) -> bool) -> Result<Tree> {
         Tree::walk(root, &mut |child| {
-            let load = || self.manifest(&ImageName::by_digest(name, &child.digest));
+            let load = || self.manifest(&ImageName::by_digest(&self.wanted.name.name, &child.digest), None);
             takes(child).then(load).transpose().with_context(|| format!("manifest {}", child.digest))
         })
     }
+}
 
-    /// A signature can be on an index, on each of its images, and on another attachment.
-    fn add_attachments(&self, family: &mut Family) -> Result<()> {
-        let name = family[0].name.name.clone();
-        let digests = |tree: &Tree| tree.manifests.iter().map(|it| it.digest.clone()).collect::<Vec<_>>();
-        let mut subjects = digests(&family[0].tree);
-        while let Some(subject) = subjects.pop() {
-            for (attachment, root) in self.attachments(&name, &subject)? {
-                if family.iter().all(|image| image.name != attachment) {
-                    ensure!(family.len() <= MAX_ATTACHMENTS, "it has over {MAX_ATTACHMENTS} referrers");
-                    let tree = self.tree(&name, root, |_| true).with_context(|| attachment.clone())?;
-                    if attachment.attached_to().is_none() {
-                        subjects.extend(digests(&tree));
-                    }
-                    family.push(Image { name: attachment, tree });
-                }
-            }
-        }
-        Ok(())
-    }
+/// Such an image is wanted and cannot be had, which is a failure.
+fn is_unlisted(error: &PullError) -> bool {
+    matches!(error, PullError::Unroutable(cause) if !matches!(cause, crate::routing::Unroutable::Forbidden(_)))
+}
 
-    fn attachments(&self, name: &RemoteName, subject: &Digest) -> Result<Vec<(ImageName, Arc<Manifest>)>> {
-        let CommandContext { runtime, reader, store, .. } = self.context;
-        let may_dial = || !self.silent.contains(&name.registry);
-        let listed = self.if_any(name, runtime.block_on(reader.image_referrers(name, subject, may_dial())));
-        let referrers = store.pins.referrers(name, subject).into_iter().chain(listed.unwrap_or_default());
-        let mut found = Vec::new();
-        for referrer in referrers.map(|it| ImageName::by_digest(name, &it.digest)) {
-            match self.manifest(&referrer) {
-                Ok(manifest) => found.push((referrer, manifest)),
-                // Lists of referrers outlive what they list.
-                Err(error @ (PullError::Upstream(_) | PullError::Policy(_))) if error.is_absence() => {
-                    self.context.warn(format_args!("the referrer {referrer} is left out: {error}"));
-                }
-                Err(error) => return Err(error).context(referrer),
-            }
-        }
-        for tag in ImageName::attachments_of(name, subject) {
-            let manifest = match may_dial() {
-                true => self.if_any(name, self.manifest(&tag)),
-                false => self.context.stored(&tag).map(|stored| stored.image.tree.manifests[0].clone()),
-            };
-            found.extend(manifest.map(|manifest| (tag, manifest)));
-        }
-        Ok(found)
-    }
-
-    fn if_any<T>(&self, name: &RemoteName, answer: Result<T, PullError>) -> Option<T> {
-        let registry = &name.registry;
-        if let Err(error) = &answer
-            && !error.is_absence()
-            && self.silent.insert(registry.clone())
-        {
-            self.context.warn(format_args!("signatures from {registry} are left out unless held: {error}"));
-        }
-        answer.ok()
-    }
+/// A copy of a result whose error is only ever shown.
+pub fn shown<T>(result: &Result<T>) -> Result<&T> {
+    result.as_ref().map_err(|error| anyhow!("{error:#}"))
 }

@@ -62,6 +62,14 @@ impl CommandContext<'_> {
             };
         importer.unbuilt = importer.rebuild_layers();
         let mut candidates: Vec<_> = entries.into_iter().map(|entry| importer.examine(entry)).collect();
+        // Zarf also lists an index's platforms, without names.
+        let contained: HashSet<_> = candidates
+            .iter()
+            .flat_map(|it| &it.image)
+            .flat_map(|it| &it.tree.manifests[1..])
+            .map(|it| it.digest.to_string())
+            .collect();
+        candidates.retain(|it| it.image.is_some() || !contained.contains(&it.label));
         // A registry lists each manifest by its digest too.
         if !contents.links.is_empty() {
             drop_contained(&mut candidates, |it| it.image.as_ref());
@@ -162,10 +170,9 @@ impl Importer<'_> {
 
     fn name(&self, label: &str, digest: &Digest) -> Result<ImageName> {
         let (mut name, promised) = archive::name_for(label, digest, self.import.name.as_deref())?;
-        // What Podman built, or came from a developer's registry. In a request such a name means this
-        // registry, and so no registry.
-        if name.name.registry.is_localhost_name() && self.contents.bundle_header.is_none() {
-            name.name = ImageName::split(name.name.repository.as_str())?.0;
+        // What Podman built, or came from a developer's registry.
+        if self.contents.bundle_header.is_none() {
+            name.name = ImageName::without_localhost(name.name)?;
         }
         if let Some(promised) = promised.filter(|promised| promised != digest) {
             self.context

@@ -1,115 +1,128 @@
-//! Finds image names in a list, or in Kubernetes YAML or JSON.
+//! What `-f` reads: a list of names, a lock file, an `ImageSet`, Hauler's manifests, or any other YAML or JSON.
+//!
+//! Parsing needs no store. [`Resolved`] then turns version ranges, charts and files into images.
+
+mod artifacts;
+mod chart_repository;
+mod entry;
+mod hauler;
+mod helm;
+mod image_set;
+mod lock;
+mod other_yaml;
+mod resolve;
+mod versions;
+
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
 use serde_json::Value;
 
-use crate::oci::ImageName;
+use self::entry::{Entry, Source};
+pub use self::resolve::{Lookup, Resolved};
+use super::NamedImage;
+use crate::config::yaml::{self, Node, Remark};
 
-const CONTAINER_LISTS: [&str; 3] = ["containers", "initContainers", "ephemeralContainers"];
+#[derive(Default)]
+pub struct ImageList {
+    entries: Vec<Entry>,
+    /// What was not taken, or not honoured.
+    pub warnings: Vec<String>,
+}
+
+impl ImageList {
+    pub fn of(images: impl IntoIterator<Item = NamedImage>) -> Self {
+        Self {
+            entries: images.into_iter().map(|it| Source::Image(it).into()).collect(),
+            warnings: Vec::new(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// Those that need no resolving.
+    pub fn images(&self) -> impl Iterator<Item = &NamedImage> {
+        self.entries
+            .iter()
+            .filter_map(|entry| if let Source::Image(image) = &entry.source { Some(image) } else { None })
+    }
+}
+
+/// Joining files that Windows saved leaves byte-order marks in the middle.
+fn is_blank(c: char) -> bool {
+    c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}' | '\u{1a}')
+}
 
 /// The lines that say something, with their numbers and without comments.
 pub fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
-    // Joining files that Windows saved leaves byte-order marks in the middle.
-    let is_blank = |c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}' | '\u{1a}');
-    let bare =
-        text.lines().map(move |line| line.split('#').next().unwrap_or_default().trim_matches(is_blank));
+    let bare = text.lines().map(|line| line.split('#').next().unwrap_or_default().trim_matches(is_blank));
     (1..).zip(bare).filter(|(_, line)| !line.is_empty())
 }
 
-pub fn parse_list(text: &str) -> Result<Vec<ImageName>> {
+/// A name as people paste it.
+fn image_name(text: &str) -> Result<NamedImage> {
+    let text = text.trim_matches(['"', '\'']);
+    Ok(["docker://", "oci://"].iter().find_map(|it| text.strip_prefix(it)).unwrap_or(text).parse()?)
+}
+
+/// The paths that it names are relative to `directory`.
+pub fn parse_list(text: &str, directory: &Path) -> Result<ImageList> {
     let is_yaml = |line: &str| {
-        line.starts_with("---")
-            || line.starts_with('{')
-            || line.starts_with("kind:")
+        let has_key = |key: &str| line.get(..key.len()).is_some_and(|start| start.eq_ignore_ascii_case(key));
+        ["---", "{", "kind:", "apiVersion:"].into_iter().any(has_key)
+            || line == "services:"
             || line.contains("image: ")
     };
     if lines(text).any(|(_, line)| is_yaml(line)) {
-        return parse_yaml(text);
+        return parse_yaml(text, directory)
+            .map_err(|Remark { line, message }| anyhow!("line {line}: {message}"));
+    } else if lock::is_lock(text) {
+        return lock::parse(text, directory);
     }
-    let name = |(number, line): (usize, &str)| {
-        let line = line.trim_matches(['"', '\'']);
-        let line = ["docker://", "oci://"].iter().find_map(|it| line.strip_prefix(it)).unwrap_or(line);
-        line.parse().with_context(|| format!("line {number}"))
-    };
-    lines(text).map(name).collect()
+    let name = |(number, line)| image_name(line).with_context(|| format!("line {number}"));
+    Ok(ImageList::of(lines(text).map(name).collect::<Result<Vec<_>>>()?))
 }
 
-fn parse_yaml(text: &str) -> Result<Vec<ImageName>> {
-    let options = serde_saphyr::options! {
-        with_snippet: false,
-        // Charts that carry their custom resource definitions are large.
-        budget: serde_saphyr::budget! { max_nodes: 4_000_000, max_events: 8_000_000, max_documents: 100_000, max_depth: 64, enforce_alias_anchor_ratio: false },
-        // Charts repeat keys, and Kubernetes lets them.
-        duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
-        non_finite_float_policy: serde_saphyr::NonFiniteFloatPolicy::PassThrough,
-    };
-    let documents: Vec<Value> =
-        serde_saphyr::from_multiple_with_options(text, options).map_err(|error| explain(&error, text))?;
-    let mut images = Vec::new();
-    documents.iter().try_for_each(|document| find_images(document, false, &mut images))?;
-    Ok(images)
-}
-
-/// The parser's own message could quote a Secret.
-fn explain(error: &serde_saphyr::Error, text: &str) -> anyhow::Error {
-    let number = error.location().map_or(1, |it| it.line()).max(1);
-    let line = text.lines().nth(number as usize - 1).unwrap_or_default();
-    let cause = if error.budget_breach().is_some() {
-        "the YAML is too large, or nested too deeply"
-    } else if line.contains(['\t', '\u{a0}']) {
-        "this has a tab or a no-break space where YAML takes only spaces"
-    } else if line.starts_with("```") {
-        "remove this Markdown fence"
-    } else {
-        "this is not valid YAML"
-    };
-    anyhow!("line {number}: {cause}")
-}
-
-/// Outside a container, as in an operator's resources, `image` counts only if it looks like a full name.
-fn find_images(value: &Value, is_container: bool, images: &mut Vec<ImageName>) -> Result<()> {
-    match value {
-        Value::Array(items) => items.iter().try_for_each(|item| find_images(item, is_container, images)),
-        Value::Object(fields) => {
-            match value["image"].as_str().or(value["image"]["reference"].as_str()).map(str::trim) {
-                // Istio fills in `auto` when the pod is made.
-                None | Some("auto") => {}
-                Some(image) if is_container => images.push(image.parse().context("a container's image")?),
-                Some(image) => images.extend(image.parse().ok().filter(|_| image.contains([':', '@']))),
-            }
-            // A status repeats the images in the runtime's spelling, and a schema only has examples.
-            let mut fields =
-                fields.iter().filter(|(key, _)| !matches!(&key[..], "status" | "openAPIV3Schema"));
-            fields
-                .try_for_each(|(key, field)| find_images(field, CONTAINER_LISTS.contains(&&key[..]), images))
+fn parse_yaml(mut rest: &str, directory: &Path) -> Result<ImageList, Remark> {
+    let (mut list, mut lines_before, mut mentions) =
+        (ImageList::default(), 0, other_yaml::Mentions::default());
+    while !rest.is_empty() {
+        let text = yaml::first_document(rest).0;
+        let shift = |remark: Remark| Remark { line: remark.line + lines_before, ..remark };
+        let mut remarks = Vec::new();
+        let values = other_yaml::parse(text).map_err(|remark| match text.contains(image_set::API_GROUP) {
+            true => yaml::parse(text).err().unwrap_or(remark),
+            false => remark,
+        });
+        for value in values.map_err(shift)? {
+            let (version, kind) = (top_field(&value, "apiVersion"), top_field(&value, "kind"));
+            let node = || -> Result<Node, Remark> { yaml::parse(text) };
+            // Calico has an `ImageSet` too.
+            let entries =
+                if version.starts_with(image_set::API_GROUP) || (version.is_empty() && kind == "imageset") {
+                    node().and_then(|node| image_set::parse(&node, directory))
+                } else if version.contains(hauler::API_GROUP) {
+                    node().and_then(|node| hauler::parse(&node, directory, &mut remarks))
+                } else {
+                    other_yaml::entries(&value, &mut mentions).map_err(|error| Remark::new(1, error))
+                };
+            list.entries.extend(entries.map_err(shift)?);
         }
-        _ => Ok(()),
+        list.warnings
+            .extend(remarks.into_iter().map(shift).map(|it| format!("line {}: {}", it.line, it.message)));
+        (rest, lines_before) = (&rest[text.len()..], lines_before + text.lines().count() as u64);
     }
+    list.warnings.extend(mentions.warnings(list.images()));
+    Ok(list)
+}
+
+/// In lower case, and empty if there is none.
+fn top_field(document: &Value, name: &str) -> String {
+    let field = document.as_object().into_iter().flatten().find(|(key, _)| key.eq_ignore_ascii_case(name));
+    field.and_then(|(_, value)| value.as_str()).unwrap_or_default().trim().to_ascii_lowercase()
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn names(text: &str) -> Vec<String> {
-        let mut names: Vec<_> = parse_list(text).unwrap().iter().map(ToString::to_string).collect();
-        names.sort();
-        names
-    }
-
-    #[test]
-    fn a_list_may_have_comments_blanks_and_quotes() {
-        let list = "# image: list\n\n  a.io/x:1  # why\n\u{feff}\"a.io/y:2\"\noci://a.io/z:3";
-        assert_eq!(names(list), ["a.io/x:1", "a.io/y:2", "a.io/z:3"]);
-        assert!(format!("{:#}", parse_list("a\n\nb c\n").unwrap_err()).starts_with("line 3"));
-    }
-
-    #[test]
-    fn images_are_found_wherever_kubernetes_puts_them() {
-        let expected = ["a.io/init:1", "a.io/operand:3", "a.io/volume:2", "docker.io/library/nginx:latest"];
-        assert_eq!(names(include_str!("../../fuzz/seeds/list/chart")), expected);
-        assert_eq!(names(r#"{"items": [{"spec": {"containers": [{"image": "a.io/x:1"}]}}]}"#), ["a.io/x:1"]);
-        assert!(parse_list("kind: Pod\ncontainers:\n- image: 'a.io/x:'\n").is_err());
-        assert!(parse_list("kind: Pod\nspec:\n\timage: a\n").unwrap_err().to_string().contains("tab"));
-    }
-}
+mod tests;

@@ -15,17 +15,17 @@ use crate::tiers::peer::Peers;
 use crate::tiers::peer::wire::Removed;
 
 /// An image of one repository, as far as its removal goes.
-struct Member {
-    name: ImageName,
-    digest: Digest,
-    subject: Option<Digest>,
-    content: HashSet<Digest>,
-    pinned: Option<PinReason>,
+pub(super) struct Member {
+    pub name: ImageName,
+    pub digest: Digest,
+    pub subject: Option<Digest>,
+    pub content: HashSet<Digest>,
+    pub pinned: Option<PinReason>,
 }
 
 /// Takes out of `members` the images that `name` means, and what is attached to them alone. A
 /// digest means the image pinned under it, or else every image that has it at the top.
-fn take_family(members: &mut Vec<Member>, name: &ImageName) -> Vec<Member> {
+pub(super) fn take_family(members: &mut Vec<Member>, name: &ImageName) -> Vec<Member> {
     let is_exact = members.iter().any(|it| it.name == *name && it.pinned.is_some());
     let is_meant = |it: &mut Member| {
         it.name == *name || (!is_exact && ImageName::by_digest(&it.name.name, &it.digest) == *name)
@@ -119,16 +119,22 @@ impl CommandContext<'_> {
         Ok(report)
     }
 
-    /// Removes each image from this store, under its public and its private name.
-    pub fn remove_each(&self, names: &[ImageName]) -> Result<Vec<Removed>> {
-        let both: Vec<_> = names.iter().flat_map(|name| [name.clone(), name.private()]).collect();
+    /// The pinned and imported images, and then the cached ones. `names` are also looked for in a shared cache.
+    pub(super) fn members(&self, names: &[ImageName]) -> Result<Vec<Member>> {
         let mut members = self.pinned_members();
         let cached = self.catalog()?.into_iter().map(|stored| stored.image);
-        members.extend(cached.chain(self.in_shared_cache(&both)?).map(|image| {
+        members.extend(cached.chain(self.in_shared_cache(names)?).map(|image| {
             let (subject, Image { name, tree }) = (image.subject(), image);
             let (digest, content) = (tree.root().digest.clone(), tree.content().cloned().collect());
             Member { name, digest, subject, content, pinned: None }
         }));
+        Ok(members)
+    }
+
+    /// Removes each image from this store, under its public and its private name.
+    pub fn remove_each(&self, names: &[ImageName]) -> Result<Vec<Removed>> {
+        let both: Vec<_> = names.iter().flat_map(|name| [name.clone(), name.private()]).collect();
+        let mut members = self.members(&both)?;
         let mut released = HashSet::new();
         let mut remove = |name: &ImageName| {
             let family = take_family(&mut members, name);
@@ -147,7 +153,12 @@ impl CommandContext<'_> {
         Ok(outcomes)
     }
 
-    fn remove_family(&self, name: &ImageName, family: &[Member], rest: &[Member]) -> Result<Removed> {
+    pub(super) fn remove_family(
+        &self,
+        name: &ImageName,
+        family: &[Member],
+        rest: &[Member],
+    ) -> Result<Removed> {
         let history = &self.store.history;
         let forget = |name: &ImageName| {
             self.runtime.block_on(self.reader.proxy.cache.forget(name));

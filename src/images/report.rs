@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::CommandContext;
+use super::{CommandContext, NamedImage};
 use crate::oci::Digest;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
@@ -33,6 +33,15 @@ pub struct CommandReport {
     pub images: Vec<ImageOutcome>,
     /// What went wrong with the command as a whole.
     pub error: Option<String>,
+    /// For `export --lock`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub lock: Vec<NamedImage>,
+    /// From `copy`: a `registries.yaml` that points nodes at the copies.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub registries: Option<String>,
+    /// From `prune`: the bytes that only the removed images had.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub freed: Option<u64>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -64,10 +73,15 @@ pub struct SentLayer {
 }
 
 impl CommandReport {
-    pub(super) fn add(&mut self, name: impl Display, result: anyhow::Result<Option<Digest>>) {
+    pub fn add(&mut self, name: impl Display, result: anyhow::Result<Option<Digest>>) {
         let error = result.as_ref().err().map(|error| format!("{error:#}"));
         let digest = result.unwrap_or_default();
         self.images.push(ImageOutcome { name: name.to_string(), digest, error, delta: None });
+    }
+
+    pub fn with_failures(mut self, failures: Vec<(String, anyhow::Error)>) -> Self {
+        failures.into_iter().for_each(|(name, error)| self.add(name, Err(error)));
+        self
     }
 
     pub fn failures(&self) -> usize {

@@ -4,14 +4,17 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::archive::{decompress, file_header, role_of};
 use super::parts::Parts;
+use super::signing::copy_verified;
 use super::tap::Tap;
+use crate::policy::signatures::Signer;
 
 const BUFFER_BYTES: usize = 256 << 10;
 
+#[derive(Clone)]
 pub enum ImportSource {
     StandardInput,
     File(PathBuf),
@@ -24,7 +27,9 @@ impl ImportSource {
     pub fn group(paths: &[PathBuf]) -> Result<Vec<Self>> {
         let mut sources = Vec::new();
         for path in paths {
-            if path == Path::new("-") {
+            if Parts::is_checksum_file(path) && paths.len() > 1 {
+                // A wildcard takes it along with the parts.
+            } else if path == Path::new("-") {
                 sources.push(Self::StandardInput);
             } else if path.is_dir() {
                 // A registry's volume may be pullgate's data directory too.
@@ -51,6 +56,11 @@ impl ImportSource {
         }
     }
 
+    /// Which of its parts are damaged or missing, if any.
+    pub fn diagnose(&self) -> Option<String> {
+        if let Self::Parts(parts) = self { parts.diagnose() } else { None }
+    }
+
     /// Of the bytes that `send` counts, if that is known.
     pub fn size(&self) -> Option<u64> {
         match self {
@@ -60,7 +70,10 @@ impl ImportSource {
         }
     }
 
-    pub fn send(self, output: impl Write, count: impl Fn(u64)) -> Result<()> {
+    /// With `keys`, it fails at its end unless one of them has signed it.
+    pub fn send(self, output: impl Write, keys: &[Signer], count: impl Fn(u64)) -> Result<()> {
+        let is_directory = matches!(self, Self::Directory(_));
+        ensure!(keys.is_empty() || !is_directory, "a directory is not signed, and --verify-key is set");
         let count = |bytes: &[u8]| {
             count(bytes.len() as u64);
             Ok(())
@@ -68,7 +81,7 @@ impl ImportSource {
         let mut output = io::BufWriter::with_capacity(BUFFER_BYTES, output);
         let input: Box<dyn Read> = match self {
             Self::StandardInput => Box::new(io::stdin().lock()),
-            Self::File(path) => Box::new(File::open(path)?),
+            Self::File(path) => Box::new(File::open(path).context("cannot read it")?),
             Self::Parts(parts) => Box::new(parts.open()),
             Self::Directory(root) => {
                 let mut archive = tar::Builder::new(output);
@@ -76,10 +89,14 @@ impl ImportSource {
                 return Ok(archive.into_inner()?.flush()?);
             }
         };
-        let copied = io::copy(&mut decompress(Tap(input, count))?.1, &mut output);
+        let mut input = decompress(Tap(input, count)).context("cannot read it")?.1;
+        let copied = match keys {
+            [] => io::copy(&mut input, &mut output).map(drop).context("cannot read it"),
+            keys => copy_verified(input, &mut output, keys),
+        };
         // What was read before an error lets the import name what is lost.
         output.flush()?;
-        Ok(copied.map(drop)?)
+        copied
     }
 }
 

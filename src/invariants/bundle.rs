@@ -8,9 +8,14 @@ use crate::oci::{Algorithm, Digest, ImageName, Platform};
 /// Whatever is found in a list reads the same when it is written as one.
 pub fn list(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
-    if let Ok(images) = parse_list(&text) {
-        let written: String = images.iter().map(|image| format!("{image}\n")).collect();
-        assert_eq!(parse_list(&written).unwrap(), images);
+    let names = |text: &str| {
+        let list = parse_list(text, std::path::Path::new("")).ok()?;
+        Some(list.images().map(ToString::to_string).collect::<Vec<_>>())
+    };
+    // Such a name would be taken for a key.
+    let is_key = |name: &String| ["kind:", "apiversion:"].iter().any(|key| name.starts_with(key));
+    if let Some(images) = names(&text).filter(|images| !images.iter().any(is_key)) {
+        assert_eq!(names(&images.join("\n")), Some(images));
     }
     if let Ok(platform) = text.parse::<Platform>() {
         assert_eq!(platform.to_string().parse(), Ok(platform));

@@ -24,6 +24,15 @@ impl ImageName {
         Self { name: name.clone(), reference: Reference::Digest(digest.clone()) }
     }
 
+    /// In a request, `localhost/app` names no registry, and so means what `app` does.
+    pub fn without_localhost(name: RemoteName) -> Result<RemoteName, Invalid> {
+        if name.registry.is_localhost_name() {
+            Ok(Self::split(name.repository.as_str())?.0)
+        } else {
+            Ok(name)
+        }
+    }
+
     pub fn private(&self) -> Self {
         Self { name: self.name.private(), reference: self.reference.clone() }
     }
@@ -70,6 +79,12 @@ impl ImageName {
     pub fn attachments_of(name: &RemoteName, subject: &Digest) -> impl Iterator<Item = Self> {
         let tags = ATTACHMENT_SUFFIXES.map(|suffix| format!("{}.{suffix}", subject.dashed()).parse());
         tags.into_iter().flatten().map(|tag| Self::tagged(name, tag))
+    }
+
+    /// Whether this is the tag that stands in for the referrers API.
+    pub fn is_referrers_tag(&self) -> bool {
+        self.attached_to()
+            .is_some_and(|subject| self.reference == Reference::Tag(Tag::for_referrers_of(&subject)))
     }
 
     /// The manifest that this tag is named after, if it is such a tag or stands in for the referrers API.

@@ -46,6 +46,25 @@ impl Platform {
         text.trim_end_matches('/').parse().ok()
     }
 
+    /// What a runtime on this platform takes from an index that lacks it, best first, as containerd has it.
+    pub fn fallbacks(&self) -> Vec<Self> {
+        let level = self
+            .variant
+            .as_deref()
+            .and_then(|it| it.strip_prefix('v')?.split('.').next()?.parse::<u8>().ok());
+        let levels = |architecture: &'static str, levels: std::ops::Range<u8>| {
+            levels.rev().map(move |level| Self::new(&self.os, architecture, Some(&format!("v{level}"))))
+        };
+        match &*self.architecture {
+            "arm" => levels("arm", 5..level.unwrap_or(7)).collect(),
+            "arm64" => levels("arm", 5..9).collect(),
+            "amd64" => {
+                levels("amd64", 2..level.unwrap_or(1)).chain([Self::new(&self.os, "386", None)]).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
     /// Without a variant, a platform stands for all of them.
     pub fn covers(&self, other: &Self) -> bool {
         (&self.os, &self.architecture) == (&other.os, &other.architecture)

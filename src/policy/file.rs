@@ -1,6 +1,6 @@
 //! Reads the policy file, and the keys and the trusted root that it names.
 
-mod fields;
+mod keys;
 
 use std::cell::OnceCell;
 use std::path::Path;
@@ -10,9 +10,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use self::fields::{Fields, scalar};
 use super::signatures::{Signer, TrustedRoot};
 use super::{ImageList, ImageRule, Listed, PolicyFile, Role};
+use crate::config::fields::{Fields, scalar};
 use crate::config::yaml::{self, Node, Remark, Value};
 use crate::config::{Glob, ImagePattern, duration, read_text};
 use crate::oci::{ImageName, Reference, Tag};
@@ -63,7 +63,7 @@ impl FileReader<'_> {
             return Err(Remark::new(1, "the policy is empty; for one without rules, write images: []"));
         }
         let file;
-        (file, self.errors) = Fields::known(&top, &fields::FILE, "the policy")?;
+        (file, self.errors) = Fields::known(&top, &keys::FILE, "the policy")?;
         let root = file.value("trustedRoot", |name| self.read_file(name, TrustedRoot::parse));
         self.trusted_root = self.attempt(root).flatten().map_or_else(OnceCell::new, |it| Arc::new(it).into());
         for node in limited(&file, "images")? {
@@ -101,7 +101,7 @@ impl FileReader<'_> {
     }
 
     fn rule(&self, node: &Node) -> Result<ImageRule, Remark> {
-        let fields = Fields::of(node, &fields::RULE, "an entry of images")?;
+        let fields = Fields::of(node, &keys::RULE, "an entry of images")?;
         if let Some(entry) = fields.get("signedBy").filter(|_| fields.items("signedBy").is_empty()) {
             return Err(Remark::new(
                 entry.line,
@@ -130,7 +130,7 @@ impl FileReader<'_> {
     }
 
     fn signer(&self, node: &Node) -> Result<Signer, Remark> {
-        let fields = Fields::of(node, &fields::SIGNER, "an entry of signedBy")?;
+        let fields = Fields::of(node, &keys::SIGNER, "an entry of signedBy")?;
         let key = fields.value("key", |text| match text.contains("-----BEGIN") {
             true => Signer::key(&format!("the key on line {}", fields.line), text),
             false if text.contains("://") => bail!("it must be a file; write one with `cosign public-key`"),
@@ -164,7 +164,7 @@ fn limited<'a>(file: &Fields<'a>, name: &str) -> Result<&'a [Node], Remark> {
 }
 
 fn role(node: &Node) -> Result<Role, Remark> {
-    let fields = Fields::of(node, &fields::USER, "an entry of users")?;
+    let fields = Fields::of(node, &keys::USER, "an entry of users")?;
     Ok(Role {
         line: fields.line,
         name: Glob(fields.required("name", str::parse)?),

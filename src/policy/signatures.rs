@@ -79,14 +79,17 @@ impl Signer {
         matches!(&self.kind, Kind::Identity { subject, .. } if subject.0 == "*")
     }
 
+    /// Whether this is a key, and has made `signature` for `message`.
+    pub fn has_signed(&self, message: &[u8], signature: &[u8]) -> bool {
+        let value = SignatureBytes::new(signature.into());
+        matches!(&self.kind, Kind::Key(schemes) if schemes.iter().any(|key| key.verify(message, &value).is_ok()))
+    }
+
     /// A key needs no log entry and no timestamp.
     fn check(&self, signature: &Signature, image: &Digest) -> Result<()> {
         match &self.kind {
-            Kind::Key(schemes) => {
-                let is_valid = |bytes: &Vec<u8>| {
-                    let value = SignatureBytes::new(bytes.clone());
-                    schemes.iter().any(|key| key.verify(&signature.message, &value).is_ok())
-                };
+            Kind::Key(_) => {
+                let is_valid = |value: &Vec<u8>| self.has_signed(&signature.message, value);
                 ensure!(signature.values.iter().any(is_valid), "a signature is by another key");
             }
             Kind::Identity { issuer, subject, root } => {

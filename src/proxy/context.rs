@@ -1,5 +1,6 @@
 //! One read: who asks for what, and then how it was answered.
 
+use super::PullError;
 use crate::config::Credentials;
 use crate::oci::{Digest, Host};
 use crate::policy::Rights;
@@ -64,6 +65,8 @@ pub struct Trace {
     pub source: Option<Source>,
     /// Why a stale copy was served.
     pub stale_reason: Option<String>,
+    /// The same for a command, which may wait and ask again.
+    pub outage: Option<Box<Failures>>,
     /// The upstream's refusal, if the read succeeded in spite of one.
     pub refusal: Option<Box<Failure>>,
     /// The repository needs a login, so the status page does not name it.
@@ -77,6 +80,13 @@ pub struct Trace {
 }
 
 impl Trace {
+    pub fn note_stale(&mut self, error: PullError) {
+        (self.outcome, self.stale_reason) = (Some(Outcome::Stale), Some(error.to_string()));
+        if let PullError::Upstream(failures) = error {
+            self.outage = failures.is_outage().then(|| failures.into());
+        }
+    }
+
     pub fn note_refusal(&mut self, failures: &Failures) {
         self.refusal = failures.refusal().cloned().map(Box::new);
     }

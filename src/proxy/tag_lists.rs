@@ -120,8 +120,10 @@ impl TagLists {
         if cached.is_empty() {
             return Err(error);
         }
-        (request.trace.outcome, request.trace.stale_reason) =
-            (Some(outcome), (outcome == Outcome::Stale).then(|| error.to_string()));
+        match outcome {
+            Outcome::Stale => request.trace.note_stale(error),
+            _ => request.trace.outcome = Some(outcome),
+        }
         let tags = TagList::from(cached);
         self.being_paged.insert(list_key, Paged { made: Instant::now(), tags: tags.clone(), outcome });
         Ok(tags)

@@ -128,8 +128,7 @@ impl Tags {
                 Err(_) => chain.unanswered(deadline).into(),
             },
         };
-        (request.trace.outcome, request.trace.stale_reason) =
-            (Some(Outcome::Stale), Some(stale_reason.to_string()));
+        request.trace.note_stale(stale_reason);
         Ok(cached)
     }
 

@@ -129,7 +129,7 @@ impl Reader {
         }
     }
 
-    async fn local_blob(
+    pub(super) async fn local_blob(
         &self,
         request: &mut RequestContext,
         repository: Repository,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Reader;
-use crate::oci::{Digest, ImageName, Manifest, Reference, Tag};
+use crate::oci::{Digest, ImageName, Manifest, Reference};
 use crate::proxy::{Outcome, RequestContext};
 use crate::routing::{ChosenBy, Permit, Remote};
 
@@ -20,7 +20,6 @@ impl Reader {
     ) {
         let history = &self.store.history;
         let image = ImageName { name: remote.name.clone(), reference: reference.clone() };
-        let is_referrers_tag = |subject| *reference == Reference::Tag(Tag::for_referrers_of(&subject));
         match given {
             Some(_) if request.trace.outcome == Some(Outcome::Local) => drop(history.forget_miss(&image)),
             Some(manifest) => {
@@ -31,7 +30,7 @@ impl Reader {
             }
             // Clients ask these before a push, and to learn that there are no referrers.
             None if is_head && remote.chosen_by == ChosenBy::Default => {}
-            None if image.attached_to().is_some_and(is_referrers_tag) => {}
+            None if image.is_referrers_tag() => {}
             None => history.note_miss(image),
         }
     }

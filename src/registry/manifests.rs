@@ -124,15 +124,15 @@ impl Reader {
         Box::pin(self.proxied_manifest(request, remote, permit, reference, is_head)).await
     }
 
-    async fn pushed_manifest(
+    pub(super) async fn pushed_manifest(
         &self,
         request: &mut RequestContext,
         repository: &Repository,
         reference: &Reference,
     ) -> Result<Arc<Manifest>, PullError> {
-        let mut manifest = self.hosted.manifest(repository, reference).await?;
+        let mut manifest = self.pull_pushed(request, repository, reference).await?;
         if let (None, Some(other)) = (&manifest, self.router.fallback_for(&request.requested, repository)) {
-            manifest = self.hosted.manifest(&other, reference).await?;
+            manifest = self.pull_pushed(request, &other, reference).await?;
         }
         request.trace.outcome = Some(Outcome::Local);
         let manifest = manifest.ok_or_else(|| {
@@ -140,6 +140,19 @@ impl Reader {
         })?;
         let denial = self.admission.policy.get().denial_of_manifest(&manifest);
         require_none(format_args!("{repository}@{}", manifest.digest), denial).map(|()| manifest)
+    }
+
+    async fn pull_pushed(
+        &self,
+        request: &RequestContext,
+        repository: &Repository,
+        reference: &Reference,
+    ) -> Result<Option<Arc<Manifest>>, PullError> {
+        let manifest = self.hosted.manifest(repository, reference).await?;
+        if let (Some(manifest), Caller::Client) = (&manifest, request.caller) {
+            self.store.history.note_pushed_pull((repository.clone(), reference.clone()), &manifest.digest);
+        }
+        Ok(manifest)
     }
 
     /// An imported or pinned name stands only where it does for clients.
@@ -213,7 +226,7 @@ impl Reader {
         match result {
             Err(PullError::Offline(name)) if request.caller == Caller::Client => {
                 for repository in self.router.pushed_equivalents(&name) {
-                    if let Some(manifest) = self.hosted.manifest(&repository, reference).await? {
+                    if let Some(manifest) = self.pull_pushed(request, &repository, reference).await? {
                         request.trace.outcome = Some(Outcome::Local);
                         return Ok(manifest);
                     }

@@ -76,6 +76,9 @@ metrics! {
     policy_waiting_tags: Family<Labels<2>, Gauge> = Family::default(), "Tags whose current digest the policy objects to, by mode and reason";
     policy_recorded_tags: Family<Labels<0>, Gauge> = Family::default(), "Tags in the policy's record";
     policy_unrecorded_tags: Family<Labels<0>, Counter> = Family::default(), "Pulls of tags that the policy's record had no room for";
+    sync_images: Family<Labels<1>, Gauge> = Family::default(), "Images of the synced set after its last pass, by state";
+    sync_passes: Family<Labels<1>, Counter> = Family::default(), "Passes over the synced set, by result";
+    sync_last_success_timestamp_seconds: Family<Labels<0>, Gauge> = Family::default(), "When the whole synced set was last warm";
     reloads: Family<Labels<2>, Counter> = Family::default(), "Reloads, by configuration and result";
     configuration_ok: Family<Labels<1>, Gauge> = Family::default(), "0 while a broken file is being ignored";
 }

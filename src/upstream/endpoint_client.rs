@@ -36,6 +36,7 @@ pub struct EndpointClient {
     pub(super) time_limit: Duration,
     /// No other endpoint is left to ask, so a slow reply is better than none.
     pub(super) is_last_resort: bool,
+    pub(super) access: auth::Access,
 }
 
 impl EndpointClient {

@@ -181,7 +181,7 @@ impl Examination<'_> {
             (Some(Challenge::Basic), None) => return Check::failed("login", "one is required", add_one),
             (Some(Challenge::Basic), Some(credentials)) => self.try_basic(credentials).await,
             (Some(Challenge::Bearer(bearer)), _) => {
-                token::fetch(self.client, ping.url(), &bearer, None, credentials).await.map(drop)
+                token::fetch(self.client, ping.url(), &bearer, &[], credentials).await.map(drop)
             }
         };
         match (outcome, credentials) {

@@ -1,9 +1,16 @@
 //! One HTTP request to one URL, by the right proxy and TLS settings, past the address guard.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
+use futures_util::stream::{self, BoxStream};
+use futures_util::{StreamExt, TryStreamExt};
 use http::{HeaderMap, Method};
+use http_body::Frame;
+use http_body_util::StreamBody;
+use parking_lot::Mutex;
 use reqwest::Response;
 use tokio::time::timeout;
 use url::Url;
@@ -17,7 +24,29 @@ pub struct UpstreamRequest {
     pub method: Method,
     pub url: Url,
     pub headers: HeaderMap,
-    pub body: Option<String>,
+    pub body: Option<Body>,
+}
+
+#[derive(Clone)]
+pub enum Body {
+    Whole(Bytes),
+    /// It can be sent once. Another try fails, and the caller starts over.
+    Stream(Arc<Mutex<Option<BoxStream<'static, io::Result<Bytes>>>>>),
+}
+
+impl Body {
+    fn for_one_try(&self) -> reqwest::Body {
+        let chunks = match self {
+            Self::Whole(bytes) => return bytes.clone().into(),
+            Self::Stream(chunks) => chunks.lock().take(),
+        };
+        let spent = || stream::iter([Err(io::Error::other("the upload was interrupted"))]).boxed();
+        // The lock is never contended. It only makes the stream `Sync`.
+        let chunks = Mutex::new(chunks.unwrap_or_else(spent).map_ok(Frame::data));
+        reqwest::Body::wrap(StreamBody::new(stream::poll_fn(move |context| {
+            chunks.lock().poll_next_unpin(context)
+        })))
+    }
 }
 
 impl UpstreamRequest {
@@ -49,7 +78,7 @@ pub async fn send(
 
     let once = || {
         let builder = client.request(request.method.clone(), url.clone()).headers(request.headers.clone());
-        request.body.iter().fold(builder, |builder, body| builder.body(body.clone())).send()
+        request.body.iter().fold(builder, |builder, body| builder.body(body.for_one_try())).send()
     };
     let sent = async {
         match once().await {

@@ -17,6 +17,7 @@ mod pushes;
 mod release;
 mod replicas;
 mod rewrites;
+mod sets;
 mod setup;
 mod signatures;
 mod support;

@@ -3,6 +3,7 @@
 
 mod daemonset;
 mod guide;
+mod image_set;
 mod manifests;
 mod policy;
 mod private;

@@ -15,7 +15,7 @@ const VARIANTS: [&str; 4] = [
     "",
     "--set registries.yaml=mirrors:,registries.files.ca=pem,peers.secret=0123456789abcdef,tls.existingSecret=tls \
      --set dockerConfig.existingSecret=pull,serviceMonitor.enabled=true,networkPolicy.enabled=true,node.standby=false \
-     --set privateImages.forwardCredentials=true,completeImages=true,policy.yaml=images:,policy.files.key=pem",
+     --set privateImages.forwardCredentials=true,completeImages=true,policy.yaml=images:,policy.files.key=pem,sync.yaml=alpine",
     "--set mode=site,site.offline=true,site.push=true,site.ingress.enabled=true,site.ingress.host=mirror.test \
      --set site.htpasswd.users=ci:hash,site.htpasswd.anonymousPull=true,policy.existingSecret=rules",
     "--set mode=site,site.replicas=3,site.bucket.url=s3://images/site,site.bucket.size=1TiB \
@@ -452,4 +452,24 @@ fn mistakes_are_refused_by_name() {
     ] {
         assert_mentions(&template(&format!("--set {values}")).fails(), &[named]);
     }
+}
+
+#[test]
+fn the_set_to_sync_is_mounted_where_the_flag_says() {
+    let objects = render("--set sync.yaml=alpine:3,flags.sync-interval=2h");
+    let pod = &objects.get("DaemonSet", "pullgate")["spec"]["template"]["spec"];
+    let named =
+        |list: &Value, name| list.as_array().unwrap().iter().find(|it| it["name"] == name).cloned().unwrap();
+    let [mounts, variables] = ["volumeMounts", "env"].map(|field| &pod["containers"][0][field]);
+    let file = format!("{}/images.yaml", named(mounts, "sync")["mountPath"].as_str().unwrap());
+    assert_eq!(
+        [
+            named(variables, "PULLGATE_SYNC")["value"].take(),
+            named(variables, "PULLGATE_SYNC_INTERVAL")["value"].take()
+        ],
+        [&*file, "2h"]
+    );
+    let secret =
+        objects.get("Secret", named(&pod["volumes"], "sync")["secret"]["secretName"].as_str().unwrap());
+    assert_eq!(secret["data"]["images.yaml"], BASE64_STANDARD.encode("alpine:3"));
 }

@@ -35,13 +35,21 @@ mod operate {
 /// Commands on whole images, and carrying them between sites.
 mod air_gap {
     mod bad_input;
+    mod copy;
     mod deltas;
     mod export;
     mod formats;
     mod import;
     mod keeping;
     mod missing;
+    mod names;
+    mod parts;
+    mod patience;
+    mod prune;
+    mod sets;
+    mod signing;
     mod support;
+    mod sync;
     mod warm;
 }
 

@@ -5,6 +5,7 @@
 {{- $all := dict
   "registries" (.registries.existingSecret | default (and .registries.yaml (printf "%s-registries" $name)))
   "policy" ((.policy).existingSecret | default (and (.policy).yaml (printf "%s-policy" $name)))
+  "sync" ((.sync).existingSecret | default (and (.sync).yaml (printf "%s-sync" $name)))
   "peers" (.peers.existingSecret | default (and .peers.secret (printf "%s-peers" $name)))
   "users" (.site.htpasswd.existingSecret | default (and .site.htpasswd.users (printf "%s-users" $name)))
   "docker" .dockerConfig.existingSecret
@@ -26,6 +27,9 @@
 {{- end }}
 {{- if $secrets.policy }}
 {{- $_ := set $flags "policy" "/etc/pullgate/policy/policy.yaml" }}
+{{- end }}
+{{- if $secrets.sync }}
+{{- $_ := set $flags "sync" "/etc/pullgate/sync/images.yaml" }}
 {{- end }}
 {{- if $secrets.docker }}
 {{- $_ := set $flags "docker-config" "/etc/pullgate/docker/.dockerconfigjson" }}

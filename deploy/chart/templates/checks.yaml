@@ -4,6 +4,7 @@
 {{- range $name, $both := dict
   "registries.yaml and registries.existingSecret" (and .registries.yaml .registries.existingSecret)
   "policy.yaml and policy.existingSecret" (and (.policy).yaml (.policy).existingSecret)
+  "sync.yaml and sync.existingSecret" (and (.sync).yaml (.sync).existingSecret)
   "peers.secret and peers.existingSecret" (and .peers.secret .peers.existingSecret)
   "site.htpasswd.users and site.htpasswd.existingSecret" (and .site.htpasswd.users .site.htpasswd.existingSecret)
   "serviceAccountName and site.bucket.serviceAccountAnnotations" (and .serviceAccountName .site.bucket.serviceAccountAnnotations)
@@ -17,6 +18,8 @@
 {{- range $need := list
   (list "registries.files needs registries.yaml" .registries.files .registries.yaml)
   (list "policy.files needs policy.yaml" (.policy).files (.policy).yaml)
+  (list "sync.files needs sync.yaml" (.sync).files (.sync).yaml)
+  (list "sync needs site.offline=false" (or (.sync).yaml (.sync).existingSecret) (not .site.offline))
   (list "peers needs mode=daemonset; replicas share a bucket instead" (values .peers | compact) (not $site))
   (list "site.push needs mode=site: the DaemonSet is read-only" .site.push $site)
   (list "site.offline needs mode=site" .site.offline $site)

@@ -4,6 +4,7 @@
 {{- dict
   "registries" (and .registries.yaml (merge (dict "registries.yaml" .registries.yaml) (.registries.files | default dict)))
   "policy" (and (.policy).yaml (merge (dict "policy.yaml" (.policy).yaml) ((.policy).files | default dict)))
+  "sync" (and (.sync).yaml (merge (dict "images.yaml" (.sync).yaml) ((.sync).files | default dict)))
   "peers" (and .peers.secret (dict "secret" .peers.secret))
   "users" (and .site.htpasswd.users (dict "htpasswd" .site.htpasswd.users)) | toJson }}
 {{- end }}

@@ -11,6 +11,7 @@ use http::HeaderValue;
 use super::board::{RecentPull, Tally, Traffic};
 use super::fallbacks::FallbackRow;
 use super::images::ImageRow;
+use super::sync::SyncState;
 use super::waiting::WaitingTags;
 use crate::config::Size;
 use crate::oci::{Algorithm, Digest};
@@ -50,6 +51,7 @@ pub struct Details {
     pub pulls: Vec<RecentPull>,
     pub fallbacks: Vec<FallbackRow>,
     pub waiting: WaitingTags,
+    pub sync: Option<SyncState>,
     pub endpoints: Vec<EndpointReport>,
     pub search: String,
     pub images: Vec<ImageRow>,

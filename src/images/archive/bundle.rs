@@ -13,6 +13,7 @@ pub const FORMAT: u64 = 1;
 /// The format of one that may have deltas.
 pub const DELTA_FORMAT: u64 = 2;
 pub const HEADER_FILE: &str = "pullgate-bundle.json";
+pub const SIGNATURE_FILE: &str = "pullgate-bundle.sig";
 pub const ATTACHMENT_NAME: &str = "pullgate.attachment.name";
 pub const ATTACHMENT_SUBJECT: &str = "pullgate.attachment.subject";
 
@@ -28,6 +29,7 @@ pub struct BundleHeader {
 pub fn role_of(path: &[&str]) -> Option<Role> {
     match path {
         [HEADER_FILE] | [_, HEADER_FILE] => Some(Role::BundleHeader),
+        [SIGNATURE_FILE] => Some(Role::Signature),
         ["deltas", algorithm, hex] | [_, "deltas", algorithm, hex] => {
             format!("{algorithm}:{hex}").parse().ok().map(Role::Delta)
         }

@@ -10,6 +10,7 @@ pub enum Role {
     /// With its digest, where the path gives that.
     Content(Option<Digest>),
     BundleHeader,
+    Signature,
     /// Of the layer with this digest.
     Delta(Digest),
     Index,
@@ -52,6 +53,7 @@ pub struct RegistryLink {
 #[derive(Default)]
 pub struct Contents {
     pub bundle_header: Option<BundleHeader>,
+    pub has_signature: bool,
     /// In the archive's order, each as the digests of its layer and of its own file.
     pub deltas: Vec<(Digest, Digest)>,
     /// With its path.

@@ -63,7 +63,7 @@ pub fn read(mut input: impl Read, receive: &mut Receive<'_>) -> Contents {
 }
 
 /// A compressed archive's checksum comes after this, and a header that was zeroed looks like the end.
-fn read_padding(input: impl Read) -> Result<()> {
+pub fn read_padding(input: impl Read) -> Result<()> {
     let only_zeros = |bytes: &[u8]| match bytes.iter().all(|&byte| byte == 0) {
         true => Ok(()),
         false => Err(io::Error::other("there is data after the end of the archive")),
@@ -131,6 +131,7 @@ impl Contents {
                 self.files.insert(path.into(), claimed.clone().unwrap_or(found.clone()));
                 self.damaged.extend(claimed.filter(|claimed| *claimed != found));
             }
+            Role::Signature => self.has_signature = true,
             Role::Delta(layer) => self.deltas.push((layer, receive(entry, None)?)),
             Role::BundleHeader => {
                 self.bundle_header = Some(parse_header(&document(entry, MAX_DOCUMENT_BYTES)?)?)

@@ -3,17 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io::Write;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::bundle_writer::BundleWriter;
 use super::predecessors::{self, Candidate, Known, Origin};
 use crate::delta::{BaseSet, Delta, Differ};
-use crate::images::gather::{Platforms, WantedImage};
+use crate::images::gather::shown;
+use crate::images::named::{NamedImage, Platforms};
 use crate::images::report::{Savings, SentLayer};
 use crate::images::tree::Image;
 use crate::images::workspace::LayerWorkspace;
 use crate::images::{CommandContext, Inventory};
-use crate::oci::{Digest, ImageName, RemoteName};
+use crate::oci::{Digest, RemoteName};
 use crate::storage::disk::LayerList;
 
 /// A delta's header and the padding of its tar entry take about 1 KiB.
@@ -58,7 +59,7 @@ impl<'a> DeltaExport<'a> {
     pub fn new(
         context: &'a CommandContext<'a>,
         site: &'a Inventory,
-        named: &[ImageName],
+        named: &[NamedImage],
         lists: &[LayerList],
     ) -> Result<Self> {
         let is_at_site = |list: &LayerList| list.layers.iter().any(|(digest, _)| site.has(digest));
@@ -68,9 +69,9 @@ impl<'a> DeltaExport<'a> {
             .filter(|it| it.to_string() != NO_PLATFORM)
             .collect();
         let platforms = (!platforms.is_empty()).then(|| Platforms::Only(platforms.into_iter().collect()));
-        let wanted: Vec<WantedImage> = named.iter().map(|name| context.meaning_of(name).into()).collect();
+        let wanted: Vec<_> = named.iter().map(|image| context.wanted(image, platforms.as_ref())).collect();
         let mut known = Vec::new();
-        for (name, family) in named.iter().zip(context.gather(&wanted, platforms.as_ref())) {
+        for (NamedImage { name, .. }, family) in named.iter().zip(context.gather(&wanted)) {
             let family = family.with_context(|| format!("--base {name}"))?;
             let lists: Vec<_> = family.iter().flat_map(|image| context.layer_lists(image)).collect();
             if !lists.iter().any(is_at_site) {
@@ -96,9 +97,8 @@ impl<'a> DeltaExport<'a> {
     /// Writes those layers of `lists` that `bundle` still needs.
     pub fn write(&mut self, lists: &[LayerList], bundle: &mut BundleWriter<'_, impl Write>) -> Result<()> {
         // A layer that several images have is sent with the one that has a predecessor.
-        let has_predecessor = |list: &&LayerList| {
-            self.known.iter().any(|it| it.list.image.name.public() == list.image.name.public())
-        };
+        let repositories: HashSet<_> = self.known.iter().map(|it| it.list.image.name.public()).collect();
+        let has_predecessor = |list: &&LayerList| repositories.contains(&list.image.name.public());
         let (first, rest): (Vec<_>, Vec<_>) = lists.iter().partition(has_predecessor);
         for list in first.into_iter().chain(rest) {
             self.write_layers(list, bundle)?;
@@ -112,12 +112,12 @@ impl<'a> DeltaExport<'a> {
             list.layers.iter().find(|(digest, size)| bundle.needs(digest) && *size >= MIN_LAYER_BYTES);
         let bases =
             wanted.context("no layer is large enough").and_then(|(digest, _)| self.bases_for(list, digest));
-        let differ = bases.as_ref().map_err(|error| anyhow!("{error:#}")).and_then(Differ::new);
+        let differ = shown(&bases).and_then(Differ::new);
         for (digest, size) in &list.layers {
             if !bundle.needs(digest) {
                 continue;
             }
-            let (sent, whole) = match self.create(differ.as_ref(), &list.image.name, digest, *size) {
+            let (sent, whole) = match self.create(&differ, &list.image.name, digest, *size) {
                 Ok(delta) => bundle.write_delta(&delta).map(|()| (delta.size(), None))?,
                 Err(why) => bundle.write_blob(digest).map(|()| (*size, Some(format!("{why:#}"))))?,
             };
@@ -129,13 +129,13 @@ impl<'a> DeltaExport<'a> {
     /// An error says why the layer goes whole.
     fn create(
         &self,
-        differ: Result<&Differ<'_>, &anyhow::Error>,
+        differ: &Result<Differ<'_>>,
         name: &RemoteName,
         digest: &Digest,
         size: u64,
     ) -> Result<Delta> {
         ensure!(size >= MIN_LAYER_BYTES, "it is too small to gain");
-        let differ = differ.map_err(|error| anyhow!("{error:#}"))?;
+        let differ = shown(differ)?;
         differ.create(
             digest,
             size,

@@ -3,13 +3,14 @@
 //! It is kept in memory and saved now and then, so a hit writes nothing.
 
 use std::collections::BTreeMap;
+use std::hash::Hash;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use dashmap::DashMap;
 use serde::{Deserialize, Serialize};
 
 use super::data_dir::DataDir;
-use crate::oci::{Digest, ImageName};
+use crate::oci::{Digest, ImageName, Reference, Repository};
 use crate::util::clock::seconds_now;
 use crate::util::files::{self, Durability};
 
@@ -19,7 +20,11 @@ const MAX_MISSES: usize = 4096;
 /// While only times change, the file is written this seldom.
 const SAVE_TIMES_AFTER_SECONDS: u64 = 300;
 
-type ByImage<V> = DashMap<ImageName, V, ahash::RandomState>;
+type Map<K, V> = DashMap<K, V, ahash::RandomState>;
+type ByImage<V> = Map<ImageName, V>;
+
+/// A tag or digest of a pushed repository.
+pub type PushedName = (Repository, Reference);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pull {
@@ -33,6 +38,7 @@ pub struct Pull {
 pub struct History {
     pulls: ByImage<Pull>,
     misses: ByImage<u64>,
+    pushed_pulls: Map<PushedName, Pull>,
     /// The time of the latest pull that was dropped for lack of room.
     dropped: AtomicU64,
     has_new_entries: AtomicBool,
@@ -45,10 +51,13 @@ struct Saved {
     pulls: BTreeMap<String, Pull>,
     misses: BTreeMap<String, u64>,
     dropped: u64,
+    /// By `REPOSITORY REFERENCE`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pushed: BTreeMap<String, Pull>,
 }
 
 /// Drops the oldest eighth of a full map, and returns the latest time among those.
-fn make_room<V>(map: &ByImage<V>, limit: usize, time: fn(&V) -> u64) -> Option<u64> {
+fn make_room<K: Clone + Eq + Hash, V>(map: &Map<K, V>, limit: usize, time: fn(&V) -> u64) -> Option<u64> {
     if map.len() < limit {
         return None;
     }
@@ -62,18 +71,38 @@ fn make_room<V>(map: &ByImage<V>, limit: usize, time: fn(&V) -> u64) -> Option<u
 impl History {
     /// False if the same pull was already noted in this second.
     pub fn note_pull(&self, name: ImageName, digest: &Digest) -> bool {
+        let Some(pull) = self.new_pull(&self.pulls, &name, digest) else { return false };
+        self.forget_miss(&name);
+        self.pulls.insert(name, pull);
+        true
+    }
+
+    pub fn note_pushed_pull(&self, name: PushedName, digest: &Digest) {
+        self.new_pull(&self.pushed_pulls, &name, digest).map(|pull| self.pushed_pulls.insert(name, pull));
+    }
+
+    /// Makes room for it, unless it is already noted in this second.
+    fn new_pull<K: Clone + Eq + Hash>(
+        &self,
+        pulls: &Map<K, Pull>,
+        name: &K,
+        digest: &Digest,
+    ) -> Option<Pull> {
         let time = seconds_now();
-        match self.pulls.get(&name).filter(|pull| pull.digest == *digest).map(|pull| pull.time) {
-            Some(last) if last == time => return false,
+        let last = pulls.get(name).filter(|pull| pull.digest == *digest).map(|pull| pull.time);
+        match last {
+            Some(last) if last == time => return None,
             Some(_) => self.has_new_times.store(true, Relaxed),
             None => {
-                self.dropped.fetch_max(make_room(&self.pulls, MAX_PULLS, |it| it.time).unwrap_or(0), Relaxed);
+                self.dropped.fetch_max(make_room(pulls, MAX_PULLS, |it| it.time).unwrap_or(0), Relaxed);
                 self.has_new_entries.store(true, Relaxed);
             }
         }
-        self.forget_miss(&name);
-        self.pulls.insert(name, Pull { digest: digest.clone(), time });
-        true
+        Some(Pull { digest: digest.clone(), time })
+    }
+
+    pub fn pushed_pulls(&self) -> Vec<(PushedName, Pull)> {
+        self.pushed_pulls.iter().map(|entry| (entry.key().clone(), entry.value().clone())).collect()
     }
 
     pub fn note_miss(&self, name: ImageName) {
@@ -123,6 +152,12 @@ impl History {
         let saved: Saved = files::read_json(&dir.layout.history())?.unwrap_or_default();
         fill(&self.pulls, saved.pulls);
         fill(&self.misses, saved.misses);
+        for (name, pull) in saved.pushed {
+            let name = name
+                .split_once(' ')
+                .and_then(|(name, reference)| name.parse().ok().zip(reference.parse().ok()));
+            name.map(|name| self.pushed_pulls.insert(name, pull));
+        }
         self.dropped.store(saved.dropped, Relaxed);
         Ok(())
     }
@@ -139,7 +174,16 @@ impl History {
         }
         self.saved_at.store(seconds_now(), Relaxed);
         let dropped = self.dropped.load(Relaxed);
-        let saved = Saved { pulls: by_text(self.pulls()), misses: by_text(self.misses()), dropped };
+        let pushed = self
+            .pushed_pulls()
+            .into_iter()
+            .map(|((name, reference), pull)| (format!("{name} {reference}"), pull));
+        let saved = Saved {
+            pulls: by_text(self.pulls()),
+            misses: by_text(self.misses()),
+            dropped,
+            pushed: pushed.collect(),
+        };
         let write = |bytes: Vec<u8>| dir.write_file(&dir.layout.history(), &bytes, Durability::Cache);
         if let Err(error) = files::to_json(&saved).and_then(write) {
             tracing::warn!(%error, "cannot save the record of pulls");

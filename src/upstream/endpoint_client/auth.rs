@@ -32,7 +32,16 @@ const MAX_TOKENS_PER_REQUEST: usize = 32;
 const VERDICT_TIME: Duration = Duration::from_secs(1);
 
 /// The origin differs from the endpoint's after a redirect. A new login gets a new token.
-type SessionKey = (Endpoint, Origin, Repository, Option<LoginKey>);
+type SessionKey = (Endpoint, Origin, Repository, Option<LoginKey>, Access);
+
+/// What a token must allow.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub enum Access {
+    #[default]
+    Pull,
+    /// With the repository that a blob is mounted from.
+    Push(Option<Repository>),
+}
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum LoginKey {
@@ -51,7 +60,7 @@ impl Default for Logins {
 impl Logins {
     /// Makes the next request with a client's login fetch a new token, since an old one outlives its password.
     pub fn forget_token(&self, route: &Route, login: LoginId) {
-        let is_that = |(_, _, repository, key): &SessionKey| {
+        let is_that = |(_, _, repository, key, _): &SessionKey| {
             *repository == route.repository && *key == Some(LoginKey::Client(login))
         };
         self.0.retain(|key, _| !is_that(key));
@@ -105,6 +114,7 @@ pub async fn send(
         request.url.origin(),
         client.route.repository.clone(),
         credentials.map(|own| client_login.map_or_else(|| LoginKey::Own(own.clone()), LoginKey::Client)),
+        client.access.clone(),
     );
     let login = Login { client, url: &request.url, credentials, key, began: Instant::now() };
     let basic = credentials.and_then(token::basic);
@@ -187,8 +197,15 @@ impl Login<'_> {
         let Some(challenge) = challenge.or(session.challenge.take()) else { return Ok(None) };
         session.token = None;
         // After a failure the challenge stays forgotten, in case the server's has changed.
-        let scope = challenge.pull_scope(&self.client.route.server_side_name());
-        let issued = token::fetch(self.client, self.url, &challenge, Some(&scope), self.credentials).await;
+        let name = self.client.route.server_side_name();
+        let scopes = match &self.client.access {
+            Access::Pull => vec![challenge.pull_scope(&name)],
+            Access::Push(source) => {
+                let source = source.iter().map(|source| format!("repository:{source}:pull"));
+                [format!("repository:{name}:pull,push")].into_iter().chain(source).collect()
+            }
+        };
+        let issued = token::fetch(self.client, self.url, &challenge, &scopes, self.credentials).await;
         let issued =
             issued.inspect_err(|failure| session.failure = Some((Instant::now(), failure.clone())))?;
         let now = Instant::now();

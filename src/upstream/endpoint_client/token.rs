@@ -14,7 +14,7 @@ use crate::config::Credentials;
 use crate::upstream::challenge::Bearer;
 use crate::upstream::failure::{Cause, Failure};
 use crate::upstream::reply;
-use crate::upstream::transport::UpstreamRequest;
+use crate::upstream::transport::{Body, UpstreamRequest};
 use crate::util::buffer::Buffer;
 
 const MAX_REPLY_BYTES: usize = 256 << 10;
@@ -51,12 +51,12 @@ fn sensitive(text: &str) -> Option<HeaderValue> {
     Some(value)
 }
 
-/// `asked` is the URL that drew the challenge. A token without a `scope` only proves the login.
+/// `asked` is the URL that drew the challenge. A token without `scopes` only proves the login.
 pub async fn fetch(
     client: &EndpointClient,
     asked: &Url,
     challenge: &Bearer,
-    scope: Option<&str>,
+    scopes: &[String],
     credentials: Option<&Credentials>,
 ) -> Result<Issued, Failure> {
     let realm = asked.join(&challenge.realm).ok().filter(|realm| matches!(realm.scheme(), "http" | "https"));
@@ -71,7 +71,7 @@ pub async fn fetch(
             "the login would travel unencrypted; to allow that, name the token server's host under configs";
         return Err(Failure::at(&realm, Cause::LoginRefused, why).after(asked, "token from"));
     }
-    let request = request(realm, challenge, scope, credentials);
+    let request = request(realm, challenge, scopes, credentials);
     let secrets = secrets(credentials, request.headers.get(AUTHORIZATION));
     let exchange = async {
         let mut response = client.follow_redirects(request).await?;
@@ -96,10 +96,13 @@ pub async fn fetch(
 fn request(
     mut url: Url,
     challenge: &Bearer,
-    scope: Option<&str>,
+    scopes: &[String],
     credentials: Option<&Credentials>,
 ) -> UpstreamRequest {
-    let mut fields = Vec::from_iter(scope.map(|scope| ("scope", scope)));
+    // OAuth takes them in one field, and a GET takes one in each.
+    let joined = Vec::from_iter((!scopes.is_empty()).then(|| scopes.join(" ")));
+    let scopes = if matches!(credentials, Some(Credentials::IdentityToken(_))) { &joined } else { scopes };
+    let mut fields = Vec::from_iter(scopes.iter().map(|scope| ("scope", scope.as_str())));
     fields.extend(challenge.service.as_deref().map(|service| ("service", service)));
     let mut headers = HeaderMap::new();
     if let Some(Credentials::IdentityToken(token)) = credentials {
@@ -110,7 +113,7 @@ fn request(
         ]);
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/x-www-form-urlencoded"));
         let form = form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish();
-        return UpstreamRequest { method: Method::POST, url, headers, body: Some(form) };
+        return UpstreamRequest { method: Method::POST, url, headers, body: Some(Body::Whole(form.into())) };
     }
     url.query_pairs_mut().extend_pairs(fields);
     headers.extend(credentials.and_then(basic).map(|value| (AUTHORIZATION, value)));

@@ -114,3 +114,13 @@ pub fn pack(files: &Files) -> Vec<u8> {
     }
     archive.into_inner().unwrap()
 }
+
+/// The exit code and the standard error.
+pub fn ending(launch: &Launch, line: &str) -> (Option<i32>, String) {
+    let output = launch.cli(line).output().unwrap();
+    (output.status.code(), String::from_utf8_lossy(&output.stderr).into())
+}
+
+pub fn image_set(body: &str) -> String {
+    format!("apiVersion: pullgate/v1\nkind: ImageSet\n{body}\n")
+}

@@ -1,26 +1,21 @@
-//! Reads the mappings and lists of the policy file. Whatever is not understood is an error, since here a slip
-//! would let something through.
+//! Reads the mappings and lists of the policy file and of an `ImageSet`. Whatever is not understood is an error, since
+//! a slip would let something through or leave something out.
 
 use std::fmt::Display;
 
-use crate::config::nearest;
-use crate::config::yaml::{Entry, Node, Remark, Value};
+use super::nearest;
+use super::yaml::{Entry, Node, Remark, Value};
 use crate::oci::excerpt;
 
 /// The keys of one kind of mapping, and where it stands.
 pub struct Keys {
     pub names: &'static [&'static str],
     pub place: &'static str,
+    /// Those that may have no value.
+    pub may_be_empty: &'static [&'static str],
+    /// All the kinds of mapping in the same file.
+    pub all: fn() -> &'static [Keys],
 }
-
-pub const FILE: Keys =
-    Keys { names: &["images", "deny", "approve", "users", "trustedRoot"], place: "at the start of a line" };
-pub const RULE: Keys = Keys {
-    names: &["match", "minAge", "newTags", "frozenTags", "signedBy", "mode"],
-    place: "in an entry of images",
-};
-pub const SIGNER: Keys = Keys { names: &["key", "issuer", "subject"], place: "in an entry of signedBy" };
-pub const USER: Keys = Keys { names: &["name", "pull", "push", "delete"], place: "in an entry of users" };
 
 impl Keys {
     fn find(&self, key: &str) -> Option<&'static str> {
@@ -29,7 +24,7 @@ impl Keys {
 
     fn unknown(&self, entry: &Entry) -> Remark {
         let key = excerpt(&entry.key);
-        let message = match [FILE, RULE, SIGNER, USER].iter().find(|other| other.find(&key).is_some()) {
+        let message = match (self.all)().iter().find(|other| other.find(&key).is_some()) {
             Some(other) => format!("{key} belongs {}; check the indentation and the dashes", other.place),
             None => {
                 let meant = nearest(&key, self.names.iter().copied()).unwrap_or_default();
@@ -62,8 +57,9 @@ impl<'a> Fields<'a> {
                 Some(name) if fields.get(name).is_some() => {
                     errors.push(Remark::new(entry.line, format!("{name} is given twice")));
                 }
-                // With its last entry taken out, `approve` lets nothing through.
-                Some(name) if name != "approve" && matches!(entry.node.value, Value::Null) => {
+                Some(name)
+                    if !keys.may_be_empty.contains(&name) && matches!(entry.node.value, Value::Null) =>
+                {
                     errors.push(Remark::new(
                         entry.line,
                         format!("{name} has no value; give it one, or remove it"),
