@@ -60,6 +60,7 @@ impl CommandContext<'_> {
     ) -> Vec<(&'w WantedImage, Result<Family>)> {
         let mut gathered: Vec<_> = wanted.iter().zip(self.gather(wanted)).collect();
         let named: Vec<_> = gathered.extract_if(.., |(it, _)| it.is_named).collect();
+        gathered.retain(|(_, family)| !family.as_ref().is_ok_and(Vec::is_empty));
         drop_contained(&mut gathered, |(_, family)| family.as_ref().ok()?.first());
         gathered.extend(named);
         gathered

@@ -119,8 +119,9 @@ impl PushClient {
             body,
         };
         let stalled = async {
-            while let Some(due) = Some(*due.lock()).filter(|due| *due > Instant::now()) {
-                sleep_until(due).await;
+            let due = || *due.lock();
+            while due() > Instant::now() {
+                sleep_until(due()).await;
             }
         };
         let client = EndpointClient { time_limit: UPLOAD_TIME, ..self.0.clone() };

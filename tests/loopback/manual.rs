@@ -60,7 +60,7 @@ fn every_command_shown_exists_and_has_the_flags_shown() {
         let spans = find_all(r"(`[^`]+`)", &prose).into_iter();
         // The first line of a `format` file is no command.
         let is_format = |span: &str| {
-            ["`pullgate store ", "`pullgate bucket ", "`pullgate policy record "]
+            ["`pullgate store ", "`pullgate bucket ", "`pullgate policy record ", "`pullgate bundle "]
                 .iter()
                 .any(|it| span.starts_with(it))
         };

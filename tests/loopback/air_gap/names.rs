@@ -74,6 +74,7 @@ fn a_pushed_name_means_the_pushed_image_and_its_pulls_are_recorded() {
     site.gate.repo(MINE).push("v1", &mine);
     site.gate.repo(MINE).push_by_digest(&signature);
     site.gate.repo(MINE).pull("v1", &mine);
+    site.gate.stop();
     site.gate.restart();
     for arguments in ["dev/mine:v1", "--pulled-since 1h"] {
         let far = far_with(&site.export(arguments));
@@ -143,12 +144,11 @@ fn with_json_an_early_error_is_one_json_object_too() {
 
 #[test]
 fn an_export_that_is_interrupted_leaves_no_file() {
-    let site = Site::start();
-    let (launch, _held) = (site.gate.launch(), site.upstream.hold_headers(site.layer()));
-    std::fs::create_dir(launch.path("out")).unwrap();
     for signal in [rustix::process::Signal::INT, rustix::process::Signal::TERM] {
+        let site = Site::start();
+        let (launch, _held) = (site.gate.launch(), site.upstream.hold_headers(site.layer()));
+        std::fs::create_dir(launch.path("out")).unwrap();
         let count = || std::fs::read_dir(launch.path("out")).unwrap().count();
-        site.upstream.forget_requests();
         let mut export = launch
             .cli(&format!("export {V1} --lock out/lock -o out/site.tar"))
             .stderr(Stdio::null())

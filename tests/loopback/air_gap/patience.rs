@@ -1,6 +1,8 @@
 //! Commands against an upstream that throttles or stumbles.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use testkit::{Image, Reply, ReservedPort, assert_mentions};
 
@@ -27,11 +29,21 @@ fn a_large_set_is_exported_with_every_signature_through_429s_and_503s() {
         [image, referrer, signature]
     };
     let images: Vec<_> = (0..count).flat_map(add).collect();
-    // In bursts, so that the one retry of a pull is not enough.
-    site.upstream.on("", move |_, reply| match requests.fetch_add(1, Relaxed) % 1000 {
-        300..340 => Reply::status(503),
-        700..740 => Reply::status(429),
-        _ => reply,
+    // Single failures, and spells that outlast the one retry of a pull.
+    let spell = Mutex::new((Instant::now(), Reply::status(503)));
+    site.upstream.on("", move |_, reply| {
+        let (number, mut spell) = (requests.fetch_add(1, Relaxed), spell.lock().unwrap());
+        match number % 2000 {
+            500 => *spell = (Instant::now() + Duration::from_millis(600), Reply::status(503)),
+            1500 => *spell = (Instant::now() + Duration::from_secs(1), throttled(1)),
+            _ => {}
+        }
+        match number % 97 {
+            _ if Instant::now() < spell.0 => spell.1.clone(),
+            1 => Reply::status(503),
+            50 => Reply::status(429),
+            _ => reply,
+        }
     });
     let entries: String =
         (0..count / 3).map(|it| format!("- {{repository: team/app{it}, semver: '1'}}\n")).collect();

@@ -41,7 +41,17 @@ fn only_the_imported_images_that_are_not_named_go_with_their_signatures() {
     );
     let planned: Value = serde_json::from_str(&launch.run("prune --keep keep --dry-run --json")).unwrap();
     assert_eq!((names(), planned["images"].as_array().unwrap().len()), (before, 1));
-    assert!((10_000..20_000).contains(&planned["freed"].as_u64().unwrap()), "{planned}");
+    let own = [&image("1.0"), &dropped.referrer, &dropped.tagged]
+        .map(|it| it.blobs().chain([&it.manifest]).map(|it| it.size()).sum::<usize>());
+    // The images that stay have some of it too.
+    let shared = site.layer().size()
+        + dropped
+            .referrer
+            .blobs()
+            .filter(|it| kept.referrer.blobs().any(|other| other.digest == it.digest))
+            .map(|it| it.size())
+            .sum::<usize>();
+    assert_eq!(planned["freed"], own.iter().sum::<usize>() - shared);
 
     assert_mentions(
         &launch.remarks("prune --keep keep"),

@@ -20,7 +20,7 @@ fn a_new_tag_is_warm_before_anyone_asks_for_it() {
     let next = Image::small("next");
     site.upstream.add_image(APP, "v2", &next);
     next.blobs().for_each(|blob| site.gate.wait_until_cached(blob));
-    site.gate.wait_for_metric(r#"sync_images{state="warm"}"#, 1);
+    site.gate.wait_for_metric(r#"sync_images state="warm""#, 1);
     assert!(site.gate.metric("sync_last_success_timestamp_seconds") > 1e9);
     assert_eq!(site.upstream.count(site.layer()), 1);
     site.upstream.stop();
@@ -38,7 +38,7 @@ fn a_changed_file_is_synced_at_once_as_far_as_the_cap_allows_and_a_broken_one_is
         "set.yaml",
         image_set("images: [team/app:v1, team/app:large, team/app:small, team/app:absent]"),
     );
-    site.gate.wait_for_metric(r#"sync_images{state="failed"}"#, 2);
+    site.gate.wait_for_metric(r#"sync_images state="failed""#, 2);
     let page = || String::from_utf8_lossy(&site.gate.get("/").body).into_owned();
     wait_until("the page to have the pass", || page().contains("2 warm and 2 failed"));
     assert_mentions(&page(), &["team/app:large", "does not fit --cache-size"]);
@@ -46,7 +46,7 @@ fn a_changed_file_is_synced_at_once_as_far_as_the_cap_allows_and_a_broken_one_is
     [site.layer(), &small.layers[0]].into_iter().for_each(|blob| site.gate.wait_until_cached(blob));
 
     site.gate.launch().write("set.yaml", image_set("imagez: []"));
-    site.gate.wait_for_metric(r#"configuration_ok{configuration="sync"}"#, 0);
+    site.gate.wait_for_metric(r#"configuration_ok configuration="sync""#, 0);
     assert_mentions(&site.gate.launch().fails("check --sync set.yaml --json"), &["would not start"]);
 }
 
