@@ -44,7 +44,7 @@ pub use self::fetch::ImageRequest;
 pub use self::import::Import;
 pub use self::inspect::{Inspection, inspect};
 pub use self::inventory::Inventory;
-pub use self::list::{ImageList, Lookup, Resolved, parse_list};
+pub use self::list::{ImageList, Lookup, Resolved, is_lock, parse_list};
 pub use self::named::{NamedImage, Platforms};
 pub use self::parts::{Collected, Output};
 use self::patience::Patience;

@@ -15,6 +15,7 @@ use crate::app::admin_client::Client;
 use crate::config::{FetchFlags, Size, StoreFlags};
 use crate::images::{
     CommandReport, Export, Inventory, Lookup, NamedImage, Output, Savings, Selection, Signing, SigningKey,
+    is_lock,
 };
 
 /// Anything less is a size whose unit was left out.
@@ -65,6 +66,19 @@ pub fn run(args: &Args) -> Result<()> {
     );
     ensure!(args.split.is_none_or(|size| size.0 >= MIN_PART_BYTES), "--split must be at least 64KiB");
 
+    if let Some(lock) = &args.lock {
+        ensure!(
+            std::path::absolute(lock)? != std::path::absolute(&args.output)?,
+            "--lock and --output name one file"
+        );
+        let is_replaceable =
+            || read_input(lock, |text| Ok(text.trim().is_empty() || is_lock(text))).unwrap_or(false);
+        ensure!(
+            !lock.is_file() || is_replaceable(),
+            "--lock would replace {}, which is no lock file",
+            lock.display()
+        );
+    }
     let (selection, lists) = args.images.read()?;
     let without = args.without.as_ref().map(|path| read_input(path, Inventory::parse)).transpose()?;
     let key = args.sign_key.as_ref().map(|path| read_input(path, SigningKey::parse)).transpose()?;
@@ -110,7 +124,7 @@ pub fn run(args: &Args) -> Result<()> {
         if let (Some(lock), Some(path)) = (&mut lock, &args.lock) {
             ensure!(!report.lock.is_empty(), "the running pullgate is older than --lock; restart it");
             let directory = path.parent().unwrap_or(path).join(".");
-            lock.write_all(resolved.lock_file(&report.lock, &directory).as_bytes())
+            lock.write_all(resolved.lock_file(&report, &directory, &client).as_bytes())
                 .context("cannot write the lock file")?;
         }
         bundle

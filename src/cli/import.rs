@@ -29,6 +29,12 @@ impl ArchiveFlags {
     pub fn read(&self) -> Result<(Vec<ImportSource>, Arc<[Signer]>)> {
         let keys =
             self.verify_key.iter().map(|path| read_input(path, verifying_key)).collect::<Result<_>>()?;
+        for whole in self.files.iter().filter(|it| it.is_file() && it.with_added_extension("001").is_file()) {
+            eprintln!(
+                "warning: {0} is read, and not the parts beside it; for those, name {0}.001",
+                whole.display()
+            );
+        }
         Ok((ImportSource::group(&self.files)?, keys))
     }
 }
@@ -86,7 +92,10 @@ fn collect(sources: &[ImportSource], directory: &std::path::Path) -> Result<Coll
     };
     let collected = parts.collect_in(directory)?;
     match (collected.damaged.join(", "), collected.awaited.join(", ")) {
-        (damaged, _) if !damaged.is_empty() => bail!("carry these parts again; damaged: {damaged}"),
+        (damaged, _) if !damaged.is_empty() => bail!(
+            "carry these parts again; damaged: {damaged}; if they are of a newer bundle, first delete {}",
+            collected.directory.display()
+        ),
         (_, awaited) if !awaited.is_empty() => {
             bail!(Incomplete(format!("nothing is imported yet; still to come: {awaited}")))
         }

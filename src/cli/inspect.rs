@@ -38,7 +38,7 @@ pub fn run(args: &Args) -> Result<()> {
 
 fn print(
     out: &mut impl Write,
-    Inspection { format, signed, verified, images, error }: &Inspection,
+    Inspection { format, signed, verified, intact, images, .. }: &Inspection,
 ) -> Result<()> {
     let rows = images.iter().map(|image| {
         let platforms: Vec<_> = image.platforms.iter().map(ToString::to_string).collect();
@@ -69,7 +69,7 @@ fn print(
     writeln!(
         out,
         "\nformat: {kind}\nsignature: {signature}\nintact: {}",
-        if error.is_none() { "yes" } else { "no" }
+        if *intact { "yes" } else { "no" }
     )?;
     let needs: BTreeSet<_> = images.iter().flat_map(|image| &image.needs).collect();
     writeln!(out, "blobs that the site must have: {}", needs.len())?;

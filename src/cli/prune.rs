@@ -30,9 +30,13 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let lists = Lists::read(&args.keep)?;
     ensure!(lists.0.iter().all(|list| !list.is_empty()), "a list names no image, so nothing was removed");
+    ensure!(
+        !lists.0.iter().any(|list| list.is_incomplete),
+        "the site's copies of what was left out would go, so nothing was removed; list them, and delete those lines"
+    );
     let console = Console::default();
     let client = console.attach(Client::existing(&args.store)?);
-    let resolved = lists.resolve(&client, Lookup::Stored)?;
+    let resolved = lists.resolve(&client, Lookup::ToKeep)?;
     let report = match resolved.failures.is_empty() {
         true => client.run(&Command::PruneImported { keep: resolved.images, dry_run: args.dry_run })?,
         false => {

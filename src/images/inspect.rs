@@ -29,8 +29,9 @@ pub struct Inspection {
     pub signed: bool,
     /// By one of the keys that were given.
     pub verified: bool,
+    pub intact: bool,
     pub images: Vec<InspectedImage>,
-    /// Why it is not intact.
+    /// Why it is not intact, or not verified.
     pub error: Option<String>,
 }
 
@@ -225,6 +226,8 @@ pub fn inspect(source: ImportSource, keys: &[Signer], count: impl Fn(u64) + Send
     let is_damaged = !contents.damaged.is_empty()
         || images.iter().any(|image| image.error.is_some())
         || contents.deltas.iter().any(|(_, file)| !scan.deltas.contains_key(file));
+    let is_read = contents.error.is_none() && unlisted.is_none() && (sent.is_ok() || !keys.is_empty());
+    let intact = is_read && !is_damaged && !images.is_empty();
     let verified = !keys.is_empty() && sent.is_ok();
     let error = sent.err().or(contents.error).or(unlisted).map(|error| format!("{error:#}"));
     let error = error.or_else(|| is_damaged.then(|| "it has damaged content".into()));
@@ -232,5 +235,5 @@ pub fn inspect(source: ImportSource, keys: &[Signer], count: impl Fn(u64) + Send
         "it is neither a bundle nor an OCI layout; `import` also reads what `docker save` writes";
     let error = error.or_else(|| images.is_empty().then(|| other_kind.into()));
     let format = contents.bundle_header.map(|header| header.format);
-    Ok(Inspection { format, signed: contents.has_signature, verified, images, error })
+    Ok(Inspection { format, signed: contents.has_signature, verified, intact, images, error })
 }

@@ -19,6 +19,7 @@ use anyhow::{Context, Result, anyhow};
 use serde_json::Value;
 
 use self::entry::{Entry, Source};
+pub use self::lock::is_lock;
 pub use self::resolve::{Lookup, Resolved};
 use super::NamedImage;
 use crate::config::yaml::{self, Node, Remark};
@@ -28,14 +29,13 @@ pub struct ImageList {
     entries: Vec<Entry>,
     /// What was not taken, or not honoured.
     pub warnings: Vec<String>,
+    /// It is the lock file of an export that left images out.
+    pub is_incomplete: bool,
 }
 
 impl ImageList {
     pub fn of(images: impl IntoIterator<Item = NamedImage>) -> Self {
-        Self {
-            entries: images.into_iter().map(|it| Source::Image(it).into()).collect(),
-            warnings: Vec::new(),
-        }
+        Self { entries: images.into_iter().map(|it| Source::Image(it).into()).collect(), ..Self::default() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -92,9 +92,11 @@ fn parse_yaml(mut rest: &str, directory: &Path) -> Result<ImageList, Remark> {
         let text = yaml::first_document(rest).0;
         let shift = |remark: Remark| Remark { line: remark.line + lines_before, ..remark };
         let mut remarks = Vec::new();
-        let values = other_yaml::parse(text).map_err(|remark| match text.contains(image_set::API_GROUP) {
-            true => yaml::parse(text).err().unwrap_or(remark),
-            false => remark,
+        let values = other_yaml::parse(text).map_err(|remark| {
+            match [image_set::API_GROUP, hauler::API_GROUP].iter().any(|it| text.contains(it)) {
+                true => yaml::parse(text).err().unwrap_or(remark),
+                false => remark,
+            }
         });
         for value in values.map_err(shift)? {
             let (version, kind) = (top_field(&value, "apiVersion"), top_field(&value, "kind"));

@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::remove::{Member, take_family};
 use super::report::some_of;
+use super::selection::Place;
 use super::{CommandContext, CommandReport, NamedImage};
 use crate::oci::{Digest, ImageName};
 use crate::storage::disk::PinReason;
@@ -21,16 +22,22 @@ impl CommandContext<'_> {
         ensure!(!keep.is_empty(), "the list names no image, so nothing was removed");
         let mut members = self.members(&[])?;
         let kept: HashSet<_> = keep.iter().flat_map(|it| [it.name.clone(), it.exact()]).collect();
-        let stored: HashSet<_> = members.iter().flat_map(names_of).filter(|it| kept.contains(it)).collect();
-        let absent = keep.iter().filter(|it| {
-            !stored.contains(&it.exact()) && self.place_of(it) == super::selection::Place::Upstream
-        });
-        let absent = some_of(absent.map(NamedImage::exact));
+        let durable = members.iter().filter(|it| it.pinned.is_some());
+        let stored: HashSet<_> = durable.flat_map(names_of).filter(|it| kept.contains(it)).collect();
+        let absent =
+            keep.iter().filter(|it| !stored.contains(&it.exact()) && self.place_of(it) == Place::Upstream);
+        let absent: Vec<_> = absent.map(NamedImage::exact).collect();
         if !absent.is_empty() {
-            self.warn(format_args!("the list has images that are not here: {absent}"));
+            self.warn(format_args!(
+                "these are not imported or pinned here, so their repositories are left alone: {}",
+                some_of(&absent)
+            ));
         }
+        // What is to be replaced must stay until its replacement has arrived.
+        let spared: HashSet<_> = absent.iter().map(|it| &it.name).collect();
         let is_unwanted = |it: &&Member| {
-            it.pinned == Some(PinReason::Imported)
+            !spared.contains(&it.name.name)
+                && it.pinned == Some(PinReason::Imported)
                 && it.subject.is_none()
                 && !names_of(it).any(|name| kept.contains(&name))
         };

@@ -11,7 +11,7 @@ use url::Url;
 use super::gather::in_parallel;
 use super::selection::Place;
 use super::tree::Image;
-use super::{CommandContext, NamedImage, Platforms};
+use super::{CommandContext, Lookup, NamedImage, Platforms};
 use crate::oci::{Descriptor, Digest, NamesQuery, Tag};
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -21,7 +21,7 @@ pub enum Query {
     /// For each image's repository, its tags or why they cannot be had.
     Tags {
         repositories: Vec<NamedImage>,
-        only_stored: bool,
+        lookup: Lookup,
     },
     /// Gives an [`Artifact`].
     Artifact {
@@ -61,9 +61,9 @@ impl Queried for CommandContext<'_> {
     fn answer(&self, query: Query, output: &mut dyn Write) -> Result<Value> {
         let mut content = match query {
             Query::IsOffline => return Ok(self.reader.router.is_offline.into()),
-            Query::Tags { repositories, only_stored } => {
+            Query::Tags { repositories, lookup } => {
                 let _naming = self.reader.router.name_registries(repositories.iter().map(|it| &it.name));
-                let list = |it: &NamedImage| self.tags(it, only_stored).map_err(|error| format!("{error:#}"));
+                let list = |it: &NamedImage| self.tags(it, lookup).map_err(|error| format!("{error:#}"));
                 return Ok(to_value(in_parallel(&repositories, list))?);
             }
             Query::Artifact { image } => {
@@ -98,13 +98,19 @@ impl Queried for CommandContext<'_> {
 }
 
 impl CommandContext<'_> {
-    fn tags(&self, repository: &NamedImage, only_stored: bool) -> Result<Vec<String>> {
+    fn tags(&self, repository: &NamedImage, lookup: Lookup) -> Result<Vec<String>> {
         let name = &repository.name.name;
         let tags: Vec<Tag> = match self.place_of(repository) {
             Place::Pushed(repository) => {
                 self.runtime.block_on(self.reader.hosted.tags(&repository, NamesQuery::ALL))?
             }
-            _ if only_stored => [self.store.pins.tags(name), self.store.tags.list(name, |_| true)?].concat(),
+            // A tag that is only cached may be incomplete, and must not displace an imported one.
+            _ if lookup == Lookup::ToKeep && !self.store.pins.tags(name).is_empty() => {
+                self.store.pins.tags(name)
+            }
+            _ if matches!(lookup, Lookup::ToKeep | Lookup::ToRemove) => {
+                [self.store.pins.tags(name), self.store.tags.list(name, |_| true)?].concat()
+            }
             _ => {
                 let answer = self.read_patiently(&name.registry, || self.reader.image_tags(name))?;
                 // The few cached tags would pass for all there are.

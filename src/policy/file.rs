@@ -89,7 +89,7 @@ impl FileReader<'_> {
         &mut self,
         file: &Fields,
         name: &str,
-        parse: fn(&str) -> Result<(ImageName, Option<Tag>)>,
+        parse: impl Fn(&str) -> Result<(ImageName, Option<Tag>)> + Copy,
     ) -> ImageList {
         let mut list = ImageList::default();
         for node in file.items(name) {

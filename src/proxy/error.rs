@@ -22,7 +22,7 @@ pub enum PullError {
     #[error("{}", not_stored(.0))]
     Offline(RemoteName),
     #[error("no endpoint could supply it: {0}")]
-    Upstream(#[from] Failures),
+    Upstream(Failures),
     #[error(transparent)]
     Denied(#[from] Box<Denial>),
     #[error(transparent)]
@@ -65,6 +65,13 @@ pub enum Denial {
         "{name} is private or does not exist, and pullgate does not send logins to its registry, so yours was not used"
     )]
     NotForwarded { name: RemoteName, cause: Unroutable },
+}
+
+/// Not as its source, which a chain of causes would print a second time.
+impl From<Failures> for PullError {
+    fn from(failures: Failures) -> Self {
+        Self::Upstream(failures)
+    }
 }
 
 impl From<Denial> for PullError {

@@ -7,7 +7,7 @@ use std::sync::mpsc;
 use serde_json::json;
 use testkit::real::images::{ARCHITECTURE, Layer, runnable};
 use testkit::real::{Cluster, DockerRegistry, Release, Run, Sandbox};
-use testkit::{FakeRegistry, Launch, Reply, assert_mentions};
+use testkit::{FakeRegistry, Image, Index, Launch, Reply, assert_mentions};
 
 use crate::support::PROJECT;
 
@@ -29,12 +29,7 @@ fn code_with(words: &str) -> String {
         .step_by(2)
         .find(|code| code.contains(words))
         .expect("the guide has no such code");
-    let code = block
-        .split_once('\n')
-        .unwrap()
-        .1
-        .replace("https://harbor", "http://harbor")
-        .replace("amd64", ARCHITECTURE);
+    let code = block.split_once('\n').unwrap().1.replace("https://harbor", "http://harbor");
     let hosts = [
         ("harbor.example.com", "localhost:7000"),
         ("mirror.internal", "mirror.test"),
@@ -79,8 +74,9 @@ fn connected_side(directory: &Path, turns: &mpsc::Receiver<()>, done: &mpsc::Sen
             &[busybox.clone(), Layer::of_file(repository, version)],
             &["sleep", "600"],
         );
-        registry.add_image(repository, version, &image);
-        image.manifest.digest
+        let index = Index::new([("s390x", Image::small(version)), (ARCHITECTURE, image)]);
+        registry.add_index(repository, version, &index);
+        index.manifest.digest
     };
     let releases = [
         (&["1.3.0", "1.4.0", "1.5.0", "2.0.0"][..], "3.1.0", "openssl genpkey"),

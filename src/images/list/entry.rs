@@ -75,6 +75,7 @@ impl Chart {
             repo.map_or_else(|| chart.into(), |repo| format!("{}/{chart}", repo.trim_end_matches('/')));
         let under_prefix =
             |name: &str| format!("{prefix}/{}", name.to_ascii_lowercase()).parse::<NamedImage>();
+        let mut version = None;
         let (image, origin) = if let Some(name) =
             [chart, &joined].into_iter().find_map(|it| it.strip_prefix("oci://"))
         {
@@ -87,7 +88,9 @@ impl Chart {
             let file = location.file_name().unwrap_or_default().trim_end_matches(".tgz").to_owned();
             let is_version =
                 |(at, _): &(usize, _)| semver::Version::parse(file[at + 1..].trim_start_matches('v')).is_ok();
-            let name = &file[..file.match_indices('-').find(is_version).map_or(file.len(), |(at, _)| at)];
+            let dash = file.match_indices('-').find(is_version).map(|(at, _)| at);
+            version = dash.map(|at| file[at + 1..].parse()).transpose()?;
+            let name = &file[..dash.unwrap_or(file.len())];
             (under_prefix(name)?, ChartOrigin::Archive(location))
         } else {
             let repo = repo.context("write an oci:// URL or a .tgz file, or add repo")?;
@@ -97,7 +100,7 @@ impl Chart {
             };
             (under_prefix(chart)?, ChartOrigin::Repository(url, chart.into()))
         };
-        Ok(Self { image, origin, version: None, rendering: None })
+        Ok(Self { image, origin, version, rendering: None })
     }
 }
 

@@ -104,7 +104,7 @@ pub fn parse(document: &Node, directory: &Path, warnings: &mut Vec<Remark>) -> R
 fn chart(fields: &mut Unread<'_>, directory: &Path) -> Result<Chart, Remark> {
     let repo = fields.value("repoURL", text)?;
     let mut chart = fields.required("name", |name| Chart::new(name, repo.as_deref(), PREFIX, directory))?;
-    chart.version = fields.value("version", str::parse)?;
+    chart.version = fields.value("version", str::parse)?.or(chart.version);
     let files = fields.take("valuesFiles").map_or(&[][..], Node::items).iter();
     let values =
         files.map(|node| scalar(node, node.line, "valuesFiles", |path| anyhow::Ok(directory.join(path))));

@@ -105,7 +105,7 @@ fn chart(node: &Node, directory: &Path) -> Result<Chart, Remark> {
         _ => repository(text),
     };
     chart.image = fields.value("name", rename)?.unwrap_or(chart.image);
-    chart.version = fields.value("version", str::parse)?;
+    chart.version = fields.value("version", str::parse)?.or(chart.version);
     let values = fields.list("values", |path| anyhow::Ok(directory.join(path)))?;
     let rendering = Rendering { values, kube_version: fields.value("kubeVersion", text)? };
     chart.rendering = (!fields.choice("render", ["true", "false"])?).then_some(rendering);

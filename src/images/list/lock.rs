@@ -12,12 +12,19 @@ use crate::oci::excerpt;
 
 const HEADING: &str = "pullgate lock";
 const FORMAT: &str = "1";
+const LEFT_OUT: &str = "left out:";
 
 /// How an image that no registry has was made.
 pub enum Origin {
     Chart(Location),
     /// With its title.
     File(String, Location),
+}
+
+impl Origin {
+    pub fn has_query(&self) -> bool {
+        matches!(self, Self::Chart(Location::Url(url)) | Self::File(_, Location::Url(url)) if url.query().is_some())
+    }
 }
 
 fn comment(line: &str) -> &str {
@@ -38,6 +45,7 @@ pub fn is_lock(text: &str) -> bool {
 /// Paths are written relative to `directory` where they lie within it.
 pub fn write<'a>(
     images: impl Iterator<Item = (&'a NamedImage, Option<&'a Origin>)>,
+    left_out: impl Iterator<Item = &'a str>,
     directory: &Path,
 ) -> String {
     let directory = directory.canonicalize().unwrap_or_default();
@@ -49,6 +57,7 @@ pub fn write<'a>(
         }
     };
     let mut text = format!("# {HEADING} {FORMAT}\n");
+    left_out.for_each(|name| _ = writeln!(text, "# {LEFT_OUT} {name}"));
     for (image, origin) in images {
         let _ = match (origin, &image.options.platforms) {
             (Some(Origin::Chart(location)), _) => writeln!(text, "{image} # chart: {}", show(location)),
@@ -80,7 +89,14 @@ pub fn parse(text: &str, directory: &Path) -> Result<ImageList> {
         add_line(&mut sources, name, comment(whole_lines[number - 1]), directory)
             .with_context(|| format!("line {number}"))?;
     }
-    Ok(ImageList { entries: sources.into_iter().map(Into::into).collect(), warnings: Vec::new() })
+    let left_out = whole_lines.iter().filter_map(|line| comment(line).strip_prefix(LEFT_OUT));
+    let warnings: Vec<_> =
+        left_out.map(|name| format!("{} was left out when this was written", excerpt(name.trim()))).collect();
+    Ok(ImageList {
+        entries: sources.into_iter().map(Into::into).collect(),
+        is_incomplete: !warnings.is_empty(),
+        warnings,
+    })
 }
 
 fn add_line(sources: &mut Vec<Source>, name: &str, comment: &str, directory: &Path) -> Result<()> {

@@ -58,15 +58,15 @@ impl Mentions {
 }
 
 pub fn entries(document: &Value, mentions: &mut Mentions) -> Result<Vec<Entry>> {
-    let mut search = Search { entries: Vec::new(), mentions };
+    let (mut search, mut filled) = (Search { entries: Vec::new(), mentions }, HashSet::new());
     for service in document["services"].as_object().into_iter().flat_map(|services| services.values()) {
-        let Some(image) = service["image"].as_str() else { continue };
+        // The name of an image that Compose builds may be another's in a registry.
+        let Some(image) = service["image"].as_str().filter(|_| service["build"].is_null()) else { continue };
         search.take_new(&interpolate(image).unwrap_or(image.into()));
+        filled.extend(interpolate(image).filter(|it| it != image).map(|_| image));
     }
     search.visit(document, "")?;
-    let is_interpolated =
-        |text: &String| text.contains('$') && document["services"].is_object() && interpolate(text).is_some();
-    search.mentions.0.retain(|text| !is_interpolated(text));
+    search.mentions.0.retain(|text| !filled.contains(&**text));
     Ok(search.entries)
 }
 

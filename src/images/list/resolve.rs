@@ -15,21 +15,21 @@ use super::lock::{self, Origin};
 use super::versions::{TagFilter, latest_chart};
 use super::{ImageList, helm, parse_list};
 use crate::config::decode_text;
-use crate::images::NamedImage;
 use crate::images::extract::{CHART_LAYER, read_layer};
 use crate::images::named::merge;
 use crate::images::query::{self, Queried, Query};
-use crate::oci::{ImageName, Reference};
+use crate::images::{CommandReport, NamedImage};
+use crate::oci::{ImageName, Reference, excerpt};
 
 /// What the images are wanted for.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Lookup {
     /// All of it is to be had, from wherever it is.
     Everything,
     /// Only what the cache can hold, which is what a registry has.
     Cacheable,
-    /// Only the names of what is stored. Nothing is dialled.
-    Stored,
+    /// Only the names of what is stored, for `prune` to keep. Nothing is dialled.
+    ToKeep,
     /// The same, for a command that removes them.
     ToRemove,
 }
@@ -81,6 +81,14 @@ impl Resolved {
             resolver.resolved.failures.extend(added.err().map(|error| (entry.source.to_string(), error)));
         }
         let mut resolved = resolver.resolved;
+        for made in resolved.images.iter().filter(|image| image.options.is_supplied) {
+            let is_other = |other: &NamedImage| other.name == made.name && other.digest != made.digest;
+            ensure!(
+                !resolved.images.iter().any(is_other),
+                "two entries are named {}; give one another name",
+                made.name
+            );
+        }
         resolved.images = merge(resolved.images, |warning| store.warn(warning));
         Ok(resolved)
     }
@@ -100,8 +108,15 @@ impl Resolved {
     }
 
     /// The text of a lock file in `directory`, for what an export has reported.
-    pub fn lock_file(&self, exported: &[NamedImage], directory: &Path) -> String {
-        lock::write(exported.iter().map(|image| (image, self.origins.get(&image.name))), directory)
+    pub fn lock_file(&self, report: &CommandReport, directory: &Path, store: &dyn Queried) -> String {
+        for (name, _) in self.origins.iter().filter(|(_, origin)| origin.has_query()) {
+            store.warn(format!(
+                "the lock file has the URL of {name} with its query; check that this holds no secret"
+            ));
+        }
+        let failed = report.images.iter().filter(|image| image.error.is_some()).map(|image| &*image.name);
+        let images = report.lock.iter().map(|image| (image, self.origins.get(&image.name)));
+        lock::write(images, failed.chain(self.failures.iter().map(|(name, _)| &**name)), directory)
     }
 }
 
@@ -116,7 +131,7 @@ struct Resolver<'a> {
 
 impl Resolver<'_> {
     fn only_stored(&self) -> bool {
-        matches!(self.lookup, Lookup::Stored | Lookup::ToRemove)
+        matches!(self.lookup, Lookup::ToKeep | Lookup::ToRemove)
     }
 
     fn pass_over<'e, I: Iterator<Item = &'e Entry>>(&self, source: &Source, entries: impl Fn() -> I) {
@@ -133,7 +148,7 @@ impl Resolver<'_> {
             return Ok(Vec::new());
         }
         let lists: Vec<Result<_, String>> =
-            self.store.ask(Query::Tags { repositories, only_stored: self.only_stored() })?;
+            self.store.ask(Query::Tags { repositories, lookup: self.lookup })?;
         Ok(lists.into_iter().map(|list| list.map_err(anyhow::Error::msg)).collect())
     }
 
@@ -157,12 +172,20 @@ impl Resolver<'_> {
         };
         let chosen =
             filter.choose(tags.iter().map(String::as_str).filter(|tag| image(tag).is_some_and(is_candidate)));
-        if filter.choose(tags.iter().map(String::as_str)).is_empty() {
-            let message = format!("none of its {} tags matches", tags.len());
-            ensure!(self.only_stored(), message);
-            self.store.warn(format!("{}: {message}", entry.source));
+        let all = || tags.iter().map(String::as_str);
+        let unmatched = filter.globs.iter().filter(|glob| !all().any(|tag| glob.matches(tag)));
+        let unmatched: Vec<_> = unmatched.map(|glob| &*glob.0).collect();
+        if let Some(tag) = filter.passed_over(all()) {
+            self.store.warn(format!(
+                "{}: {tag} is passed over for its suffix, which tags can ask for",
+                entry.source
+            ));
         }
         chosen.into_iter().filter_map(image).for_each(|image| self.add(entry, image));
+        if self.lookup != Lookup::ToRemove {
+            ensure!(!filter.choose(all()).is_empty(), "none of its {} tags matches", tags.len());
+            ensure!(unmatched.is_empty(), "none of its tags matches {}", unmatched.join(" or "));
+        }
         Ok(())
     }
 
@@ -175,20 +198,18 @@ impl Resolver<'_> {
         }
     }
 
-    /// Whether what would be made from `location` is to be taken from the store instead.
-    fn is_taken_from_store(&self, location: &Location) -> bool {
-        self.only_stored() || (self.is_offline && !matches!(location, Location::Path(path) if path.exists()))
+    /// Whether `image`, which would be made from `location`, is to be taken from the store instead.
+    fn is_taken_from_store(&self, location: &Location, image: impl FnOnce() -> Result<NamedImage>) -> bool {
+        let is_at_hand = matches!(location, Location::Path(path) if path.exists());
+        let is_stored =
+            || image().and_then(|image| self.store.ask::<query::Artifact>(Query::Artifact { image })).is_ok();
+        self.only_stored() || (self.is_offline && (!is_at_hand || is_stored()))
     }
 
     fn add_artifact(&mut self, image: NamedImage, artifact: Artifact, origin: Origin) -> Result<()> {
         let is_unchanged = image.exact().reference.digest().is_none_or(|digest| *digest == artifact.digest);
         ensure!(is_unchanged, "it has changed since its digest was written down");
         let mut image = image.at(&artifact.digest);
-        let is_other = |other: &NamedImage| other.name == image.name && other.digest != image.digest;
-        ensure!(
-            !self.resolved.images.iter().any(is_other),
-            "another entry has this name; give one of them another"
-        );
         image.options.is_supplied = true;
         self.resolved.origins.insert(image.name.clone(), origin);
         self.resolved.images.push(image);
@@ -205,7 +226,7 @@ impl Resolver<'_> {
     }
 
     fn add_file(&mut self, File { image, title, location }: &File) -> Result<()> {
-        if self.is_taken_from_store(location) {
+        if self.is_taken_from_store(location, || Ok(image.clone())) {
             self.resolved.images.push(image.clone());
         } else if !self.is_uncacheable(image) {
             let artifact = Artifact::of_file(self.fetch(location)?, title)?;
@@ -240,13 +261,23 @@ impl Resolver<'_> {
                 }
                 (Location::new(url.as_str(), Path::new(""))?, digest)
             }
-            ChartOrigin::Archive(location) if !self.is_taken_from_store(location) => (location.clone(), None),
+            ChartOrigin::Archive(location)
+                if !self.is_taken_from_store(location, || self.chart_version(chart)) =>
+            {
+                (location.clone(), None)
+            }
             _ => return self.add_chart_from_registry(entry, chart, self.chart_version(chart)?),
         };
         let (artifact, version) = Artifact::of_chart(self.fetch(&location)?)?;
         ensure!(
             promised.is_none_or(|it| it == *artifact.layer()),
             "its archive does not have the digest in the repository's index"
+        );
+        let is_wanted = |range| latest_chart([&*version].into_iter(), Some(range)).is_some();
+        ensure!(
+            chart.version.as_ref().is_none_or(is_wanted),
+            "its archive has the version {}",
+            excerpt(&version)
         );
         let tag = Reference::Tag(version.replace('+', "_").parse()?);
         let image = NamedImage { digest: chart.image.digest.clone(), ..chart.image.sibling(tag) };
@@ -258,10 +289,12 @@ impl Resolver<'_> {
     }
 
     /// Among those that its registry, or this store, has.
-    fn chart_version(&self, Chart { image, version, .. }: &Chart) -> Result<NamedImage> {
+    fn chart_version(&self, Chart { image, version, origin, .. }: &Chart) -> Result<NamedImage> {
         if image.digest.is_some() {
             return Ok(image.clone());
         }
+        let is_vague = matches!(origin, ChartOrigin::Archive(_)) && version.is_none();
+        ensure!(!is_vague, "its file name does not say which version it is; add version");
         let tags = match version.as_ref().and_then(|it| it.exact()).filter(|_| !self.is_offline) {
             Some(exact) => vec![exact.replace('+', "_")],
             None => self.tags(vec![image.clone()])?.pop().transpose()?.unwrap_or_default(),

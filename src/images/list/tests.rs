@@ -40,6 +40,9 @@ fn whatever_looks_like_an_image_is_taken_or_mentioned_but_no_secret_is() {
         ["a.io/c:${NO_SUCH_TAG} may be an image, and is not taken; if it is one, name it"]
     );
 
+    let built = parse("services:\n  a: {build: ., image: mine}\n");
+    assert!(built.is_empty() && built.warnings[0].starts_with("mine may be"));
+
     let objects = "kind: Cluster
 spec:
   imageName: a.io/database:17

@@ -112,6 +112,24 @@ impl TagFilter {
         (is_literal && self.range.is_none()).then(|| self.globs.iter().map(|glob| &*glob.0).collect())
     }
 
+    /// A tag that is newer than any that is chosen, with a suffix that may not mean a pre-release, as in `3.5.21-0`.
+    pub fn passed_over<'a>(&self, tags: impl Iterator<Item = &'a str> + Clone) -> Option<&'a str> {
+        if self.latest.is_none() || !self.globs.is_empty() {
+            return None;
+        }
+        let version = |tag: &str| version_of(tag, &Glob("*".into()));
+        let newest = version(self.choose(tags.clone()).first()?)?;
+        let is_preview = |tag: &str| {
+            ["alpha", "beta", "rc", "pre", "dev", "nightly"].iter().any(|word| tag.contains(word))
+        };
+        let releases = tags.filter(|tag| !is_preview(tag));
+        let releases = releases
+            .filter_map(|tag| Some((Version { pre: semver::Prerelease::EMPTY, ..version(tag)? }, tag)));
+        let newer = releases
+            .filter(|(it, _)| *it > newest && self.range.as_ref().is_none_or(|range| range.matches(it)));
+        newer.max().map(|(_, tag)| tag)
+    }
+
     /// Newest first.
     pub fn choose<'a>(&self, tags: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
         let any = [Glob("*".into())];
@@ -165,6 +183,15 @@ mod tests {
         for range in ["newest", ">=", "1.2 <", "=> 1.2", "1.2 ||"] {
             assert!(range.parse::<VersionRange>().is_err(), "{range}");
         }
+    }
+
+    #[test]
+    fn a_newer_tag_with_a_suffix_that_means_no_preview_is_pointed_out() {
+        let passed_over = |tags: &'static str| {
+            TagFilter { latest: Some(1), ..Default::default() }.passed_over(tags.split(' '))
+        };
+        assert_eq!(passed_over("3.3.10 3.5.21-0 3.6.0-rc.1"), Some("3.5.21-0"));
+        assert_eq!(passed_over("1.27.1 1.27.1-alpine 1.28.0-beta"), None);
     }
 
     #[test]

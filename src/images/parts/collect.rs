@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use tempfile::TempPath;
 
 use super::damage::has_digest;
 use super::{Parts, checksum_path};
@@ -17,19 +18,26 @@ pub struct Collected {
     pub damaged: Vec<String>,
     /// The names of the parts that are known to be lacking.
     pub awaited: Vec<String>,
+    pub directory: PathBuf,
 }
 
-fn copy_into(directory: &Path, path: &Path) -> io::Result<PathBuf> {
-    let copy = directory.join(path.file_name().unwrap_or_default());
+fn stage_in(directory: &Path, path: &Path) -> io::Result<TempPath> {
     let mut file =
         tempfile::Builder::new().prefix("pullgate-").suffix(".unfinished").tempfile_in(directory)?;
     io::copy(&mut File::open(path)?, &mut file)?;
-    file.as_file().sync_all()?;
-    file.persist(&copy).map(|_| copy).map_err(Into::into)
+    file.as_file().sync_all().map(|()| file.into_temp_path())
+}
+
+/// Under the name of its `original`.
+fn keep(staged: TempPath, original: &Path) -> io::Result<PathBuf> {
+    let copy = staged.with_file_name(original.file_name().unwrap_or_default());
+    Ok(staged.persist(&copy).map(|()| copy)?)
 }
 
 impl Parts {
     pub fn collect_in(&self, directory: &Path) -> Result<Collected> {
+        // Its own, since it deletes what is in it.
+        let directory = &directory.join(format!("pullgate-{}.parts", self.name));
         fs::create_dir_all(directory).with_context(|| format!("cannot make {}", directory.display()))?;
         // The copies are deleted in the end, and the originals must not be.
         let is_original =
@@ -38,9 +46,7 @@ impl Parts {
             !self.files.values().any(is_original),
             "--collect needs another directory than the parts are in"
         );
-        let copy = |path: &Path| {
-            copy_into(directory, path).with_context(|| format!("cannot copy {}", path.display()))
-        };
+        let copy = |path: &Path| stage_in(directory, path).and_then(|staged| keep(staged, path));
         let whole = directory.join(&self.name);
         let is_news = |path: &PathBuf| fs::read(path).ok() != fs::read(checksum_path(&whole)).ok();
         let has_new_checksums =
@@ -60,15 +66,12 @@ impl Parts {
             fs::remove_file(path)?;
         }
         for (&number, path) in &self.files {
-            if !checksums.is_empty() && parts.files.contains_key(&number) {
-                continue;
-            }
-            let copied = copy(path)?;
-            if is_sound(number, &copied) {
-                parts.files.insert(number, copied);
-            } else {
-                fs::remove_file(copied)?;
-                damaged.push(self.part_name(number));
+            // The copy is what counts, since a failing medium may read differently each time.
+            let staged =
+                stage_in(directory, path).with_context(|| format!("cannot copy {}", path.display()))?;
+            match is_sound(number, &staged) {
+                true => drop(parts.files.insert(number, keep(staged, path)?)),
+                false => damaged.push(self.part_name(number)),
             }
         }
         let last = checksums.keys().chain(parts.files.keys()).copied().max().unwrap_or(1);
@@ -77,7 +80,7 @@ impl Parts {
         if checksums.is_empty() && awaited.is_empty() && parts.is_bundle() && !parts.ends_as_a_tar() {
             awaited.push(parts.part_name(last + 1));
         }
-        Ok(Collected { parts, damaged, awaited })
+        Ok(Collected { parts, damaged, awaited, directory: directory.clone() })
     }
 
     fn ends_as_a_tar(&self) -> bool {
@@ -94,6 +97,6 @@ impl Parts {
 
 impl Collected {
     pub fn remove(self) -> io::Result<()> {
-        self.parts.checksum_file().iter().chain(self.parts.files.values()).try_for_each(fs::remove_file)
+        fs::remove_dir_all(self.directory)
     }
 }

@@ -148,15 +148,16 @@ fn seed_all(store: &Store, limit: usize) -> io::Result<()> {
                     record.change_history(&image, limit, |history| history.merge(&seed));
                 }
                 // It moved while the server ran without the policy.
-                (Some(last), Some(pull)) if !is_known(&pull.digest) && pull.time as Seconds >= last.seen => {
-                    if seed(store, &name, &tag, false)
-                        .current()
-                        .is_some_and(|cached| cached.digest == pull.digest)
-                    {
-                        record.change_history(&image, limit, |it| {
-                            it.observe_served(&pull.digest, pull.time as Seconds)
-                        });
-                    }
+                (Some(last), Some(pull))
+                    if !is_known(&pull.digest)
+                        && pull.time as Seconds >= last.seen
+                        && seed(store, &name, &tag, false)
+                            .current()
+                            .is_some_and(|cached| cached.digest == pull.digest) =>
+                {
+                    record.change_history(&image, limit, |it| {
+                        it.observe_served(&pull.digest, pull.time as Seconds)
+                    });
                 }
                 _ => {}
             }

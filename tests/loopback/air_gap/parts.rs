@@ -70,13 +70,15 @@ fn parts_are_collected_in_any_order_and_only_a_damaged_one_is_carried_again() {
     assert_eq!(code, Some(3));
     assert_mentions(&remarks, &["still to come: site.tar.001, site.tar.003, site.tar.004"]);
     damage(&far, &mount(&site, &far, 1, false));
-    assert_eq!(
-        give("stick/site.tar.001"),
-        (Some(1), "error: carry these parts again; damaged: site.tar.001\n".into())
-    );
+    let (code, remarks) = give("stick/site.tar.001");
+    assert!(code == Some(1) && remarks.contains("again; damaged: site.tar.001;"), "{remarks}");
+    // Nor does a part pass unread because one of its number is there.
+    damage(&far, &mount(&site, &far, 2, false));
+    assert_eq!(give("stick/site.tar.002").0, Some(1));
     assert_eq!([1, 4, 3].map(|number| give(&mount(&site, &far, number, false)).0), [3, 3, 0].map(Some));
     assert_eq!(fs::read_dir(far.path("parts")).unwrap().count(), 0);
-    assert_mentions(&far.fails("import stick/site.tar.003 --collect stick"), &["another directory"]);
+    assert_eq!(ending(&far, "import stick/site.tar.003 --collect stick").0, Some(3));
+    assert!(far.path("stick/site.tar.003").exists());
     hub(&far.start(), APP).pull("v1", &site.image);
 }
 

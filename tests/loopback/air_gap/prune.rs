@@ -32,7 +32,7 @@ fn only_the_imported_images_that_are_not_named_go_with_their_signatures() {
         image_set("images: [{repository: team/typo, latest: 1}]"),
     ] {
         launch.write("keep", empty);
-        assert_mentions(&launch.fails("prune --keep keep"), &["no image, so nothing was removed"]);
+        assert_mentions(&launch.fails("prune --keep keep"), &["nothing was removed"]);
     }
     let exact = image("exact").manifest.digest;
     launch.write(
@@ -55,7 +55,7 @@ fn only_the_imported_images_that_are_not_named_go_with_their_signatures() {
 
     assert_mentions(
         &launch.remarks("prune --keep keep"),
-        &["not here: docker.io/team/absent", "1 image removed", "freed"],
+        &["left alone: docker.io/team/absent", "1 image removed", "freed"],
     );
     assert_eq!(names(), "1.1 2.0 cached exact pinned");
     let inventory = launch.run("inventory");
@@ -67,4 +67,27 @@ fn only_the_imported_images_that_are_not_named_go_with_their_signatures() {
         .for_each(|tag| hub(&far, APP).pull(tag, &image(tag)));
     kept.are_served_by(&hub(&far, APP));
     far.repo(MINE).pull("v1", &mine);
+}
+
+#[test]
+fn nothing_goes_whose_replacement_has_not_arrived() {
+    let site = Site::start();
+    let far = pullgate().registries(yaml::hub_at(&[&site.upstream])).start();
+    let (launch, next) = (far.launch(), Image::small("next"));
+    launch.run_on("import -", &site.export("team/app:v1"));
+    site.upstream.add_image(APP, "v2", &next);
+    site.upstream.add_image("team/other", "1", &next);
+    hub(&far, APP).pull_manifest("v2", &next.manifest);
+    for keep in ["team/app:v2".into(), image_set("images: [{repository: team/app, latest: 1}]")] {
+        launch.write("keep", keep);
+        assert_eq!(launch.run("prune --keep keep"), "");
+    }
+    let near = site.gate.launch();
+    super::support::ending(&near, "export team/app:lost team/other:1 --skip-missing --lock lock -o out.tar");
+    assert_mentions(
+        &launch.fails(&format!("prune --keep {}", near.path("lock").display())),
+        &["team/app:lost was left out"],
+    );
+    site.upstream.stop();
+    hub(&far, APP).pull("v1", &site.image);
 }

@@ -206,3 +206,41 @@ fn extract_writes_nothing_outside_its_directory_and_nothing_for_an_image() {
     assert!(!site.gate.launch().path("out").exists());
     assert_mentions(&far().fails("extract --offline site/absent"), &["site/absent", "offline"]);
 }
+
+#[test]
+fn offline_an_entry_means_what_was_imported_for_it_and_not_a_newer_chart_or_a_stale_file() {
+    let (near, far) = (far(), far());
+    let set = |version: &str| {
+        image_set(&format!(
+            "charts: [{{chart: wiki-{version}.tgz, render: false}}]\nfiles: [{{name: site/notes, path: notes}}]"
+        ))
+    };
+    near.write("notes", "imported");
+    for version in ["2.0.0", "1.0.0"] {
+        near.write(&format!("wiki-{version}.tgz"), chart_archive(version));
+        near.write("set.yaml", set(version));
+        near.run("export --offline -f set.yaml -o out.tar");
+        far.run_on("import -", &near.path("out.tar"));
+    }
+    far.write("set.yaml", set("1.0.0"));
+    far.write("notes", "stale");
+    far.run("export --offline -f set.yaml -o out.tar");
+    assert!(fs::read(far.path("out.tar")).unwrap() == fs::read(near.path("out.tar")).unwrap());
+    assert!(far.run("prune --keep set.yaml").starts_with("docker.io/charts/wiki:2.0.0\t"));
+}
+
+#[test]
+fn a_missing_tag_a_shared_name_and_a_lock_over_another_file_are_refused() {
+    let site = Site::start();
+    let near = site.gate.launch();
+    for (set, flags, words) in [
+        ("images: [{repository: team/app, tags: ['v*', '8.0']}]", "", "none of its tags matches 8.0"),
+        ("files: [{name: 'team/app:v1', path: set.yaml}]", "team/app:v1", "two entries are named"),
+        ("images: [team/app:v1]", "--lock set.yaml", "which is no lock file"),
+        ("images: [team/app:v1]", "--lock ./out.tar", "name one file"),
+    ] {
+        near.write("set.yaml", image_set(set));
+        assert_mentions(&near.fails(&format!("export -f set.yaml {flags} -o out.tar")), &[words]);
+    }
+    assert_eq!(near.fails("warm team/app:absent").matches("404 Not Found").count(), 1);
+}
