@@ -16,6 +16,8 @@ registries:
       - pullgate-data:/var/lib/registry
       # For rewrites and upstream logins (registries.yaml) and flags (env):
       # - ${PWD}/pullgate:/etc/pullgate:ro
+      # To run builds without a push. The socket is root on the host; docs/k3d.md has the other steps.
+      # - /var/run/docker.sock:/var/run/docker.sock
   config: |
     mirrors:
       "*":

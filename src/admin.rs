@@ -10,6 +10,7 @@ use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
@@ -18,7 +19,9 @@ use tokio::net::UnixListener;
 use tokio::runtime::Handle;
 
 use self::wire::{Message, Receiver, Sender};
-use crate::images::{CommandContext, Copy, Export, ImageRequest, Import, NamedImage, Notice, Queried, Query};
+use crate::images::{
+    CommandContext, Copy, Export, ImageRequest, Import, NamedImage, Notice, PushedName, Queried, Query,
+};
 use crate::oci::ImageName;
 use crate::registry::Reader;
 use crate::storage::disk::Store;
@@ -44,6 +47,11 @@ pub enum Command {
     Copy(Copy),
     PruneImported { keep: Vec<NamedImage>, dry_run: bool },
     Query(Query),
+    ListPushed,
+    RemovePushed { images: Vec<PushedName> },
+    ImportPushed(Import),
+    PruneUntagged { dry_run: bool },
+    PruneCache { dry_run: bool },
 }
 
 /// What commands act on.
@@ -55,6 +63,8 @@ pub struct Service {
     pub runtime: Handle,
     /// What a warmed set must fit in.
     pub cache_size: u64,
+    /// For how long a push may pause.
+    pub gc_grace: Duration,
 }
 
 impl Service {
@@ -86,8 +96,11 @@ impl Service {
                 | Command::RemoveEverywhere { .. }
                 | Command::Import(_)
                 | Command::PruneImported { dry_run: false, .. }
+                | Command::RemovePushed { .. }
+                | Command::ImportPushed(_)
+                | Command::PruneUntagged { dry_run: false }
         );
-        if is_write || matches!(command, Command::Warm(_)) {
+        if is_write || matches!(command, Command::Warm(_) | Command::PruneCache { dry_run: false }) {
             self.store.dir.require_writable()?;
         }
         let hosted = &self.reader.hosted;
@@ -114,9 +127,9 @@ impl Service {
     }
 
     fn perform(&self, command: Command, mut input: impl Read, output: &Sender) -> Result<Value> {
-        let Self { store, reader, peers, runtime, cache_size } = self;
+        let Self { store, reader, peers, runtime, cache_size, gc_grace } = self;
         let notify = &|notice| output.send(&Message::Notice(notice));
-        let job = CommandContext::new(store, reader, runtime, *cache_size, notify);
+        let job = CommandContext::new(store, reader, runtime, *cache_size, notify).with_gc_grace(*gc_grace);
         if let Command::Pin(ImageRequest { images, .. })
         | Command::Export(Export { images, .. })
         | Command::Copy(Copy { images, .. }) = &command
@@ -142,7 +155,12 @@ impl Service {
             Command::Copy(copy) => to_value(job.copy(&copy)?),
             Command::PruneImported { keep, dry_run } => to_value(job.prune_imported(&keep, dry_run)?),
             Command::Query(query) => Ok(job.answer(query, &mut output)?),
-            Command::Import(import) => to_value(job.import(&import, input)?),
+            Command::Import(import) => to_value(job.import(&import, false, input)?),
+            Command::ImportPushed(import) => to_value(job.import(&import, true, input)?),
+            Command::ListPushed => to_value(job.list_pushed()?),
+            Command::RemovePushed { images } => to_value(job.remove_pushed(&images)?),
+            Command::PruneUntagged { dry_run } => to_value(job.prune_untagged(dry_run)?),
+            Command::PruneCache { dry_run } => to_value(job.prune_cache(dry_run)?),
         }?)
     }
 }
@@ -173,6 +191,7 @@ pub fn listen(
     store: Arc<Store>,
     reader: Arc<Reader>,
     peers: Option<Arc<Peers>>,
+    gc_grace: Duration,
     tasks: &Tasks,
 ) -> io::Result<Option<Socket>> {
     if store.dir.is_read_only() {
@@ -183,13 +202,19 @@ pub fn listen(
     let _ = fs::remove_file(&path);
     let listener = at_socket(store.dir.path(), |path| UnixListener::bind(path))?;
     fs::set_permissions(&path, fs::Permissions::from_mode(0o600))?;
-    let service =
-        Service { cache_size: store.space.cache_size(), store, reader, peers, runtime: Handle::current() };
+    let service = Service {
+        cache_size: store.space.cache_size(),
+        store,
+        reader,
+        peers,
+        gc_grace,
+        runtime: Handle::current(),
+    };
     tasks.spawn("admin socket", async move {
         loop {
             let stream = listener.accept().await.and_then(|(stream, _)| stream.into_std());
             if stream.and_then(|it| it.set_nonblocking(false).and_then(|()| service.answer(it))).is_err() {
-                tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+                tokio::time::sleep(Duration::from_millis(100)).await;
             }
         }
     });

@@ -59,6 +59,7 @@ use crate::registry::writer::Writer;
 use crate::routing::Caller;
 use crate::routing::RequestedName;
 use crate::storage::disk::Store;
+use crate::tiers::peer::Peers;
 use crate::upstream::{Passage, Requester, Upstreams};
 use crate::util::task::Tasks;
 
@@ -83,6 +84,7 @@ pub struct Api {
     pub configuration: Vec<Arc<dyn Reload>>,
     pub reports: Arc<Reports>,
     pub sync: Option<Arc<SyncStatus>>,
+    pub peers: Option<Arc<Peers>>,
     pub tasks: Tasks,
 }
 

@@ -6,6 +6,7 @@ mod greeting;
 pub mod maintenance;
 mod parts;
 pub mod replica;
+mod retention;
 pub mod standalone;
 pub mod sync;
 pub mod systemd;
@@ -86,6 +87,7 @@ async fn serve(
     let peers = parts::peers(settings, &addresses, tasks).await?;
     let backends = Backends::new(store, peers.clone(), s3.as_ref());
     let mut api = parts::api(settings, store, routing, backends, tasks)?;
+    api.peers = peers.clone();
     api.configuration.extend(peers.iter().map(|peers| peers.identity.clone() as Arc<dyn Reload>));
     let answers = peers.clone().map(|peers| Answers::new(peers, api.reader.clone(), store.clone()));
     let tls = parts::tls(settings, api.authority.clone())?;
@@ -118,11 +120,12 @@ async fn serve(
     };
     let reader = api.reader.clone();
     let server = Server::start(api.clone(), listeners, options).context("cannot start listening")?;
-    let _admin = crate::admin::listen(store.clone(), reader, peers, tasks)
+    let _admin = crate::admin::listen(store.clone(), reader.clone(), peers, flags.gc_grace, tasks)
         .inspect_err(|error| tracing::warn!(%error, "commands cannot reach this server"));
     // Ended before the drain, so that it leaves the disk to the last requests.
     let maintenance = Tasks::default();
     crate::app::maintenance::start(store, flags.gc_grace, flags.scrub_interval, &maintenance);
+    retention::start(store, &api.reader, flags.gc_grace, &maintenance);
     if let Some((set, status)) = set.zip(api.sync.clone()) {
         Syncer { set, status, interval: flags.sync_interval }.start(api, maintenance.stopping().clone())?;
     }
@@ -134,6 +137,7 @@ async fn serve(
     end_tasks(&maintenance).await;
     let drained = async {
         server.drain().await;
+        retention::record_uses(&reader, flags.gc_grace).await;
         if let Some(s3) = &s3 {
             s3.flush().await;
         }

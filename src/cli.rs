@@ -10,6 +10,7 @@ mod explain;
 mod export;
 mod extract;
 mod healthcheck;
+mod help;
 mod images;
 mod import;
 mod inspect;
@@ -50,13 +51,13 @@ enum Command {
     Doctor(Box<doctor::Args>),
     /// Fetch whole images into the cache
     Warm(Box<images::FetchArgs>),
-    /// List the stored images
-    Ls(StoreArgs),
+    /// List the cached, pinned and imported images, or the pushed ones
+    Ls(listings::LsArgs),
     /// Fetch whole images, and keep them as they are, outside the cache's cap
     Pin(Box<images::FetchArgs>),
     /// Return pinned images to the cache
     Unpin(images::Args),
-    /// Remove cached, pinned or imported images
+    /// Remove cached, pinned or imported images, or pushed ones
     Rm(images::RemoveArgs),
     /// Write images to a bundle, to carry to another site
     Export(Box<export::Args>),
@@ -68,7 +69,7 @@ enum Command {
     Extract(Box<extract::Args>),
     /// Push images to another registry, with their digests and signatures
     Copy(Box<copy::Args>),
-    /// Remove the imported images that are no longer wanted
+    /// Remove overwritten builds, the cache, or imports that are no longer wanted
     Prune(prune::Args),
     /// Print what this site has, for `export --without`
     Inventory(StoreFlags),
@@ -109,7 +110,7 @@ fn execute() -> anyhow::Result<()> {
         Err(_) if asks_only_about_the_program() => (Command::command(), Vec::new()),
         result => result?,
     };
-    let matches = definition.get_matches();
+    let matches = help::arrange(definition).get_matches();
     if matches.subcommand().is_some_and(|(_, flags)| matches!(flags.try_get_one("json"), Ok(Some(true)))) {
         outcome::promise_json();
     }

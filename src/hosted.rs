@@ -8,7 +8,7 @@ mod s3;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
@@ -26,10 +26,11 @@ use crate::oci::{
 };
 use crate::storage::StorageError;
 use crate::storage::disk::{PinnedImage, StagedContent, StoredBlob, UploadError, Verification};
+use crate::storage::pushed::{Decide, Deletion, Freed, RepositoryContents, Use};
 
-pub trait HostedStore: Repositories + Images + Replication {}
+pub trait HostedStore: Repositories + Pruning + Images + Replication {}
 
-impl<T: Repositories + Images + Replication> HostedStore for T {}
+impl<T: Repositories + Pruning + Images + Replication> HostedStore for T {}
 
 /// Pushed repositories. A write returns once it is on stable storage.
 #[async_trait]
@@ -118,6 +119,29 @@ pub trait Repositories: Send + Sync {
     async fn upload(&self, repository: &Repository, id: Uuid) -> Result<Option<Box<dyn Upload>>, WriteError>;
 }
 
+/// Pushed repositories as wholes, for listing and pruning.
+#[async_trait]
+pub trait Pruning: Send + Sync {
+    async fn contents(&self, repository: &Repository) -> Result<RepositoryContents, StorageError>;
+
+    /// Of a pushed, imported or pinned manifest or blob. May wait for the disk.
+    fn size(&self, digest: &Digest) -> Option<u64>;
+
+    async fn note_uses(&self, repository: &Repository, uses: Vec<(Digest, Use)>) -> Result<(), StorageError>;
+
+    /// No push comes between the decision and the deletion. `known` only saves reading manifests again.
+    async fn prune(
+        &self,
+        repository: &Repository,
+        known: RepositoryContents,
+        decide: Decide,
+    ) -> Result<Deletion, StorageError>;
+
+    /// Deletes the bytes of those `digests` that nothing needs. Uploads that have been idle since `active`, in
+    /// milliseconds since 1970, may fail.
+    async fn free(&self, digests: HashSet<Digest>, active: u64) -> Result<Freed, StorageError>;
+}
+
 /// Imported and pinned images. The `PinIndex` lists them, wherever their bytes are.
 ///
 /// The methods that are not `async` block, and are for a command's own thread.
@@ -131,6 +155,14 @@ pub trait Images: Send + Sync {
     ) -> Result<Option<Arc<Manifest>>, StorageError>;
 
     fn add_image(&self, name: &ImageName, image: &PinnedImage, staged: &StagedContent) -> anyhow::Result<()>;
+
+    /// For an import into a pushed repository.
+    fn add_pushed_blobs(
+        &self,
+        repository: &Repository,
+        digests: BTreeSet<Digest>,
+        staged: &StagedContent,
+    ) -> anyhow::Result<()>;
 
     /// Their content is left to collection.
     fn drop_images(&self, names: &[ImageName]) -> anyhow::Result<()>;

@@ -8,6 +8,7 @@ mod blobs;
 mod catalog;
 mod content;
 mod copy;
+mod engine;
 mod export;
 mod extract;
 mod fetch;
@@ -17,9 +18,12 @@ mod inspect;
 mod inventory;
 mod list;
 mod named;
+mod overview;
 mod parts;
 mod patience;
 mod prune;
+mod prune_cache;
+mod pushed;
 mod query;
 mod remove;
 mod report;
@@ -32,12 +36,14 @@ mod workspace;
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 #[cfg(any(test, fuzzing))]
 pub use self::archive::{name_for, oci_layout::entries as layout_entries, read as read_archive};
 use self::blobs::Places;
 pub use self::catalog::{ListedImage, Miss};
 pub use self::copy::{Copy, Destination};
+pub use self::engine::DockerEngine;
 pub use self::export::Export;
 pub use self::extract::extract;
 pub use self::fetch::ImageRequest;
@@ -46,8 +52,10 @@ pub use self::inspect::{Inspection, inspect};
 pub use self::inventory::Inventory;
 pub use self::list::{ImageList, Lookup, Resolved, is_lock, parse_list};
 pub use self::named::{NamedImage, Platforms};
+pub use self::overview::{Kind, Overview, RepositoryName, SpaceUse, TagDetails};
 pub use self::parts::{Collected, Output};
 use self::patience::Patience;
+pub use self::pushed::{PushedImage, PushedName, sharing_interval};
 pub use self::query::{Queried, Query};
 pub use self::report::{CommandReport, Notice, Savings};
 pub use self::selection::Selection;
@@ -63,6 +71,8 @@ pub struct CommandContext<'a> {
     pub runtime: &'a tokio::runtime::Handle,
     /// What a warmed set must fit in.
     pub cache_size: u64,
+    /// For how long a push may pause.
+    pub gc_grace: Duration,
     /// Fails once nobody is listening, which is the sign to stop.
     pub notify: &'a (dyn Fn(Notice) -> io::Result<()> + Sync),
     patience: Patience,
@@ -82,10 +92,15 @@ impl<'a> CommandContext<'a> {
             reader,
             runtime,
             cache_size,
+            gc_grace: Duration::MAX,
             notify,
             patience: Patience::default(),
             places: Places::default(),
         }
+    }
+
+    pub fn with_gc_grace(self, gc_grace: Duration) -> Self {
+        Self { gc_grace, ..self }
     }
 
     fn warn(&self, message: impl std::fmt::Display) {

@@ -25,7 +25,7 @@ use self::roles::Role;
 pub use self::roles::{Action, NotPermitted, Rights};
 use self::signatures::Signer;
 pub use self::standing::{DigestRecord, MAX_PARENTS, Standing, Verdict, Waiting};
-use crate::config::{Glob, ImagePattern};
+use crate::config::{Glob, ImagePattern, Pattern};
 use crate::oci::{Digest, ImageName, Manifest, Reference, RemoteName, Repository, Tag};
 
 /// The default is that of no file, which allows everything.
@@ -39,6 +39,24 @@ pub struct PolicyFile {
     approve: ImageList,
     /// `None` lets every user do everything.
     users: Option<Vec<Arc<Role>>>,
+    retention: Vec<RetentionRule>,
+}
+
+/// An entry of `retention`. With neither limit, it only exempts its repositories from later entries.
+pub struct RetentionRule {
+    pub line: u64,
+    pattern: Pattern,
+    /// The pattern as written.
+    text: String,
+    pub untagged: Option<Duration>,
+    pub keep_last: Option<usize>,
+}
+
+impl RetentionRule {
+    /// How long an image without a tag stays after its last use. `None` for ever.
+    pub fn lifetime(&self, gc_grace: Duration) -> Option<Duration> {
+        self.untagged.or(self.keep_last.map(|_| gc_grace))
+    }
 }
 
 /// An entry of `images`.
@@ -97,6 +115,15 @@ impl PolicyFile {
     /// The first that matches.
     pub fn rule_for(&self, name: &RemoteName) -> Option<&ImageRule> {
         self.images.iter().find(|rule| rule.pattern.matches(name))
+    }
+
+    pub fn retention(&self) -> &[RetentionRule] {
+        &self.retention
+    }
+
+    /// The first that matches.
+    pub fn retention_for(&self, repository: &Repository) -> Option<&RetentionRule> {
+        self.retention.iter().find(|rule| rule.pattern.matches(repository))
     }
 
     /// What the file says about moves of this tag. With no `rule`, it may move at once.

@@ -5,6 +5,7 @@
 
 mod admission;
 mod blobs;
+pub mod builds;
 mod for_peer;
 mod history;
 mod lists;
@@ -15,17 +16,20 @@ mod refusals;
 mod rights;
 #[cfg(test)]
 mod tests;
+pub mod transfers;
 pub mod writer;
 
 use std::sync::Arc;
 
 use self::admission::Admission;
 pub use self::admission::{Consequence, PolicyOptions};
+use self::builds::Builds;
 pub use self::for_peer::ForPeer;
 pub use self::operator::Answer;
 use self::private::AccessChecks;
 pub use self::private::AccessOptions;
 use self::refusals::RecentRefusals;
+use self::transfers::Transfers;
 use crate::config::Watched;
 use crate::hosted::HostedStore;
 use crate::oci::{Name, RemoteName};
@@ -44,6 +48,9 @@ pub struct Reader {
     pub router: Arc<Router>,
     pub proxy: Proxy,
     pub admission: Arc<Admission>,
+    pub transfers: Arc<Transfers>,
+    /// `--docker-socket`
+    pub builds: Option<Builds>,
     access_checks: Option<Arc<AccessChecks>>,
     refusals: RecentRefusals,
 }
@@ -71,6 +78,8 @@ impl Reader {
             router,
             proxy,
             admission,
+            transfers: Arc::default(),
+            builds: None,
             access_checks: None,
             refusals,
         })

@@ -43,6 +43,16 @@ pub enum Target {
     Remote(Remote),
 }
 
+impl Target {
+    /// Where a push to the same name would go.
+    pub fn pushed_as(&self) -> Option<&Repository> {
+        match self {
+            Self::Local(repository) => Some(repository),
+            Self::Remote(remote) => remote.local.as_ref(),
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Remote {
     pub name: RemoteName,

@@ -1,6 +1,7 @@
 //! Where bytes are stored: the data directory, and the S3 bucket that replicas share. It has no notion of a request.
 
 pub mod disk;
+pub mod pushed;
 pub mod s3;
 
 use std::io;

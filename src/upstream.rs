@@ -4,6 +4,7 @@ mod access;
 mod blobs;
 mod challenge;
 mod credentials;
+pub mod docker;
 mod endpoint_client;
 mod examine;
 mod failover;

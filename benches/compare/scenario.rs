@@ -10,8 +10,10 @@ mod hits;
 mod large_layer;
 mod large_store;
 mod latency;
+mod page;
 mod push;
 mod real_pull;
+mod rebuild;
 
 use std::panic::resume_unwind;
 use std::sync::LazyLock;
@@ -55,6 +57,10 @@ pub enum Scenario {
     Push,
     /// containerd pulls and unpacks an image, cold and warm
     RealPull,
+    /// From `docker build` to containerd: through the socket, by a push, and by an import
+    Rebuild,
+    /// The status page with 10,000 images
+    Page,
     /// Start-up time and memory at 10,000 and 100,000 blobs
     LargeStore,
     /// 8 and 64 peers pull one cold image together
@@ -79,6 +85,8 @@ impl Scenario {
             Self::LargeLayer => large_layer::run(field),
             Self::Push => push::run(field),
             Self::RealPull => real_pull::run(field),
+            Self::Rebuild => rebuild::run(field),
+            Self::Page => page::run(field),
             Self::LargeStore => large_store::run(field),
             Self::Cluster => cluster::run(field),
             Self::Bucket => bucket::run(field),

@@ -11,7 +11,7 @@ use super::fallback::Fallback;
 use super::request_id::RequestId;
 use super::route::{HttpRoute, Resource, split_last};
 use super::status::{Board, RecentPull, ShownName};
-use crate::oci::RemoteName;
+use crate::oci::{RemoteName, Repository};
 use crate::proxy::{Outcome, RequestContext, Trace};
 use crate::routing::Target;
 use crate::telemetry::log;
@@ -134,8 +134,16 @@ impl Exchange {
         match (self.notes.kind, name, remote) {
             (_, _, Some(remote)) if self.trace().needs_login => board.hide(remote),
             (Kind::Manifest, Some(name), _) => self.show(board, name, remote, ended),
+            (Kind::Push, ..) => {
+                self.pushed_as().into_iter().for_each(|it| board.note_push(&self.client, it, ended))
+            }
             _ => {}
         }
+    }
+
+    fn pushed_as(&self) -> Option<&Repository> {
+        let local = self.trace().target.as_ref()?.pushed_as()?;
+        self.notes.request.as_ref()?.requested.own_repository(local).or(Some(local))
     }
 
     /// Why the client must now go elsewhere for an image. A pushed one is nowhere else.
@@ -252,7 +260,15 @@ impl Exchange {
             name: if registry.is_empty() { repository.into() } else { format!("{registry}/{repository}") },
             remote: remote.cloned(),
             reference: self.reference(),
-            result: self.outcome().map_or("failed", cache_result),
+            result: if self.trace().is_built {
+                "built"
+            } else {
+                self.outcome().map_or("failed", cache_result)
+            },
+            may_push_to: self
+                .pushed_as()
+                .filter(|_| self.method == Method::HEAD && self.status() == 404)
+                .cloned(),
             endpoint: source.map(|source| source.label().to_owned()),
             rewritten: source
                 .and_then(Source::route)

@@ -100,6 +100,8 @@ fn manifest_headers(manifest: &Manifest) -> HeaderMap {
     headers.insert(CONTENT_TYPE, media_type);
     headers.insert(CONTENT_LENGTH, manifest.bytes.len().into());
     headers.insert(CACHE_STATUS, cache_status(Outcome::Hit));
+    // A copy has no spare room, so the id that each reply gets must only replace a value.
+    headers.insert(super::request_id::HEADER, HeaderValue::from_static(""));
     headers
 }
 

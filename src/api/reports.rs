@@ -20,7 +20,7 @@ const MAX_WAIT: Duration = Duration::from_millis(10);
 const MAX_WAITING: usize = 32;
 
 /// Each with the time when it ended.
-type Batch = Vec<(Exchange, Instant)>;
+type Batch = Vec<(Box<Exchange>, Instant)>;
 
 #[derive(Default)]
 pub struct Reports {
@@ -51,7 +51,7 @@ impl Reports {
         taken.clear();
     }
 
-    fn add(self: &Arc<Self>, exchange: Exchange, now: Instant) {
+    fn add(self: &Arc<Self>, exchange: Box<Exchange>, now: Instant) {
         let mut queue = self.queue.lock();
         queue.waiting.push((exchange, now));
         let is_busy = queue.busy_until.replace(now + BUSY_GAP).is_some_and(|until| now < until);
@@ -108,7 +108,7 @@ pub struct Open {
 impl Drop for Open {
     fn drop(&mut self) {
         if let Some(exchange) = self.exchange.take() {
-            self.reporter.reports.add(*exchange, Instant::now());
+            self.reporter.reports.add(exchange, Instant::now());
         }
     }
 }
@@ -136,7 +136,7 @@ mod tests {
     fn a_burst_is_reported_when_a_batch_is_full_when_time_is_up_and_when_the_runtime_ends() {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
         let (reports, now) = (Arc::<Reports>::default(), Instant::now());
-        let add = |count| (0..count).for_each(|_| reports.add(*manifest_hit(), now));
+        let add = |count| (0..count).for_each(|_| reports.add(manifest_hit(), now));
         let reported = || reports.board.traffic().total.requests as usize;
         runtime.block_on(async {
             add(1);

@@ -13,6 +13,7 @@ use http::request::Parts;
 use http::{HeaderValue, StatusCode};
 
 pub use self::board::{Board, RecentPull, ShownName};
+use self::images::View;
 use self::page::{Details, Page};
 pub use self::sync::SyncStatus;
 use super::error::ApiError;
@@ -24,8 +25,6 @@ use crate::net::Client;
 use crate::oci::{Code, RemoteName};
 use crate::telemetry::metrics::{METRICS, level};
 use crate::util::task::blocking;
-
-const MAX_SEARCH_CHARS: usize = 200;
 
 impl Api {
     /// Always 200, for probes, unless `?login` asks to be challenged. `refusal` is the browser guard's.
@@ -66,16 +65,7 @@ impl Api {
 
     async fn details(&self, head: &Parts, client: &Client, query: &Query<'_>) -> Details {
         self.reports.flush();
-        let search: String = query
-            .get("q")
-            .unwrap_or_default()
-            .replace('+', " ")
-            .trim()
-            .chars()
-            .take(MAX_SEARCH_CHARS)
-            .collect();
-        let (images, more_images) =
-            self.reports.board.images.search(&self.store, &self.reader.hosted, &search).await;
+        let view = View::of(query);
         let mut details = Details {
             traffic: self.reports.board.traffic(),
             cached: self.store.space.cached_bytes(),
@@ -88,9 +78,9 @@ impl Api {
             waiting: self.waiting_tags().await,
             sync: self.sync.as_ref().map(|sync| sync.state()),
             endpoints: self.upstreams.report(),
-            search,
-            images,
-            more_images,
+            peers: self.peers.as_ref().map(|peers| peers.members.standings()),
+            browser: self.browse(&view).await,
+            search: view.search,
             scheme: scheme_of(head, client),
             host: public_host(head)
                 .filter(|host| !host.is_unspecified())

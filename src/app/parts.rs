@@ -12,15 +12,18 @@ use crate::api::access::{Access, Tokens};
 use crate::api::{Api, Reports, SyncStatus};
 use crate::app::backends::Backends;
 use crate::config::{Reload, Settings, TlsMode, Users, Watched, hostname};
+use crate::images::DockerEngine;
 use crate::net::{Authority, Tls};
 use crate::oci::Host;
 use crate::policy::Surroundings;
 use crate::proxy::ProxyOptions;
+use crate::registry::builds::Builds;
 use crate::registry::writer::{Writer, Writes};
 use crate::registry::{AccessOptions, PolicyOptions, Reader};
 use crate::routing::Resolver;
 use crate::storage::disk::Store;
 use crate::tiers::peer::{PeerIdentity, Peers};
+use crate::upstream::docker::DockerClient;
 use crate::util::task::Tasks;
 
 pub fn api(
@@ -66,6 +69,14 @@ pub fn api(
             tasks,
         )?;
     }
+    if let Some(socket) = &flags.docker_socket {
+        let client = Arc::new(DockerClient::new(socket)?);
+        reader.builds = Some(Builds::new(DockerEngine::new(client.clone(), store)));
+        // Not fatal: a restart of Docker takes away the socket's permissions, and pulls must go on.
+        tasks.spawn("Docker check", async move {
+            client.ping().await.inspect_err(|error| tracing::warn!(%error, "Docker's images are not served"))
+        });
+    }
     let (reader, tokens) = (Arc::new(reader), Arc::new(Tokens::new()?));
     let access =
         security.requires_login().then(|| Access::new(users, security.anonymous_pull, tokens.clone()));
@@ -84,6 +95,7 @@ pub fn api(
         reader,
         store: store.clone(),
         authority: Default::default(),
+        peers: None,
         access: access.transpose()?,
         tokens,
         forwards_credentials: private.forward_credentials,

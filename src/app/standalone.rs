@@ -79,7 +79,10 @@ impl Standalone {
         let cache_size = fetch.and_then(|flags| flags.cache_size).map(Ok);
         let Size(cache_size) =
             cache_size.unwrap_or(DEFAULT_CACHE_SIZE.parse()).map_err(anyhow::Error::msg)?;
-        let service = Service { store, reader, peers: None, runtime: runtime.handle().clone(), cache_size };
+        // Without a server, only another replica can be taking a push.
+        let gc_grace = if s3.is_some() { Duration::MAX } else { Duration::ZERO };
+        let service =
+            Service { store, reader, peers: None, runtime: runtime.handle().clone(), cache_size, gc_grace };
         Ok(Self { service, warnings, tasks, runtime })
     }
 }

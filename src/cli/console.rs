@@ -1,7 +1,7 @@
 //! Progress and warnings on standard error, and the report that ends a command on images.
 
 use std::collections::HashMap;
-use std::io::Write;
+use std::io::{Write, stdout};
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use super::outcome::{Incomplete, print_json};
 use crate::app::admin_client::Client;
+use crate::config::Size;
 use crate::images::{CommandReport, Notice};
 
 const BAR: &str = "{msg:40!} {wide_bar} {bytes:>10} of {total_bytes:10} {bytes_per_sec:>12}";
@@ -61,6 +62,15 @@ impl Console {
                 bars.entry(label).or_insert_with_key(|label| self.bar(label, Some(total))).set_position(done);
             }
         }
+    }
+
+    /// Concludes a command that removes images, and says what that freed.
+    pub fn conclude_freeing(&self, report: &CommandReport, dry_run: bool, json: bool) -> Result<()> {
+        let (done, freed) =
+            if dry_run { ("would be removed", "would be freed") } else { ("removed", "freed") };
+        self.conclude(report, done, json, stdout())?;
+        eprintln!("{} {freed}", Size(report.freed.unwrap_or(0)));
+        Ok(())
     }
 
     /// Prints the images that were `done`, and fails if any was not.

@@ -31,6 +31,9 @@ pub struct RemoveArgs {
     /// Remove them from every peer too
     #[arg(long)]
     everywhere: bool,
+    /// Remove pushed images instead: REPOSITORY:TAG, REPOSITORY@DIGEST, or a whole REPOSITORY
+    #[arg(long, conflicts_with = "everywhere")]
+    pushed: bool,
 }
 
 #[derive(clap::Args)]
@@ -86,7 +89,21 @@ pub fn unpin(args: &Args) -> Result<()> {
     )
 }
 
-pub fn remove(RemoveArgs { args, everywhere }: &RemoveArgs) -> Result<()> {
+fn remove_pushed(args: &Args) -> Result<()> {
+    let ((mut images, lists), console) = (args.images.read_pushed()?, Console::default());
+    let client = console.attach(Client::existing(&args.store)?);
+    let resolved = lists.resolve(&client, Lookup::ToRemove)?;
+    for image in &resolved.images {
+        images.push(image.to_string().parse()?);
+    }
+    let report: CommandReport = client.run(&Command::RemovePushed { images })?;
+    console.conclude_freeing(&report.with_failures(resolved.failures), false, args.json)
+}
+
+pub fn remove(RemoveArgs { args, everywhere, pushed }: &RemoveArgs) -> Result<()> {
+    if *pushed {
+        return remove_pushed(args);
+    }
     let lists = args.images.read_some()?;
     let client = Client::existing(&args.store)?;
     ensure!(

@@ -46,6 +46,9 @@ pub struct Args {
     /// The repository for images that have none, and the prefix for names that have no registry
     #[arg(long, value_name = "NAME")]
     name: Option<String>,
+    /// Make the images pushed ones, as when moving from registry:2
+    #[arg(long)]
+    pushed: bool,
     /// Copy the parts to this directory, and import them once all are there; until then, exit with 3
     #[arg(long, value_name = "DIR")]
     collect: Option<PathBuf>,
@@ -67,7 +70,8 @@ pub fn run(args: &Args) -> Result<()> {
     let (mut all, mut errors) = (CommandReport::default(), Vec::new());
     for source in sources {
         let label = source.name();
-        let command = Command::Import(Import { source: label.clone(), name: args.name.clone() });
+        let import = Import { source: label.clone(), name: args.name.clone() };
+        let command = if args.pushed { Command::ImportPushed(import) } else { Command::Import(import) };
         let (bar, sent, keys) = (console.bar(&label, source.size()), source.clone(), keys.clone());
         let report =
             client.run_from(&command, move |output| sent.send(output, &keys, |bytes| bar.inc(bytes)), sink());

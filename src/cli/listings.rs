@@ -11,7 +11,7 @@ use super::console::Console;
 use crate::admin::Command;
 use crate::app::admin_client::Client;
 use crate::config::{Size, StoreFlags};
-use crate::images::{Inventory, ListedImage, Miss};
+use crate::images::{Inventory, ListedImage, Miss, PushedImage};
 use crate::storage::disk::PinReason;
 
 fn print<T: Serialize + DeserializeOwned>(
@@ -26,8 +26,32 @@ fn print<T: Serialize + DeserializeOwned>(
     }
 }
 
-pub(super) fn ls(args: &StoreArgs) -> Result<()> {
-    print(args, &Command::List, table)
+#[derive(clap::Args)]
+pub struct LsArgs {
+    /// List the pushed images instead, with and without tags
+    #[arg(long)]
+    pushed: bool,
+    #[command(flatten)]
+    args: StoreArgs,
+}
+
+pub(super) fn ls(LsArgs { pushed, args }: &LsArgs) -> Result<()> {
+    if *pushed { print(args, &Command::ListPushed, pushed_table) } else { print(args, &Command::List, table) }
+}
+
+fn pushed_table(images: &[PushedImage]) -> String {
+    let row = |image: &PushedImage| {
+        let platforms: Vec<String> = image.platforms.iter().map(ToString::to_string).collect();
+        [
+            image.name.to_string(),
+            image.digest.to_string(),
+            platforms.join(","),
+            Size(image.size).to_string(),
+            image.pushed.clone(),
+            image.last_pull.clone().unwrap_or_default(),
+        ]
+    };
+    columns(["IMAGE", "DIGEST", "PLATFORMS", "SIZE", "PUSHED", "LAST PULL"], images.iter().map(row))
 }
 
 fn table(images: &[ListedImage]) -> String {
@@ -60,11 +84,7 @@ pub(super) fn columns<const N: usize>(heading: [&str; N], rows: impl Iterator<It
     let line = |row: &[String; N]| {
         let cells = row.iter().map(|cell| if cell.is_empty() { "-" } else { cell });
         let padded: String = cells.zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
-        format!(
-            "{}
-",
-            padded.trim_end()
-        )
+        format!("{}\n", padded.trim_end())
     };
     rows.iter().map(line).collect()
 }

@@ -3,12 +3,16 @@
 use std::fs::File;
 use std::io::{Read, stdin};
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::config::{decode_text, duration};
-use crate::images::{ImageList, Lookup, NamedImage, Platforms, Queried, Resolved, Selection, parse_list};
+use crate::images::{
+    ImageList, Lookup, NamedImage, Platforms, PushedName, Queried, Resolved, Selection, parse_list,
+};
+use crate::oci::Invalid;
 
 /// For a chart with many custom resource definitions, or the inventory of a million blobs.
 const MAX_TEXT_BYTES: u64 = 32 << 20;
@@ -47,11 +51,23 @@ impl Lists {
     }
 }
 
+/// An image with its text, in which a missing tag is not yet `latest`.
+#[derive(Clone)]
+struct Argument(NamedImage, String);
+
+impl FromStr for Argument {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        Ok(Self(text.parse()?, text.into()))
+    }
+}
+
 #[derive(clap::Args)]
 pub struct ImageFlags {
     /// Images, such as alpine:3 or quay.io/team/app@sha256:…
     #[arg(value_name = "REF")]
-    images: Vec<NamedImage>,
+    images: Vec<Argument>,
     /// A list of images, an ImageSet, a lock file or other YAML, or - for standard input; repeats
     #[arg(long, short, value_name = "FILE")]
     file: Vec<PathBuf>,
@@ -64,13 +80,21 @@ impl ImageFlags {
 
     fn read(&self) -> Result<Lists> {
         let mut lists = Lists::read(&self.file)?;
-        lists.0.insert(0, ImageList::of(self.images.clone()));
+        lists.0.insert(0, ImageList::of(self.images.iter().map(|it| it.0.clone())));
         Ok(lists)
     }
 
     pub fn read_some(&self) -> Result<Lists> {
         ensure!(!self.is_empty(), "name some images, or a list of them with -f");
         self.read()
+    }
+
+    /// For pushed images. Only an argument can name a whole repository.
+    pub fn read_pushed(&self) -> Result<(Vec<PushedName>, Lists)> {
+        let mut lists = self.read_some()?;
+        lists.0.remove(0);
+        let names: Result<_, Invalid> = self.images.iter().map(|it| PushedName::from_str(&it.1)).collect();
+        Ok((names?, lists))
     }
 }
 

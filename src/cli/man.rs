@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use clap::Command;
 use roff::{Roff, bold, italic, roman};
 
+use super::help::examples_of;
 use super::reference::{Section, sections};
 use super::variables::WITHOUT_VARIABLE;
 
@@ -36,16 +37,6 @@ const EXIT_STATUS: &[(&str, &str)] = &[
     ("2", "A mistake in the command line"),
 ];
 
-const EXAMPLES: &[(&str, &str)] = &[
-    ("pullgate serve", "Cache every public registry at localhost:5000"),
-    (
-        "pullgate setup k3s --address gate.example.com:5000",
-        "Print what sends a node's pulls through pullgate",
-    ),
-    ("pullgate explain rancher/pause:3.6 --live", "Show where an image comes from, and try it"),
-    ("pullgate export --pulled-since 2h -o site.tar", "Bundle what clients pulled, for pullgate import"),
-];
-
 pub fn run(definition: &Command) -> anyhow::Result<()> {
     let mut page = Roff::new();
     // No date, so that one version always gives the same page.
@@ -66,11 +57,13 @@ pub fn run(definition: &Command) -> anyhow::Result<()> {
         WITHOUT_VARIABLE.join(", --")
     ))]);
     OTHER_VARIABLES.iter().for_each(|(name, meaning)| define(name, meaning, &mut page));
-    for (title, terms) in
-        [("FILES", FILES), ("SIGNALS", SIGNALS), ("EXIT STATUS", EXIT_STATUS), ("EXAMPLES", EXAMPLES)]
-    {
+    for (title, terms) in [("FILES", FILES), ("SIGNALS", SIGNALS), ("EXIT STATUS", EXIT_STATUS)] {
         page.control("SH", [title]);
         terms.iter().for_each(|(term, meaning)| define(term, meaning, &mut page));
+    }
+    page.control("SH", ["EXAMPLES"]);
+    for (line, meaning) in definition.get_subcommands().flat_map(|it| examples_of(it.get_name())) {
+        define(&format!("pullgate {line}"), meaning, &mut page);
     }
     // Without a preprocessor, troff reads its input as Latin-1.
     Ok(io::stdout().write_all(page.render().replace('…', "...").as_bytes())?)

@@ -7,10 +7,11 @@ use clap::{Arg, ArgAction, Command};
 use crate::config::EnvFile;
 
 /// These say what one run of a command acts on, which a forgotten variable must not decide.
-pub const WITHOUT_VARIABLE: [&str; 16] = [
+pub const WITHOUT_VARIABLE: [&str; 19] = [
     "all",
     "apply",
     "base",
+    "cache",
     "collect",
     "delta",
     "dry-run",
@@ -21,8 +22,10 @@ pub const WITHOUT_VARIABLE: [&str; 16] = [
     "name",
     "output",
     "pulled-since",
+    "pushed",
     "to",
     "undo",
+    "untagged",
     "without",
 ];
 

@@ -37,6 +37,11 @@ impl Pattern {
     pub fn matches(&self, repository: &Repository) -> bool {
         self.0.is_match(repository.as_str())
     }
+
+    /// Whether it matches all that the pattern with this text does.
+    pub fn covers(&self, other: &str) -> bool {
+        self.0.is_match(&other.replace('*', ANY_TEXT))
+    }
 }
 
 impl FromStr for Pattern {

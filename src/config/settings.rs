@@ -159,6 +159,9 @@ pub struct ServeFlags {
     /// Time between two passes over that file
     #[arg(long, value_name = "TIME", default_value = "1h", value_parser = positive_duration)]
     pub sync_interval: Duration,
+    /// Serve the images that were built or loaded in the Docker engine at this socket, under their own names
+    #[arg(long, value_name = "PATH", value_parser = socket_path)]
+    pub docker_socket: Option<PathBuf>,
     /// Download even large blobs over one connection
     #[arg(long)]
     pub no_parallel_ranges: bool,
@@ -240,6 +243,13 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 
 pub(super) fn positive_duration(text: &str) -> Result<Duration, String> {
     Some(duration(text)?).filter(|time| !time.is_zero()).ok_or_else(|| "it must be more than zero".into())
+}
+
+/// `DOCKER_HOST` has the same with a scheme.
+fn socket_path(text: &str) -> Result<PathBuf, String> {
+    let path = text.strip_prefix("unix://").unwrap_or(text);
+    let is_path = !path.contains("://");
+    is_path.then(|| path.into()).ok_or_else(|| "write a Unix socket's path, like /var/run/docker.sock".into())
 }
 
 fn rate(text: &str) -> Result<Size, String> {

@@ -2,7 +2,7 @@
 
 mod uploads;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
 use std::sync::Arc;
 
@@ -11,13 +11,14 @@ use uuid::Uuid;
 
 use self::uploads::DiskUpload;
 use super::memory::ManifestMemory;
-use super::{ByteStream, HostedBlob, Images, Lookup, Replication, Repositories, Upload, WriteError};
+use super::{ByteStream, HostedBlob, Images, Lookup, Pruning, Replication, Repositories, Upload, WriteError};
 use crate::oci::{
     Algorithm, Descriptor, Digest, ImageName, Manifest, NamesQuery, Part, Reference, ReferrersQuery,
     RemoteName, Repository, Tag,
 };
 use crate::storage::StorageError;
 use crate::storage::disk::{PinnedImage, PutError, StagedContent, Store, cache_cost};
+use crate::storage::pushed::{Decide, Deletion, Freed, RepositoryContents, Use};
 
 pub struct DiskStore {
     store: Arc<Store>,
@@ -206,6 +207,42 @@ impl Repositories for DiskStore {
 }
 
 #[async_trait]
+impl Pruning for DiskStore {
+    async fn contents(&self, repository: &Repository) -> Result<RepositoryContents, StorageError> {
+        let none = RepositoryContents::default();
+        Ok(self.run(repository, &(), move |store, it, ()| store.repositories.contents(it, &none)).await?)
+    }
+
+    fn size(&self, digest: &Digest) -> Option<u64> {
+        self.store.blobs.durable_size(digest)
+    }
+
+    async fn note_uses(&self, repository: &Repository, uses: Vec<(Digest, Use)>) -> Result<(), StorageError> {
+        self.run(repository, &(), move |store, repository, ()| {
+            let used = uses.iter().filter(|(_, seen)| *seen != Use::BeingPulled);
+            store.repositories.note_uses(repository, used.map(|(digest, _)| digest));
+            Ok(())
+        })
+        .await
+    }
+
+    async fn prune(
+        &self,
+        repository: &Repository,
+        known: RepositoryContents,
+        decide: Decide,
+    ) -> Result<Deletion, StorageError> {
+        Ok(self
+            .run(repository, &(), move |store, it, ()| store.repositories.prune(it, &known, &decide))
+            .await?)
+    }
+
+    async fn free(&self, digests: HashSet<Digest>, _: u64) -> Result<Freed, StorageError> {
+        Ok(Freed { now: self.store.run(move |store| store.collector.release(&digests)).await?, later: 0 })
+    }
+}
+
+#[async_trait]
 impl Images for DiskStore {
     /// A damaged image can be fetched again, so a disk that cannot be read always makes a miss.
     async fn image_manifest(
@@ -219,6 +256,15 @@ impl Images for DiskStore {
 
     fn add_image(&self, name: &ImageName, image: &PinnedImage, staged: &StagedContent) -> anyhow::Result<()> {
         Ok(self.store.pin_files.add(name, image, staged)?)
+    }
+
+    fn add_pushed_blobs(
+        &self,
+        repository: &Repository,
+        digests: BTreeSet<Digest>,
+        staged: &StagedContent,
+    ) -> anyhow::Result<()> {
+        Ok(self.store.repositories.add_blobs(repository, &digests, staged)?)
     }
 
     fn drop_images(&self, names: &[ImageName]) -> anyhow::Result<()> {

@@ -1,9 +1,10 @@
 //! Hosted content in a bucket that replicas share. The local disk only caches it.
 
+mod pruning;
 mod replication;
 mod uploads;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -243,6 +244,15 @@ impl Images for S3Store {
 
     fn add_image(&self, name: &ImageName, image: &PinnedImage, staged: &StagedContent) -> anyhow::Result<()> {
         Ok(self.runtime.block_on(self.bucket.images.add(name, image, staged))?)
+    }
+
+    fn add_pushed_blobs(
+        &self,
+        repository: &Repository,
+        digests: BTreeSet<Digest>,
+        staged: &StagedContent,
+    ) -> anyhow::Result<()> {
+        Ok(self.runtime.block_on(self.bucket.repositories.add_blobs(repository, digests, staged))?)
     }
 
     fn drop_images(&self, names: &[ImageName]) -> anyhow::Result<()> {

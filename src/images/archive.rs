@@ -14,7 +14,7 @@ use anyhow::{Result, ensure};
 
 pub use self::compression::decompress;
 pub use self::contents::Contents;
-pub use self::entry::{ArchiveEntry, name_for};
+pub use self::entry::{ArchiveEntry, full_label, name_for};
 pub use self::tar_stream::{file_header, read, read_padding, role_of};
 use crate::storage::disk::StagedContent;
 

@@ -46,7 +46,7 @@ pub struct Miss {
     pub last_asked: String,
 }
 
-fn timestamp(seconds: u64) -> String {
+pub fn timestamp(seconds: u64) -> String {
     const YEAR_9999: u64 = 253_370_764_800;
     let time = SystemTime::UNIX_EPOCH + Duration::from_secs(seconds.min(YEAR_9999));
     humantime::format_rfc3339_seconds(time).to_string()
@@ -68,7 +68,7 @@ pub fn drop_contained<T>(items: &mut Vec<T>, image: impl Fn(&T) -> Option<&Image
 }
 
 impl CommandContext<'_> {
-    fn peek_manifest(&self, name: &RemoteName, digest: &Digest) -> Option<Arc<Manifest>> {
+    pub(super) fn peek_manifest(&self, name: &RemoteName, digest: &Digest) -> Option<Arc<Manifest>> {
         Manifest::parse(self.peek(name, digest)?, digest.clone(), None).ok().map(Arc::new)
     }
 
@@ -117,7 +117,7 @@ impl CommandContext<'_> {
         Ok(catalog)
     }
 
-    fn is_complete(&self, Image { name, tree }: &Image) -> bool {
+    pub(super) fn is_complete(&self, Image { name, tree }: &Image) -> bool {
         !tree.is_hollow() && tree.blobs().keys().all(|it| self.stored_size(&name.name, it).is_some())
     }
 
@@ -132,7 +132,7 @@ impl CommandContext<'_> {
     }
 
     /// When a client last had this image, under its name or by its digest.
-    fn last_pull(&self, Image { name, tree }: &Image) -> Option<u64> {
+    pub(super) fn last_pull(&self, Image { name, tree }: &Image) -> Option<u64> {
         let digest = &tree.root().digest;
         let names = [name, &ImageName::by_digest(&name.name, digest)];
         let pulls = names.into_iter().filter_map(|name| self.store.history.last_pull(name));

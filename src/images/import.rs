@@ -2,6 +2,7 @@
 
 mod deltas;
 mod policy;
+mod pushed;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap, HashSet};
@@ -43,7 +44,8 @@ struct Candidate {
 }
 
 impl CommandContext<'_> {
-    pub fn import(&self, import: &Import, input: impl Read) -> Result<CommandReport> {
+    /// With `as_pushed`, the images go into pushed repositories.
+    pub fn import(&self, import: &Import, as_pushed: bool, input: impl Read) -> Result<CommandReport> {
         let staged = self.staged().hiding(PrivateContent::of(self.store));
         let contents = archive::read(input, &mut |content, claimed| staged.receive(content, claimed));
         let mut importer = Importer {
@@ -51,6 +53,7 @@ impl CommandContext<'_> {
             contents: &contents,
             staged: &staged,
             import,
+            as_pushed,
             manifests: Default::default(),
             memory: Cell::new(0),
             unbuilt: Unbuilt::default(),
@@ -73,13 +76,19 @@ impl CommandContext<'_> {
         // A registry lists each manifest by its digest too.
         if !contents.links.is_empty() {
             drop_contained(&mut candidates, |it| it.image.as_ref());
+            if !as_pushed {
+                self.warn(
+                    "this is a registry's storage; to go on pushing to its repositories, import it with --pushed, \
+                     or the first push to each hides its imported tags",
+                );
+            }
         }
         for it in candidates.extract_if(.., |it| it.is_leftover && it.error.is_some()) {
             self.warn(format_args!("{} has no tag and is not whole, so it is left out", it.label));
         }
         fail_together(&mut candidates);
         self.store.history.save(&self.store.dir, false);
-        if contents.error.is_none() && self.reader.admission.policy.get().is_present() {
+        if !as_pushed && contents.error.is_none() && self.reader.admission.policy.get().is_present() {
             importer.apply_policy(&mut candidates);
         }
 
@@ -98,7 +107,7 @@ impl CommandContext<'_> {
             let published = error.map_or_else(|| image.context("it has no name"), Err).and_then(|image| {
                 let is_whole = is_attachment || !ties.iter().any(|tie| unsigned.contains(tie));
                 ensure!(is_whole, "a signature or referrer of it could not be stored");
-                importer.publish(&image)
+                if as_pushed { importer.publish_as_pushed(&image) } else { importer.publish(&image) }
             });
             unsigned.extend(ties.into_iter().filter(|_| is_attachment && published.is_err()));
             report.add(label, published);
@@ -126,6 +135,7 @@ struct Importer<'a> {
     contents: &'a Contents,
     staged: &'a StagedContent,
     import: &'a Import,
+    as_pushed: bool,
     manifests: RefCell<HashMap<Digest, Arc<Manifest>>>,
     /// Roughly what the manifests, and each name's account of them, take.
     memory: Cell<usize>,
@@ -136,6 +146,7 @@ impl Importer<'_> {
     fn examine(&self, entry: ArchiveEntry) -> Candidate {
         let name = entry.digest.as_ref().ok().map(|digest| self.name(&entry.label, digest));
         let label = match (&name, &entry.digest) {
+            (Some(Ok(name)), _) if self.as_pushed => pushed::name_of(name).to_string(),
             (Some(Ok(name)), _) => name.to_string(),
             (_, Ok(digest)) if entry.label.is_empty() => digest.to_string(),
             _ => excerpt(&entry.label),
@@ -170,8 +181,10 @@ impl Importer<'_> {
 
     fn name(&self, label: &str, digest: &Digest) -> Result<ImageName> {
         let (mut name, promised) = archive::name_for(label, digest, self.import.name.as_deref())?;
-        // What Podman built, or came from a developer's registry.
-        if self.contents.bundle_header.is_none() {
+        if self.as_pushed {
+            name.name = pushed::repository_for(label, self.import.name.as_deref())?;
+        } else if self.contents.bundle_header.is_none() {
+            // What Podman built, or came from a developer's registry.
             name.name = ImageName::without_localhost(name.name)?;
         }
         if let Some(promised) = promised.filter(|promised| promised != digest) {

@@ -107,7 +107,19 @@ impl CommandContext<'_> {
         let (at_peers, mut report) = (at_peers.unwrap_or_default(), CommandReport::default());
         for (index, (name, here)) in names.iter().zip(self.remove_each(names)?).enumerate() {
             let elsewhere = at_peers.iter().map(|(peer, outcomes)| (*peer, &outcomes[index]));
-            report.add(name, conclude(&here, elsewhere));
+            let is_absent = matches!(here, Removed::Absent);
+            let outcome = conclude(&here, elsewhere);
+            report.add(
+                name,
+                match self.pushed_namesake(name).filter(|_| is_absent && outcome.is_err()) {
+                    Some(pushed) => Err(anyhow!(
+                        "it is not cached, pinned or imported, but {} is a pushed repository; to remove the image from \
+                         there, run `pullgate rm --pushed {pushed}`",
+                        pushed.repository
+                    )),
+                    None => outcome,
+                },
+            );
         }
         let others = peers.filter(|_| !everywhere).map_or(0, |peers| peers.members.listed().len());
         if others > 0 {

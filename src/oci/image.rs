@@ -90,8 +90,15 @@ impl ImageName {
     /// The manifest that this tag is named after, if it is such a tag or stands in for the referrers API.
     pub fn attached_to(&self) -> Option<Digest> {
         let Reference::Tag(tag) = &self.reference else { return None };
-        let suffixed = tag.as_str().split_once('.').filter(|(_, it)| ATTACHMENT_SUFFIXES.contains(it));
-        Digest::from_dashed(suffixed.map_or(tag.as_str(), |(digest, _)| digest))
+        tag.attached_to()
+    }
+}
+
+impl Tag {
+    /// See [`ImageName::attached_to`].
+    pub fn attached_to(&self) -> Option<Digest> {
+        let suffixed = self.as_str().split_once('.').filter(|(_, it)| ATTACHMENT_SUFFIXES.contains(it));
+        Digest::from_dashed(suffixed.map_or(self.as_str(), |(digest, _)| digest))
     }
 }
 

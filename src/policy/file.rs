@@ -11,13 +11,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::signatures::{Signer, TrustedRoot};
-use super::{ImageList, ImageRule, Listed, PolicyFile, Role};
+use super::{ImageList, ImageRule, Listed, PolicyFile, RetentionRule, Role};
 use crate::config::fields::{Fields, scalar};
 use crate::config::yaml::{self, Node, Remark, Value};
 use crate::config::{Glob, ImagePattern, duration, read_text};
 use crate::oci::{ImageName, Reference, Tag};
 
-/// Of `images`, and of `users`. Each is tried in turn, and has patterns to compile.
+/// Of `images`, `users` and `retention`. Each is tried in turn, and has patterns to compile.
 const MAX_ENTRIES: usize = 1000;
 
 /// As much as could be read, and the errors. The policy is of use only if there are none.
@@ -77,6 +77,8 @@ impl FileReader<'_> {
             let roles = limited(&file, "users")?.iter().filter_map(|node| self.attempt(role(node)));
             self.policy.users = Some(roles.map(Arc::new).collect());
         }
+        let rules = limited(&file, "retention")?.iter().filter_map(|node| self.attempt(retention(node)));
+        self.policy.retention = rules.collect();
         Ok(())
     }
 
@@ -171,6 +173,19 @@ fn role(node: &Node) -> Result<Role, Remark> {
         pull: fields.list("pull", |text| image_pattern(text).map(|it| (it, text.parse().ok())))?,
         push: fields.list("push", str::parse)?,
         delete: fields.list("delete", str::parse)?,
+    })
+}
+
+fn retention(node: &Node) -> Result<RetentionRule, Remark> {
+    let fields = Fields::of(node, &keys::RETENTION, "an entry of retention")?;
+    let count =
+        |text: &str| text.parse().ok().filter(|&count| count > 0).context("write a whole number from 1");
+    Ok(RetentionRule {
+        line: fields.line,
+        pattern: fields.required("match", str::parse)?,
+        text: fields.required("match", str::parse)?,
+        untagged: fields.value("untagged", age)?,
+        keep_last: fields.value("keepLast", count)?,
     })
 }
 

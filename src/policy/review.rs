@@ -55,6 +55,7 @@ pub fn review(source: &str, path: &Path, surroundings: &Surroundings) -> (Policy
     }
     let warnings = idle_rules(&policy, surroundings)
         .chain(idle_approvals(&policy))
+        .chain(idle_retention(&policy))
         .chain(idle_roles(&policy, surroundings));
     let lines: Vec<&str> = source.lines().collect();
     let finding = |severity, Remark { line, message }| {
@@ -113,6 +114,17 @@ fn idle_approvals(policy: &PolicyFile) -> impl Iterator<Item = Remark> {
             return None;
         };
         Some(Remark::new(*line, why))
+    })
+}
+
+fn idle_retention(policy: &PolicyFile) -> impl Iterator<Item = Remark> {
+    policy.retention.iter().enumerate().filter_map(|(at, rule)| {
+        let earlier = policy.retention[..at].iter().find(|earlier| earlier.pattern.covers(&rule.text))?;
+        let why = format!(
+            "this entry is shadowed: {} on line {} matches all its repositories first; move it above that one",
+            earlier.text, earlier.line
+        );
+        Some(Remark::new(rule.line, why))
     })
 }
 

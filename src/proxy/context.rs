@@ -1,5 +1,7 @@
 //! One read: who asks for what, and then how it was answered.
 
+use std::any::Any;
+
 use super::PullError;
 use crate::config::Credentials;
 use crate::oci::{Digest, Host};
@@ -77,9 +79,19 @@ pub struct Trace {
     pub digest: Option<Digest>,
     /// This is the first request for a blob that was fetched ahead of it.
     pub was_prefetched: bool,
+    /// The manifest came from the Docker engine.
+    pub is_built: bool,
+    /// Dropped when the reply has been sent.
+    pub guard: Option<Box<dyn Any + Send + Sync>>,
 }
 
 impl Trace {
+    pub fn keep(&mut self, guard: Option<impl Any + Send + Sync>) {
+        if let Some(guard) = guard {
+            self.guard = Some(Box::new((guard, self.guard.take())));
+        }
+    }
+
     pub fn note_stale(&mut self, error: PullError) {
         (self.outcome, self.stale_reason) = (Some(Outcome::Stale), Some(error.to_string()));
         if let PullError::Upstream(failures) = error {

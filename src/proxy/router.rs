@@ -119,6 +119,14 @@ impl Router {
         }
     }
 
+    /// The same, whether or not it may be fetched.
+    pub fn name_behind(&self, requested: &RequestedName) -> Option<RemoteName> {
+        match self.resolver.get().resolve_ignoring_pushes(requested, self) {
+            Ok(Target::Remote(remote)) => Some(remote.name),
+            _ => None,
+        }
+    }
+
     /// Finds out whether a listed registry's first endpoint leads back to this process.
     pub async fn look_for_loop(&self, name: &RemoteName, requester: &Requester) {
         if let Ok(chain) = self.chain(name, requester)

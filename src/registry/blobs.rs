@@ -50,6 +50,11 @@ impl Reader {
         if self.admission.policy.get().has_denials() {
             Box::pin(self.require_undenied_blob(request, &target, digest)).await?;
         }
+        if let Some(builds) = &self.builds
+            && let Some(built) = Box::pin(self.built_blob(builds, request, &target, digest, intent)).await?
+        {
+            return Ok(built);
+        }
         let remote = match target {
             Target::Remote(remote) => remote,
             Target::Local(repository) => {
@@ -155,6 +160,10 @@ impl Reader {
         intent: Intent,
         lookup: Lookup,
     ) -> Result<Option<Blob>, PullError> {
+        if request.caller == Caller::Client && !intent.is_head {
+            let open = self.transfers.open_blob(repository, digest, !intent.is_partial);
+            request.trace.keep(open);
+        }
         let blob = match self.hosted.blob(repository, digest, intent.is_head, lookup).await? {
             None => return Ok(None),
             Some(HostedBlob::OnDisk(stored)) => stored.into(),

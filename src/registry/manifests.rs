@@ -50,10 +50,16 @@ impl Reader {
         is_head: bool,
     ) -> Result<Arc<Manifest>, PullError> {
         // All but hits is boxed, so that a hit does not pay to set up the state of a miss.
+        if let Some(builds) = &self.builds
+            && let Some(built) =
+                Box::pin(self.built_manifest(builds, request, &target, reference, is_head)).await?
+        {
+            return Ok(built);
+        }
         let remote = match target {
             Target::Remote(remote) => remote,
             Target::Local(repository) => {
-                return Box::pin(self.pushed_manifest(request, &repository, reference)).await;
+                return Box::pin(self.pushed_manifest(request, &repository, reference, is_head)).await;
             }
         };
         let permit = self.router.permit(request.caller, &remote.name)?;
@@ -129,10 +135,11 @@ impl Reader {
         request: &mut RequestContext,
         repository: &Repository,
         reference: &Reference,
+        is_head: bool,
     ) -> Result<Arc<Manifest>, PullError> {
-        let mut manifest = self.pull_pushed(request, repository, reference).await?;
+        let mut manifest = self.pull_pushed(request, repository, reference, is_head).await?;
         if let (None, Some(other)) = (&manifest, self.router.fallback_for(&request.requested, repository)) {
-            manifest = self.pull_pushed(request, &other, reference).await?;
+            manifest = self.pull_pushed(request, &other, reference, is_head).await?;
         }
         request.trace.outcome = Some(Outcome::Local);
         let manifest = manifest.ok_or_else(|| {
@@ -147,10 +154,13 @@ impl Reader {
         request: &RequestContext,
         repository: &Repository,
         reference: &Reference,
+        is_head: bool,
     ) -> Result<Option<Arc<Manifest>>, PullError> {
+        let _not_pruning = self.transfers.gate.read().await;
         let manifest = self.hosted.manifest(repository, reference).await?;
         if let (Some(manifest), Caller::Client) = (&manifest, request.caller) {
             self.store.history.note_pushed_pull((repository.clone(), reference.clone()), &manifest.digest);
+            self.transfers.note_manifest(repository, reference, manifest, is_head);
         }
         Ok(manifest)
     }
@@ -226,7 +236,8 @@ impl Reader {
         match result {
             Err(PullError::Offline(name)) if request.caller == Caller::Client => {
                 for repository in self.router.pushed_equivalents(&name) {
-                    if let Some(manifest) = self.pull_pushed(request, &repository, reference).await? {
+                    if let Some(manifest) = self.pull_pushed(request, &repository, reference, is_head).await?
+                    {
                         request.trace.outcome = Some(Outcome::Local);
                         return Ok(manifest);
                     }

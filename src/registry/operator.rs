@@ -120,6 +120,7 @@ impl Reader {
             &mut self.own_request(Caller::Operator, &image.name),
             repository,
             &image.reference,
+            false,
         )
         .await
     }

@@ -99,6 +99,7 @@ impl Writer {
         };
         request.trace.target = Some(Target::Local(repository.clone()));
         rights::require(request.rights.as_ref(), action, &repository)?;
+        request.trace.keep(self.reader.transfers.open_push(&repository));
         Ok(repository)
     }
 
@@ -133,16 +134,26 @@ impl Writer {
         self.check_sizes(repository, &manifest, &children).await?;
         self.hosted.put_manifest(repository, &children, &manifest, tag.as_ref()).await?;
         request.trace.digest = Some(manifest.digest.clone());
+        self.reader.transfers.note_pushed(repository, &manifest);
 
-        if let Some((Remote { name, .. }, _)) = upstream.filter(|_| is_first) {
-            let hidden = name.clone();
-            if self.store.run(move |store| store.tags.has_any(&hidden)).await {
-                let message = "a pushed repository now hides the upstream's tags from clients that send no ns; \
-                               push under another name, and reserve it with --local";
-                tracing::warn!(%repository, upstream = %name, "{message}");
-            }
+        if is_first {
+            self.warn_of_hidden_tags(request, repository).await;
         }
         Ok(manifest)
+    }
+
+    async fn warn_of_hidden_tags(&self, request: &RequestContext, repository: &Repository) {
+        let Some(name) = self.reader.router.name_behind(&request.requested) else { return };
+        let (imported, hidden) = (self.store.pins.tags(&name).len(), name.clone());
+        if imported > 0 {
+            let message = "a pushed repository now hides imported or pinned tags from clients that send no ns; \
+                           to have both, import their archive again with --pushed";
+            tracing::warn!(%repository, upstream = %name, tags = imported, "{message}");
+        } else if self.store.run(move |store| store.tags.has_any(&hidden)).await {
+            let message = "a pushed repository now hides the upstream's tags from clients that send no ns; \
+                           push under another name, and reserve it with --local";
+            tracing::warn!(%repository, upstream = %name, "{message}");
+        }
     }
 
     pub async fn delete_manifest(

@@ -18,6 +18,7 @@ pub mod layout;
 mod maintenance;
 mod moving;
 mod objects;
+mod pruning;
 mod removals;
 mod repositories;
 mod repository_state;
@@ -43,6 +44,7 @@ pub use self::health::PULL_TIMEOUT;
 use self::images::Images;
 use self::journal::Journal;
 use self::objects::Objects;
+use self::pruning::Pruning;
 use self::removals::Removals;
 use self::repositories::Repositories;
 use self::saved::SavedFiles;
@@ -54,6 +56,7 @@ pub use self::uploads::{Piece, UploadSession};
 use crate::oci::Digest;
 use crate::storage::StorageError;
 use crate::storage::disk::Store;
+pub use crate::util::clock::milliseconds_now as now;
 
 #[derive(Debug, thiserror::Error)]
 pub enum BucketError {
@@ -119,6 +122,7 @@ pub struct Bucket {
     pub repositories: Arc<Repositories>,
     pub uploads: Uploads,
     pub images: Images,
+    pub pruning: Pruning,
 }
 
 impl Bucket {
@@ -173,6 +177,7 @@ impl Bucket {
         };
         let removals = Removals::load(journal.clone(), saved.clone()).await;
         Self {
+            pruning: Pruning { journal: journal.clone() },
             client,
             store,
             journal,
@@ -186,9 +191,4 @@ impl Bucket {
             images,
         }
     }
-}
-
-/// Milliseconds since 1970.
-pub fn now() -> u64 {
-    crate::util::clock::since_1970().as_millis() as u64
 }

@@ -8,6 +8,10 @@ pub fn since_1970() -> Duration {
     UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
+pub fn milliseconds_now() -> u64 {
+    since_1970().as_millis() as u64
+}
+
 pub fn seconds_now() -> u64 {
     since_1970().as_secs()
 }

@@ -7,6 +7,7 @@ mod faults;
 mod format;
 mod policy;
 mod private;
+mod pruning;
 mod pushes;
 mod support;
 
@@ -29,6 +30,8 @@ mod spec {
 mod push {
     mod aliases;
     mod beside_the_cache;
+    pub mod pruning;
+    pub mod retention;
 }
 #[path = "../loopback/pull"]
 mod pull {

@@ -5,9 +5,10 @@ use std::path::Path;
 
 use serde_json::Value;
 use testkit::real::images::{ARCHITECTURE, greeter};
-use testkit::real::{DockerRegistry, Dockerd, Release, Sandbox};
+use testkit::real::{Containerd, DockerRegistry, Dockerd, Release, Run, Sandbox};
 use testkit::{TestCa, assert_mentions, sha256, wait_until};
 
+use crate::builds::build;
 use crate::content::BUSYBOX;
 use crate::image::{docker_with_image, wait_until_listening};
 use crate::support::{load_busybox, pushed_digest, shell};
@@ -64,14 +65,15 @@ impl<'a> Cluster<'a> {
 
     fn start_registry(&self) {
         let create = &self.settings["create"];
-        let [name, host, port, image, volume] =
-            [&create["name"], &create["host"], &create["hostPort"], &create["image"], &create["volumes"][0]]
-                .map(|value| value.as_str().unwrap());
+        let [name, host, port, image] =
+            ["name", "host", "hostPort", "image"].map(|key| create[key].as_str().unwrap());
+        let volumes = create["volumes"].as_array().unwrap().iter();
+        let volumes: String = volumes.map(|it| format!(" --volume {}", it.as_str().unwrap())).collect();
         let mounted = self.sandbox.path("pullgate");
         self.docker.run(&format!(
             "create --name {name} --hostname {name} --privileged --init --restart unless-stopped
              --tmpfs /run --tmpfs /var/run --env K3S_KUBECONFIG_OUTPUT=/output/kubeconfig.yaml
-             --publish {host}:{port}:5000 --volume {volume} --volume {}:/etc/pullgate:ro
+             --publish {host}:{port}:5000 {volumes} --volume {}:/etc/pullgate:ro
              --volume {}:/etc/ssl/certs/ca-certificates.crt:ro {image}",
             mounted.display(),
             self.ca.cert_file().display(),
@@ -264,4 +266,40 @@ fn pushed_and_cached_images_outlive_the_cluster() {
     cluster.start_registry();
     assert_eq!(run("app"), BUSYBOX.output);
     assert_eq!(run("rancher/pause"), "rancher/pause");
+}
+
+/// With the mount, the variable and the permission that the guide gives.
+#[test]
+fn a_node_runs_an_image_that_was_only_built_and_then_its_rebuild() {
+    const APP: &str = "docker.io/library/app:dev";
+    let sandbox = Sandbox::enter();
+    let mut cluster = Cluster::create(&sandbox);
+    sandbox.write(
+        "pullgate/env",
+        "PULLGATE_NO_DEFAULT_ENDPOINT=true\nPULLGATE_DOCKER_SOCKET=/var/run/docker.sock\n",
+    );
+    cluster.settings["create"]["volumes"]
+        .as_array_mut()
+        .unwrap()
+        .push("/var/run/docker.sock:/var/run/docker.sock".into());
+    cluster.docker.run(&format!("rm --force {NAME}"));
+    cluster.start_registry();
+    let advice = "setfacl -m u:65532:rw /var/run/docker.sock";
+    wait_until("the advice", || shell(&sandbox, &format!("docker logs {NAME} 2>&1")).contains(advice));
+    sandbox.run(advice);
+
+    // The node's container cannot start containers, so another containerd runs with the same files.
+    cluster.write_hosts_files();
+    let address = cluster.docker.run(&format!("inspect --format {{{{.NetworkSettings.IPAddress}}}} {NAME}"));
+    sandbox.write("/etc/hosts", format!("127.0.0.1 localhost\n{address} {NAME}\n"));
+    let config = format!(
+        "version = 2\n[plugins.\"io.containerd.grpc.v1.cri\".registry]\nconfig_path = {:?}\n",
+        sandbox.path("hosts")
+    );
+    let node = Containerd::start_with_config(Release::System, &config);
+    for greeting in ["first", "second"] {
+        build(&sandbox, "docker", "app:dev", greeting);
+        node.pull_through_cri("app:dev").unwrap();
+        assert_eq!(node.ctr(&format!("--namespace k8s.io run --rm {APP} only-built")).succeeds(), greeting);
+    }
 }

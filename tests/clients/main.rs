@@ -2,6 +2,7 @@
 //! need root. Run them with `scripts/test clients`, which installs the programs and builds the static binary.
 
 mod air_gap;
+mod builds;
 mod content;
 mod deltas;
 mod image;

@@ -1,9 +1,12 @@
 //! The status page, and the guard against other sites, in headless Chromium.
 
+mod browser;
+
 use serde_json::json;
 use testkit::real::Sandbox;
-use testkit::{Blob, FakeRegistry, Image, Pullgate, Reply, assert_mentions};
+use testkit::{Blob, FakeRegistry, Image, Index, MIB, Pullgate, Reply, assert_mentions};
 
+use self::browser::Browser;
 use crate::support::{mirrors_yaml, pullgate};
 
 struct Site {
@@ -100,4 +103,71 @@ fn a_page_from_another_site_can_neither_push_nor_pull() {
     site.gate.wait_for_log(&["from-afar", "status=403"]);
     site.gate.repo("dev/mine").head_blob(&blob).has_status(404);
     assert_eq!(site.upstream.count("from-afar"), 0);
+}
+
+/// `PULLGATE_SCREENSHOTS` names a directory for pictures of each view. The README's is `list-1100-light.png`.
+#[test]
+fn images_can_be_searched_opened_and_copied_and_every_view_fits_a_phone() {
+    let site = Site::start();
+    let (app, index) = (site.gate.repo("shop/checkout"), Index::seeded("release", &["amd64", "arm64"]));
+    for number in 0..4 {
+        app.push("dev", &Image::seeded(&number.to_string(), &[3 * MIB]));
+    }
+    index.images.iter().for_each(|image| drop(app.push_by_digest(image)));
+    app.put_manifest("1.4.0", &index.manifest).has_status(201);
+    app.push_by_digest(&Image::referring_to(
+        &index.manifest,
+        "application/vnd.dev.sigstore.bundle.v0.3+json",
+    ));
+    for (name, tag, size) in
+        [("library/nginx", "1.27", 9), ("library/postgres", "17", 21), ("library/redis", "8", 5)]
+    {
+        let image = Image::seeded(name, &[size * MIB]);
+        site.upstream.add_image(&format!("internal/{name}"), tag, &image);
+        (0..3).for_each(|_| site.gate.repo(name).ns("docker.io").pull(tag, &image));
+    }
+    app.pull_index("1.4.0", &index);
+
+    let mut browser = Browser::start(&site.sandbox);
+    let look = |browser: &mut Browser, view: &str| {
+        for (width, scheme) in [(400, "dark"), (800, "light"), (1100, "light")] {
+            browser.resize(width, scheme);
+            let overflowing = "[...document.querySelectorAll('html, section')].filter(it => it.scrollWidth > it.clientWidth)";
+            assert_eq!(
+                browser.evaluate(&format!("{overflowing}.map(it => it.innerText)")),
+                json!([]),
+                "{width}"
+            );
+            if let Ok(directory) = std::env::var("PULLGATE_SCREENSHOTS") {
+                std::fs::write(format!("{directory}/{view}-{width}-{scheme}.png"), browser.screenshot())
+                    .unwrap();
+            }
+        }
+    };
+    browser.call("Page.navigate", json!({"url": site.url("/")}));
+    browser.wait_for_text("#largest", "shop/checkout");
+    look(&mut browser, "list");
+
+    let long = format!("{}/{}", "a".repeat(100), "b".repeat(100));
+    site.gate.repo(&long).push(&"c".repeat(128), &Image::small("long"));
+    site.gate.repo(&long).manifest("absent").has_status(404);
+    browser.wait_for_text("#images", &long);
+    look(&mut browser, "long");
+
+    browser.evaluate("document.getElementById('search').focus()");
+    browser.call("Input.insertText", json!({"text": "CHECK"}));
+    testkit::wait_until("the search", || {
+        browser.evaluate("document.querySelectorAll('#images tr').length") == 1
+    });
+    browser.evaluate("document.querySelector('#images a').click()");
+    browser.wait_for_text("#images", "linux/arm64");
+    browser.wait_for_text("#images", "signed");
+    look(&mut browser, "tags");
+
+    browser.evaluate(
+        "document.querySelector('.copy button').click(); document.getElementById('search').select()",
+    );
+    browser.call("Input.dispatchKeyEvent", json!({"type": "keyDown", "commands": ["paste"]}));
+    let pasted = browser.evaluate("document.getElementById('search').value");
+    assert_eq!(pasted, format!("{}/shop/checkout:1.4.0", site.gate.addr()));
 }

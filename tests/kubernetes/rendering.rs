@@ -102,8 +102,8 @@ fn nothing_reaches_beyond_the_namespace_or_gets_a_token() {
 /// A variable that no flag has would be ignored in silence, and a flag that the schema lacks is refused.
 #[test]
 fn the_chart_and_serve_know_the_same_flags() {
-    // The image sets the first two, and the chart mounts no file for the third.
-    let left_out = ["data-dir", "container", "client-ca"];
+    // The image sets the first two, and the chart mounts no file for the others.
+    let left_out = ["data-dir", "container", "client-ca", "docker-socket"];
     let help = Launch::new(env!("CARGO_BIN_EXE_pullgate")).run("serve --help");
     let flags: Vec<_> =
         help.lines().filter_map(|line| line.trim().strip_prefix("--")?.split(' ').next()).collect();

@@ -112,7 +112,10 @@ mod push {
     mod beside_the_cache;
     mod collection;
     mod large_repositories;
+    pub mod pruning;
+    mod rebuilds;
     mod refusals;
+    pub mod retention;
 }
 
 /// The process: its start, sockets, logs, limits and end.

@@ -9,7 +9,7 @@ use quick_cache::sync::Cache;
 
 use super::fallbacks::Fallbacks;
 use super::images::ImageList;
-use crate::oci::RemoteName;
+use crate::oci::{RemoteName, Repository};
 
 const MAX_PULLS: usize = 25;
 /// A pull is several requests. Those that follow within this time do not get a row each.
@@ -33,6 +33,8 @@ pub struct RecentPull {
     /// The name asked for at the endpoint, if it is another.
     pub rewritten: Option<String>,
     pub error: Option<String>,
+    /// For a HEAD that found nothing, the repository that a push would follow it to.
+    pub may_push_to: Option<Repository>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -125,6 +127,15 @@ impl Board {
             pulls.truncate(MAX_PULLS - 1);
             pulls.push_front(describe());
         }
+    }
+
+    /// A client asks what the repository has before it pushes, and that was no pull.
+    pub fn note_push(&self, client: &str, repository: &Repository, now: Instant) {
+        self.pulls.lock().retain(|pull| {
+            *pull.client != *client
+                || pull.may_push_to.as_ref() != Some(repository)
+                || now - pull.when >= PULL_TIME
+        });
     }
 
     pub fn hide(&self, name: &RemoteName) {

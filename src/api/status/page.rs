@@ -1,5 +1,6 @@
 //! The status page's template, and the figures as it shows them. Every value is escaped.
 
+use std::net::SocketAddr;
 use std::sync::LazyLock;
 use std::time::Duration;
 
@@ -10,13 +11,15 @@ use http::HeaderValue;
 
 use super::board::{RecentPull, Tally, Traffic};
 use super::fallbacks::FallbackRow;
-use super::images::ImageRow;
+use super::images::Browser;
 use super::sync::SyncState;
 use super::waiting::WaitingTags;
 use crate::config::Size;
-use crate::oci::{Algorithm, Digest};
+use crate::images::RepositoryName;
+use crate::oci::{Algorithm, Digest, Tag};
 use crate::proxy::download::DownloadReport;
 use crate::upstream::EndpointReport;
+use crate::util::clock::seconds_now;
 
 const STYLE: &str = include_str!("../../../templates/status.css");
 const SCRIPT: &str = include_str!("../../../templates/status.js");
@@ -54,8 +57,9 @@ pub struct Details {
     pub sync: Option<SyncState>,
     pub endpoints: Vec<EndpointReport>,
     pub search: String,
-    pub images: Vec<ImageRow>,
-    pub more_images: usize,
+    pub browser: Browser,
+    /// Each with whether it is up. `None` without `--peer`.
+    pub peers: Option<Vec<(SocketAddr, bool)>>,
     pub scheme: &'static str,
     pub host: String,
 }
@@ -67,7 +71,36 @@ pub struct Bar {
     title: String,
 }
 
+/// The address of a list of repositories, or of one repository's tags.
+fn link(repository: Option<&RepositoryName>, search: &str, page: usize) -> String {
+    let mut query = form_urlencoded::Serializer::new(String::new());
+    query.extend_pairs(
+        repository.iter().flat_map(|it| [("repository", &*it.name), ("kind", it.kind.as_str())]),
+    );
+    query.extend_pairs([("q", search)].into_iter().filter(|_| !search.is_empty()));
+    query.extend_pairs([("page", page.to_string())].into_iter().filter(|_| page > 1));
+    format!("?{}{}", query.finish(), if repository.is_some() { "" } else { "#browser" })
+}
+
+fn link_to(repository: &RepositoryName, search: &str) -> String {
+    link(Some(repository), search, 1)
+}
+
+fn ago(seconds: &u64) -> String {
+    format!("{} ago", span(Duration::from_secs(seconds_now().saturating_sub(*seconds))))
+}
+
 impl Details {
+    fn link_to_page(&self, page: &usize) -> String {
+        link(self.browser.opened.as_ref(), &self.search, *page)
+    }
+
+    /// What a pod or `docker pull` takes.
+    fn name_to_copy(&self, repository: &RepositoryName, tag: &Tag) -> String {
+        let host = if self.browser.shows_pushed() { format!("{}/", self.host) } else { String::new() };
+        format!("{host}{}:{tag}", repository.name)
+    }
+
     fn hit_rate(&self) -> String {
         percentage(&self.traffic.total)
     }

@@ -22,11 +22,11 @@ impl ArchiveEntry {
     }
 }
 
-/// The name that an entry gets, and the digest that its label promised. `given` is `--name`.
-pub fn name_for(label: &str, digest: &Digest, given: Option<&str>) -> Result<(ImageName, Option<Digest>)> {
-    let text = match given {
+/// The label, completed by `--name`.
+pub fn full_label(label: &str, given: Option<&str>) -> Result<String> {
+    Ok(match given {
         Some(given) if label.is_empty() || label.starts_with(':') => {
-            let (name, tag, _) = ImageName::split(given)?;
+            let (name, tag, _) = ImageName::split_reference(given);
             tag.map_or_else(|| format!("{name}{label}"), |tag| format!("{name}:{tag}"))
         }
         Some(given) if ImageName::split_registry(label).is_none() => format!("{given}/{label}"),
@@ -34,8 +34,12 @@ pub fn name_for(label: &str, digest: &Digest, given: Option<&str>) -> Result<(Im
             return Err(anyhow!("the archive does not name its repository; give one with --name"));
         }
         _ => label.into(),
-    };
-    let (name, tag, promised) = ImageName::split(&text)?;
+    })
+}
+
+/// The name that an entry gets, and the digest that its label promised. `given` is `--name`.
+pub fn name_for(label: &str, digest: &Digest, given: Option<&str>) -> Result<(ImageName, Option<Digest>)> {
+    let (name, tag, promised) = ImageName::split(&full_label(label, given)?)?;
     let reference = tag.map_or_else(|| Reference::Digest(digest.clone()), Reference::Tag);
     Ok((ImageName { name, reference }, promised))
 }

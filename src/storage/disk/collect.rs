@@ -74,16 +74,16 @@ impl Collector {
     }
 
     /// Of `digests`, those that nothing keeps any more go back to the cache, or away if they were never in it.
-    pub fn release(&self, digests: &HashSet<Digest>) -> io::Result<()> {
+    /// Returns the bytes that went away.
+    pub fn release(&self, digests: &HashSet<Digest>) -> io::Result<u64> {
+        let mut freed = 0;
         self.with_live(Duration::MAX, |live| {
-            let release = |digest| {
-                self.in_use
-                    .unless_spared(digest, || self.blobs.make_evictable(digest).map(|_| true))
-                    .map(drop)
-            };
-            digests.difference(live).try_for_each(release)
+            digests.difference(live).try_for_each(|digest| {
+                let release = || self.blobs.make_evictable(digest).map(|bytes| freed += bytes).map(|()| true);
+                self.in_use.unless_spared(digest, release).map(drop)
+            })
         })?;
-        self.space.enforce_limits_afresh()
+        self.space.enforce_limits_afresh().map(|()| freed)
     }
 
     /// Gives `sweep` what is needed in the durable area. It must leave alone what is spared, too.

@@ -2,7 +2,7 @@
 //!
 //! It is kept in memory and saved now and then, so a hit writes nothing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::hash::Hash;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
@@ -119,6 +119,18 @@ impl History {
     /// Whether there was one.
     pub fn forget_pull(&self, name: &ImageName) -> bool {
         self.pulls.remove(name).inspect(|_| self.has_new_entries.store(true, Relaxed)).is_some()
+    }
+
+    pub fn forget_pushed(&self, repository: &Repository, manifests: &HashSet<&Digest>) {
+        if !manifests.is_empty() {
+            self.pushed_pulls
+                .retain(|(name, _), pull| name != repository || !manifests.contains(&pull.digest));
+            self.has_new_entries.store(true, Relaxed);
+        }
+    }
+
+    pub fn last_pushed_pull(&self, name: &PushedName) -> Option<Pull> {
+        self.pushed_pulls.get(name).map(|pull| pull.clone())
     }
 
     pub fn last_pull(&self, name: &ImageName) -> Option<Pull> {

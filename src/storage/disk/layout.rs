@@ -78,6 +78,12 @@ impl Layout {
         self.cached_tags_of(name).join(file).into()
     }
 
+    /// `None` for a name with a digest.
+    pub fn cached_tag_of(&self, image: &ImageName) -> Option<Arc<Path>> {
+        let Reference::Tag(tag) = &image.reference else { return None };
+        Some(self.cached_tag(&image.name, &MutableRef::Tag(tag.clone())))
+    }
+
     pub fn repositories(&self) -> PathBuf {
         self.0.join("kept/pushed")
     }

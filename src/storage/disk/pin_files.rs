@@ -64,10 +64,8 @@ impl PinFiles {
         let _changing = self.changing.lock();
         let _using = self.in_use.using(image.content());
         for digest in image.content() {
-            match staged.take(digest) {
-                Some(file) => self.blobs.add_durable(&file, digest)?,
-                None if self.blobs.make_durable(digest)? => {}
-                None => return Err(PutError::Missing(digest.clone())),
+            if !staged.make_durable(digest)? {
+                return Err(PutError::Missing(digest.clone()));
             }
         }
         for (name, image) in image.entries(name, |name| self.pins.image(name)) {

@@ -128,7 +128,7 @@ impl PinIndex {
     }
 
     /// The manifests and blobs of all images.
-    pub(super) fn content(&self) -> HashSet<Digest> {
+    pub fn content(&self) -> HashSet<Digest> {
         self.repositories.read().values().flat_map(|it| it.content.0.keys().cloned()).collect()
     }
 

@@ -1,6 +1,7 @@
 //! Repositories of this registry. A call that changes one returns only when the change is on stable storage.
 
 mod listings;
+mod pruning;
 
 use std::fs::{self, File};
 use std::io;
@@ -16,7 +17,9 @@ use super::data_dir::DataDir;
 use super::in_use::InUse;
 use super::layout::{RepositoryLayout, repository_from_file};
 use super::space::Space;
+use super::staged_content::StagedContent;
 use crate::oci::{Descriptor, Digest, Manifest, Part, Reference, ReferrersQuery, Repository, Tag};
+use crate::util::clock::milliseconds_now;
 use crate::util::files::{self, Durability::Promised, present};
 
 #[derive(Debug, thiserror::Error)]
@@ -34,6 +37,11 @@ struct ManifestLink {
     media_type: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     subject: Option<Digest>,
+    /// In milliseconds since 1970. Where this is present, the file's time is that of the manifest's last use.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pushed: Option<u64>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    was_tagged: bool,
 }
 
 /// The error for content that a repository names and the store has lost.
@@ -112,6 +120,22 @@ impl Repositories {
         Ok(self.blobs.make_durable(digest)? && self.link_blob(repository, digest).map(|()| true)?)
     }
 
+    /// Adds blobs that are in `staged` or in the store to a repository.
+    pub fn add_blobs<'a>(
+        &self,
+        repository: &Repository,
+        digests: impl IntoIterator<Item = &'a Digest>,
+        staged: &StagedContent,
+    ) -> Result<(), PutError> {
+        digests.into_iter().try_for_each(|digest| {
+            let _using = self.in_use.using([digest]);
+            match staged.make_durable(digest)? {
+                true => Ok(self.link_blob(repository, digest)?),
+                false => Err(PutError::Missing(digest.clone())),
+            }
+        })
+    }
+
     pub(super) fn link_blob(&self, repository: &Repository, digest: &Digest) -> io::Result<()> {
         let link = self.dir.layout.repository(repository).blob(digest);
         files::in_parent(&link, Promised, || File::create(&link))?;
@@ -165,8 +189,12 @@ impl Repositories {
 
         // Each file is written after what it points to.
         let layout = self.dir.layout.repository(repository);
-        let link =
-            ManifestLink { media_type: Some(manifest.media_type.clone()), subject: manifest.subject.clone() };
+        let link = ManifestLink {
+            media_type: Some(manifest.media_type.clone()),
+            subject: manifest.subject.clone(),
+            pushed: Some(milliseconds_now()),
+            was_tagged: tag.is_some(),
+        };
         self.dir.write_file(&layout.manifest(digest), &files::to_json(&link)?, Promised)?;
         self.pushed.insert(repository.clone());
         self.listings.note_repository(repository, true);
@@ -249,7 +277,11 @@ impl Repositories {
 
     /// Writes a tag, or removes it. False if there was none to remove.
     fn change_tag(&self, repository: &Repository, tag: &Tag, target: Option<&Digest>) -> io::Result<bool> {
-        let path = self.dir.layout.repository(repository).tag(tag);
+        let layout = self.dir.layout.repository(repository);
+        if let Some(former) = read_tag(&layout, tag).ok().flatten().filter(|it| Some(it) != target) {
+            self.mark_used(&layout, &former);
+        }
+        let path = layout.tag(tag);
         let changed = match target {
             Some(digest) => {
                 self.dir.write_file(&path, format!("{digest}\n").as_bytes(), Promised).map(|()| true)

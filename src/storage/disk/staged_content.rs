@@ -130,7 +130,25 @@ impl StagedContent {
         let _ = self.take(digest).map(|path| self.blobs.cache_file(&path, digest, provenance));
     }
 
-    pub(super) fn take(&self, digest: &Digest) -> Option<TempPath> {
+    /// Moves what has arrived into the cache, or links what was in the store. It stays for as long as this lives.
+    pub fn add_to_cache(&self, digest: &Digest, provenance: &Provenance) -> io::Result<()> {
+        match self.take(digest) {
+            Some(path) => self.blobs.cache_file(&path, digest, provenance)?,
+            None => self.blobs.link(digest, provenance)?,
+        }
+        let lacking = || io::Error::other(format!("{digest} is missing"));
+        self.size_here(digest).map(drop).ok_or_else(lacking)
+    }
+
+    /// False if it has neither arrived nor is in the store.
+    pub(super) fn make_durable(&self, digest: &Digest) -> io::Result<bool> {
+        match self.take(digest) {
+            Some(file) => self.blobs.add_durable(&file, digest).map(|()| true),
+            None => self.blobs.make_durable(digest),
+        }
+    }
+
+    fn take(&self, digest: &Digest) -> Option<TempPath> {
         self.staged.lock().remove(digest)
     }
 }

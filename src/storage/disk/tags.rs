@@ -11,7 +11,7 @@ use super::data_dir::DataDir;
 use super::layout::{each_name, tag_from_file};
 use super::space::Space;
 use super::usage_index::{BLOCK, Item, Moment};
-use crate::oci::{Digest, MutableRef, RemoteName, Repository, Tag};
+use crate::oci::{Digest, ImageName, MutableRef, RemoteName, Repository, Tag};
 use crate::util::files::{self, Durability};
 
 /// The file, and a directory that it may be alone in.
@@ -72,6 +72,15 @@ impl Tags {
         let path = self.dir.layout.cached_tag(name, mutable_ref);
         let _lock = self.dir.lock_path(&path);
         self.space.discard(&Item::Tag(path))
+    }
+
+    /// Does not wait for the disk.
+    pub fn contains(&self, image: &ImageName) -> bool {
+        self.dir
+            .layout
+            .cached_tag_of(image)
+            .and_then(|it| self.space.usage_index.bytes(&Item::Tag(it)))
+            .is_some()
     }
 
     pub fn has_any(&self, name: &RemoteName) -> bool {

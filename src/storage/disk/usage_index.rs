@@ -121,6 +121,17 @@ impl UsageIndex {
         self.items.get(item).map(|usage| usage.bytes)
     }
 
+    /// Its last use, and how many are reading it.
+    pub fn usage(&self, item: &Item) -> Option<(Moment, u32)> {
+        self.items.get(item).map(|usage| (usage.used, usage.readers))
+    }
+
+    /// The items that nobody is reading, each with its last use and its bytes.
+    pub fn idle(&self) -> Vec<(Item, Moment, u64)> {
+        let idle = self.items.iter().filter(|entry| entry.readers == 0);
+        idle.map(|entry| (entry.key().clone(), entry.used, entry.bytes)).collect()
+    }
+
     /// Notes a use. False if the item is not stored.
     pub fn touch(&self, item: &Item) -> bool {
         self.items.get_mut(item).map(|mut usage| self.note_use(&mut usage)).is_some()

@@ -56,6 +56,19 @@ fn unnamed(
     listed.iter().filter(|(id, _)| id.born < before && !named.contains(id)).copied().collect()
 }
 
+/// Moves the fence past `objects`, and then deletes and returns those that nothing names.
+pub(super) async fn delete_unnamed(
+    journal: &Arc<Journal>,
+    objects: &[(ObjectId, u64)],
+) -> Result<Vec<(ObjectId, u64)>> {
+    let fence = objects.iter().map(|(id, _)| id.born + 1).max().unwrap_or(0);
+    journal
+        .commit(move |state| Ok(Vec::from_iter((state.fence < fence).then_some(Change::Fence(fence)))))
+        .await?;
+    let dead = journal.inspect(|state, snapshot| unnamed(state, snapshot, objects, state.fence)).await?;
+    journal.client.delete(dead.iter().map(|(id, _)| id.key()).collect()).await.map(|()| dead)
+}
+
 /// Leaves alone what has been uploaded or used since `before`, in milliseconds since 1970.
 pub(super) async fn collect(journal: &Arc<Journal>, before: u64) -> Result<Collected> {
     journal.commit(move |state| Ok(garbage(state, before))).await?;
@@ -64,12 +77,7 @@ pub(super) async fn collect(journal: &Arc<Journal>, before: u64) -> Result<Colle
     let listed: Vec<_> = listed.filter_map(|it| Some((ObjectId::try_from(it.name).ok()?, it.size))).collect();
     // The fence moves no further than it must, since it also stops uploads that are merely slow.
     let old = journal.inspect(|state, snapshot| unnamed(state, snapshot, &listed, before)).await?;
-    let fence = old.iter().map(|(id, _)| id.born + 1).max().unwrap_or(0);
-    journal
-        .commit(move |state| Ok(Vec::from_iter((state.fence < fence).then_some(Change::Fence(fence)))))
-        .await?;
-    let dead = journal.inspect(|state, snapshot| unnamed(state, snapshot, &old, state.fence)).await?;
-    journal.client.delete(dead.iter().map(|(id, _)| id.key()).collect()).await?;
+    let dead = delete_unnamed(journal, &old).await?;
 
     let idle = journal.client.list(UPLOADS).await?.into_iter().filter(|upload| upload.written < before);
     let idle: Vec<_> = idle.flat_map(|upload| upload.name.parse()).map(layout::upload).collect();

@@ -1,6 +1,5 @@
 //! Imported and pinned images, and `rm`. Writes are seen everywhere after [`Follower::settle`].
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::client::Client;
@@ -62,15 +61,7 @@ impl Images {
 
     /// Takes off this disk those of `content` that were cached for the journal, and that it no longer needs.
     pub async fn release(&self, content: &[Digest]) -> std::io::Result<()> {
-        let mut unused: HashSet<Digest> = content.iter().cloned().collect();
-        {
-            let state = self.journal.state();
-            let pushed =
-                state.repositories.values().flat_map(|it| it.blobs.keys().chain(it.manifests().keys()));
-            pushed
-                .chain(state.images.values().flat_map(|it| it.content()))
-                .for_each(|it| _ = unused.remove(it));
-        }
+        let unused = self.journal.state().unused(content);
         self.store
             .run(move |store| unused.iter().try_for_each(|it| store.blobs.unlink(&hosted_name(), it)))
             .await

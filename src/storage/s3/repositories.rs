@@ -1,7 +1,7 @@
 //! Pushed repositories. Reads use the state as it is. Writes return when the bucket has them, and
 //! deletes also wait to be seen everywhere, which for the rest takes [`Follower::settle`].
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,12 +11,13 @@ use super::health::{Health, PULL_TIMEOUT};
 use super::journal::Journal;
 use super::objects::Objects;
 use super::objects::{add_objects, own_provenance};
+use super::repository_state::{PushedManifest, Times};
 use super::state::{Change, Object, State};
 use super::{BucketError, Result, now};
 use crate::oci::{
     Descriptor, Digest, Manifest, NamesQuery, Part, Reference, ReferrersQuery, Repository, Tag,
 };
-use crate::storage::disk::Store;
+use crate::storage::disk::{StagedContent, Store};
 
 pub struct Repositories {
     pub(super) client: Arc<Client>,
@@ -80,14 +81,16 @@ impl Repositories {
         self.journal.state().lacking(repository, manifest)
     }
 
-    /// Gives a blob at least half a grace period, for a client that is about to rely on it. If that
-    /// fails, the worst outcome is a manifest that is refused.
+    /// Gives a blob at least half a grace period, for a client that is about to rely on it, and tells pruning that it
+    /// was asked about since the last push. If that fails, the worst outcome is a manifest that is refused.
     pub async fn renew_blob(&self, repository: &Repository, digest: &Digest) {
         let old = now().saturating_sub(self.grace.as_millis() as u64 / 2);
         let (repository, digest) = (repository.clone(), digest.clone());
         let renew = move |state: &State| {
-            let is_due = state.blob(&repository, &digest).is_some_and(|used| used < old);
-            Vec::from_iter(is_due.then(|| Change::Blob(repository.clone(), digest.clone(), Some(now()))))
+            let due = old.max(state.repositories.get(&repository).map_or(0, |it| it.last_push + 1));
+            let is_due = state.blob(&repository, &digest).is_some_and(|used| used < due);
+            let renewal = || Change::Blob(repository.clone(), digest.clone(), Some(now().max(due)));
+            Vec::from_iter(is_due.then(renewal))
         };
         if self.health.is_good() && !renew(&self.journal.state()).is_empty() {
             let commit = self.journal.commit(move |state| Ok(renew(state)));
@@ -105,8 +108,37 @@ impl Repositories {
         }
     }
 
+    /// Adds blobs that are in `staged`, on this disk or in the bucket to a repository.
+    pub async fn add_blobs(
+        &self,
+        repository: &Repository,
+        digests: BTreeSet<Digest>,
+        staged: &StagedContent,
+    ) -> Result<()> {
+        let (repository, linked) = (repository.clone(), digests.clone());
+        let link = move |_: &State| {
+            Ok(linked.iter().map(|it| Change::Blob(repository.clone(), it.clone(), Some(now()))).collect())
+        };
+        self.objects.publish(&digests, |digest| std::future::ready(staged.open(&digest)), link).await
+    }
+
     /// Fails with `Missing` if the repository lacks something that the manifest names.
     pub async fn put_manifest(
+        &self,
+        repository: &Repository,
+        manifest: &Arc<Manifest>,
+        tag: Option<&Tag>,
+    ) -> Result<()> {
+        match self.try_put_manifest(repository, manifest, tag).await {
+            // Pruning has moved the fence past the manifest's object.
+            Err(BucketError::Missing(digest)) if digest == manifest.digest => {
+                self.try_put_manifest(repository, manifest, tag).await
+            }
+            result => result,
+        }
+    }
+
+    async fn try_put_manifest(
         &self,
         repository: &Repository,
         manifest: &Arc<Manifest>,
@@ -124,13 +156,13 @@ impl Repositories {
             {
                 return Err(BucketError::Missing(missing.digest));
             }
-            let mut changes = add_objects(state, [digest], &uploaded).map_err(|_| outlasted_grace())?;
-            changes.push(Change::Manifest(
-                repository.clone(),
-                digest.clone(),
-                Box::new((&**manifest).into()),
-            ));
-            changes.extend(tag.map(|tag| Change::Tag(repository.clone(), tag.clone(), Some(digest.clone()))));
+            let (mut changes, time) = (add_objects(state, [digest], &uploaded)?, now());
+            let earlier = state.manifest(repository, &Reference::Digest(digest.clone()));
+            let earlier = earlier.and_then(|(_, it)| it.times).unwrap_or_default();
+            let times = Times { pushed: time, used: time, was_tagged: tag.is_some(), ..earlier };
+            let pushed = PushedManifest { times: Some(times), ..(&**manifest).into() };
+            changes.push(Change::Manifest(repository.clone(), digest.clone(), Box::new(pushed)));
+            changes.extend(tag.iter().flat_map(|tag| state.moving_tag(repository, tag, Some(digest), time)));
             Ok(changes)
         };
         self.journal.commit(put).await?;
@@ -145,23 +177,24 @@ impl Repositories {
 
     /// False if there was no such thing. Deleting by digest removes the manifest's tags too.
     pub async fn delete_manifest(&self, repository: &Repository, reference: &Reference) -> Result<bool> {
-        let change = match reference {
-            Reference::Tag(tag) => Change::Tag(repository.clone(), tag.clone(), None),
-            Reference::Digest(digest) => Change::DeleteManifest(repository.clone(), digest.clone(), now()),
-        };
         let (repository, reference) = (repository.clone(), reference.clone());
-        self.delete(change, move |state| state.manifest(&repository, &reference).is_some()).await
+        self.delete(move |state| match (state.manifest(&repository, &reference), &reference) {
+            (None, _) => Vec::new(),
+            (_, Reference::Tag(tag)) => state.moving_tag(&repository, tag, None, now()).collect(),
+            (_, Reference::Digest(it)) => vec![Change::DeleteManifest(repository.clone(), it.clone(), now())],
+        })
+        .await
     }
 
     pub async fn delete_blob(&self, repository: &Repository, digest: &Digest) -> Result<bool> {
         let change = Change::Blob(repository.clone(), digest.clone(), None);
         let (repository, digest) = (repository.clone(), digest.clone());
-        self.delete(change, move |state| state.blob(&repository, &digest).is_some()).await
+        self.delete(move |state| Vec::from_iter(state.blob(&repository, &digest).map(|_| change.clone())))
+            .await
     }
 
-    async fn delete(&self, change: Change, exists: impl Fn(&State) -> bool + Send + 'static) -> Result<bool> {
-        let delete = move |state: &State| Ok(Vec::from_iter(exists(state).then(|| change.clone())));
-        let existed = self.journal.commit(delete).await?;
+    async fn delete(&self, changes: impl Fn(&State) -> Vec<Change> + Send + 'static) -> Result<bool> {
+        let existed = self.journal.commit(move |state| Ok(changes(state))).await?;
         self.follower.settle().await;
         Ok(existed)
     }

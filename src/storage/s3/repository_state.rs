@@ -16,6 +16,9 @@ pub struct RepositoryState {
     tags: BTreeMap<Tag, Digest>,
     /// When a manifest was last deleted.
     pub deleted: Option<u64>,
+    /// No manifest was pushed later.
+    #[serde(skip)]
+    pub last_push: u64,
     #[serde(skip)]
     tags_by_target: Index<Tag>,
     #[serde(skip)]
@@ -38,6 +41,20 @@ pub struct PushedManifest {
     pub parts: Vec<Digest>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub referrer: Option<Referrer>,
+    /// An older release writes none, and drops it from a snapshot.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub times: Option<Times>,
+}
+
+/// See [`ManifestEntry`](crate::storage::pushed::ManifestEntry).
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Times {
+    pub pushed: u64,
+    pub was_tagged: bool,
+    pub used: u64,
+    pub pulled: Option<u64>,
+    pub leased_until: u64,
 }
 
 /// Sorted pairs take less memory than a set for each digest. No item is `None`: that is where a
@@ -89,6 +106,7 @@ impl RepositoryState {
             self.referrers_by_subject.remove(&pair);
         }
         if let Some(manifest) = manifest {
+            self.last_push = self.last_push.max(manifest.times.map_or(0, |it| it.pushed));
             self.referrers_by_subject.extend(pair(&manifest));
             self.manifests.insert(digest.clone(), manifest);
         }
@@ -123,6 +141,7 @@ impl From<&Manifest> for PushedManifest {
                 .subject
                 .clone()
                 .map(|subject| Referrer { subject, descriptor: manifest.descriptor() }),
+            times: None,
         }
     }
 }

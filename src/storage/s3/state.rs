@@ -1,13 +1,13 @@
 //! All that is pushed, imported and pinned, as the sum of the journal's changes. It does no I/O.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
 use super::journal_names;
 use super::layout::ObjectId;
-use super::repository_state::{PushedManifest, RepositoryState};
+use super::repository_state::{PushedManifest, RepositoryState, Times};
 use crate::oci::{Digest, ImageName, Manifest, Part, Reference, RemoteName, Repository, Tag};
 use crate::storage::disk::PinnedImage;
 
@@ -97,6 +97,14 @@ impl State {
         self.repositories.get(repository).is_some_and(|it| !it.manifests().is_empty() || it.deleted.is_some())
     }
 
+    /// Those of `digests` that no repository or image has.
+    pub fn unused<'a>(&self, digests: impl IntoIterator<Item = &'a Digest>) -> HashSet<Digest> {
+        let mut unused: HashSet<Digest> = digests.into_iter().cloned().collect();
+        let pushed = self.repositories.values().flat_map(|it| it.blobs.keys().chain(it.manifests().keys()));
+        pushed.chain(self.images.values().flat_map(|it| it.content())).for_each(|it| _ = unused.remove(it));
+        unused
+    }
+
     pub fn is_sound(&self, digest: &Digest) -> bool {
         self.objects.get(digest).is_some_and(|object| !object.damaged)
     }
@@ -116,6 +124,42 @@ impl State {
             Reference::Digest(digest) => digest,
             Reference::Tag(tag) => pushed.tags().get(tag)?,
         })
+    }
+
+    /// The manifest was pushed no earlier than its object was born.
+    pub fn times(&self, digest: &Digest, manifest: &PushedManifest) -> Times {
+        let pushed = || self.objects.get(digest).map_or(0, |object| object.id.born);
+        manifest.times.unwrap_or_else(|| Times { pushed: pushed(), ..Times::default() })
+    }
+
+    /// The change that records a use of a manifest at `time`, if the repository has it.
+    pub fn use_of(
+        &self,
+        repository: &Repository,
+        reference: &Reference,
+        time: u64,
+        edit: impl FnOnce(&mut Times),
+    ) -> Option<Change> {
+        let (digest, manifest) = self.manifest(repository, reference)?;
+        let mut times = self.times(digest, manifest);
+        times.used = times.used.max(time);
+        edit(&mut times);
+        let manifest = PushedManifest { times: Some(times), ..manifest.clone() };
+        Some(Change::Manifest(repository.clone(), digest.clone(), Box::new(manifest)))
+    }
+
+    /// The changes that point a tag at `target`, or remove it, at `time`.
+    pub fn moving_tag(
+        &self,
+        repository: &Repository,
+        tag: &Tag,
+        target: Option<&Digest>,
+        time: u64,
+    ) -> impl Iterator<Item = Change> {
+        let reference = Reference::Tag(tag.clone());
+        let has_moved = self.manifest(repository, &reference).map(|(former, _)| former) != target;
+        let left = self.use_of(repository, &reference, time, |_| {}).filter(|_| has_moved);
+        left.into_iter().chain([Change::Tag(repository.clone(), tag.clone(), target.cloned())])
     }
 
     /// What `manifest` names and the repository lacks.

@@ -275,8 +275,12 @@ fn any_change() -> impl Strategy<Value = Change> {
                     let mut descriptor = manifest_of("config").descriptor();
                     descriptor.digest = digest(one);
                     let referrer = is_set.then(|| Referrer { subject: digest(other), descriptor });
-                    let manifest =
-                        PushedManifest { media_type: at.to_string(), parts: vec![digest(other)], referrer };
+                    let manifest = PushedManifest {
+                        media_type: at.to_string(),
+                        parts: vec![digest(other)],
+                        referrer,
+                        times: None,
+                    };
                     Change::Manifest(repository, digest(one), Box::new(manifest))
                 }
                 4 => Change::DeleteManifest(repository, digest(one), at),

@@ -49,6 +49,12 @@ pub struct UploadSession {
     version: Option<Version>,
 }
 
+impl Session {
+    pub(super) fn oldest_piece(&self) -> Option<u64> {
+        self.pieces.iter().map(|piece| piece.id.born).min()
+    }
+}
+
 impl UploadSession {
     pub fn length(&self) -> u64 {
         self.session.pieces.iter().map(|piece| piece.size).sum()

@@ -77,6 +77,14 @@ impl Members {
         self.those(|_| true)
     }
 
+    /// Each with whether it is up. Those that are down come first.
+    pub fn standings(&self) -> Vec<(SocketAddr, bool)> {
+        let mut all: Vec<_> =
+            self.others.lock().iter().map(|(peer, it)| (*peer, *it == Standing::Up)).collect();
+        all.sort_by_key(|(_, is_up)| *is_up);
+        all
+    }
+
     pub fn is_up(&self, peer: SocketAddr) -> bool {
         self.others.lock().get(&peer) == Some(&Standing::Up)
     }

@@ -1,4 +1,4 @@
-//! Random pulls, pushes, evictions and upstream faults, with `kill -9` at random moments.
+//! Random pulls, pushes, evictions, pruning, retention and upstream faults, with `kill -9` at random moments.
 //!
 //! `PULLGATE_CRASH_KILLS` sets the length of the run and `PULLGATE_CRASH_SEED` its choices. The seed
 //! does not fix how the threads interleave. `--nocapture` shows the figures.
@@ -8,9 +8,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use testkit::{Blob, Call, Client, FakeRegistry, Image, KIB, MIB, Reply, ReservedPort, wait_until};
+use testkit::{Blob, Call, Client, FakeRegistry, Image, KIB, Launch, MIB, Reply, ReservedPort, wait_until};
 
 use super::healing::verify;
+use crate::push::retention::retaining;
 use crate::site::{APP, IMPATIENT, MINE, pullgate};
 use crate::yaml;
 
@@ -27,6 +28,7 @@ struct Figures {
     downloads_verified: AtomicUsize,
     requests_failed_or_cut: AtomicUsize,
     layers_mounted: AtomicUsize,
+    prunes_completed: AtomicUsize,
 }
 
 struct Run {
@@ -34,14 +36,19 @@ struct Run {
     /// Upstream, tagged with their positions.
     images: Vec<Image>,
     acknowledged: Mutex<Vec<(String, Image)>>,
+    /// The builds that the tag `dev` may stand for: the last that was acknowledged, and later ones.
+    rebuilds: Mutex<Vec<Image>>,
+    commands: Launch,
     figures: Figures,
 }
 
 impl Run {
     fn act(&self, rng: &mut Rng) {
-        let outcome = match rng.u8(..10) {
+        let outcome = match rng.u8(..14) {
             0..2 => self.push(rng),
             2..4 => self.pull_range(rng),
+            4..7 => self.rebuild(rng),
+            7 => self.prune(rng),
             _ => self.pull(rng),
         };
         if outcome.is_none() {
@@ -95,6 +102,29 @@ impl Run {
         Some(())
     }
 
+    /// Overwrites a tag of the same repository, with a layer that earlier builds or tagged images may have too.
+    fn rebuild(&self, rng: &mut Rng) -> Option<()> {
+        let (mut rebuilds, mine) = (self.rebuilds.try_lock().ok()?, self.client.repo(MINE));
+        let shared = [Blob::seeded(&rng.u8(..4).to_string(), KIB), self.images[0].layers[0].clone()];
+        let image = Image::of_layers(&rng.u64(..).to_string(), vec![rng.choice(shared).unwrap()]);
+        let created = |call: Call| (call.try_send().ok()?.status == 201).then_some(());
+        for blob in image.blobs() {
+            created(mine.post_call(blob))?;
+        }
+        rebuilds.push(image.clone());
+        created(mine.put_manifest_call("dev", &image.manifest))?;
+        *rebuilds = vec![image];
+        Some(())
+    }
+
+    /// If the server has just died, the command opens the store itself.
+    fn prune(&self, rng: &mut Rng) -> Option<()> {
+        let line = if rng.u8(..8) == 0 { "prune --cache" } else { "prune --untagged" };
+        self.commands.cli(line).output().unwrap().status.success().then_some(())?;
+        self.figures.prunes_completed.fetch_add(1, SeqCst);
+        Some(())
+    }
+
     fn any_layer(&self, rng: &mut Rng) -> &Blob {
         let image = rng.choice(&self.images).unwrap();
         rng.choice(&image.layers).unwrap()
@@ -106,6 +136,10 @@ impl Run {
         for (tag, image) in &acknowledged[first..] {
             self.client.repo(MINE).pull(tag, image);
         }
+        let served = self.client.repo(MINE).manifest("dev").has_status(200);
+        let rebuilds = self.rebuilds.lock().unwrap();
+        let image = rebuilds.iter().find(|it| it.manifest.bytes == served.body).expect("the tag went back");
+        image.blobs().for_each(|blob| drop(self.client.repo(MINE).pull_blob(blob)));
         acknowledged.len()
     }
 }
@@ -139,14 +173,20 @@ fn no_kill_lets_a_wrong_byte_through_loses_a_push_or_breaks_the_cap() {
 
     // The port stays ours between processes, so that clients never reach a stranger.
     let port = ReservedPort::on_loopback();
-    let launch = pullgate().listen([port.addr]).registries(yaml::hub_at(&[&upstream]));
+    let launch = retaining(pullgate(), "{match: dev, untagged: 0s}")
+        .listen([port.addr])
+        .registries(yaml::hub_at(&[&upstream]));
     let mut gate = launch.args(IMPATIENT).args(["--cache-size", &CAP.to_string()]).start();
-    let run =
-        Run { client: gate.client(), images, acknowledged: Mutex::default(), figures: Figures::default() };
+    let first = Image::small("first");
+    gate.repo(MINE).push("dev", &first);
+    let (acknowledged, figures) = Default::default();
+    let (client, commands, rebuilds) = (gate.client(), gate.launch(), vec![first].into());
+    let run = Run { client, images, acknowledged, rebuilds, commands, figures };
 
-    let (mut pushes, mut fullest) = (0, 0);
+    let (mut pushes, mut fullest, mut expiries) = (0, 0, 0);
     for kill in 1..=kills {
         let (actions, killed) = (AtomicUsize::new(0), AtomicBool::new(false));
+        let logged = gate.log().matches("retention removed").count();
         std::thread::scope(|scope| {
             for _ in 0..CLIENTS {
                 let (mut rng, run, actions, killed) = (rng.fork(), &run, &actions, &killed);
@@ -160,6 +200,13 @@ fn no_kill_lets_a_wrong_byte_through_loses_a_push_or_breaks_the_cap() {
             // Counting actions, not time, gives a busy machine the same run.
             let (goal, delay) = (rng.usize(..12), Duration::from_micros(rng.u64(..10_000)));
             wait_until("the clients to get on", || actions.load(SeqCst) >= goal);
+            // Retention's first pass comes a second after the start, and frees the bytes after this line.
+            if kill % 5 == 0 {
+                wait_until("retention", || {
+                    gate.log().matches("retention removed").count() > logged || actions.load(SeqCst) >= 1000
+                });
+                expiries += gate.log().matches("retention removed").count() - logged;
+            }
             std::thread::sleep(delay);
             killed.store(true, SeqCst);
             gate.kill();
@@ -184,5 +231,6 @@ fn no_kill_lets_a_wrong_byte_through_loses_a_push_or_breaks_the_cap() {
 
     println!("seed {seed}, {kills} kills in {:.0?}: {:?}", started.elapsed(), run.figures);
     println!("{pushes} acknowledged pushes, all kept; at most {fullest} of {CAP} bytes cached");
+    assert!(expiries > 0 && run.figures.prunes_completed.load(SeqCst) > 0, "nothing was pruned");
     assert!(pushes > 0 && fullest > CAP / 2, "the run was too short to show anything");
 }

@@ -20,6 +20,10 @@ pub use minio::{Minio, Prefix};
 pub use process::{Daemon, Run, find_program};
 #[cfg(target_os = "linux")]
 pub use {
-    containerd::Containerd, containerd::Release, dockerd::Dockerd, kubernetes::Cluster, kubernetes::Node,
+    containerd::Containerd,
+    containerd::Release,
+    dockerd::{Dockerd, Engine},
+    kubernetes::Cluster,
+    kubernetes::Node,
     sandbox::Sandbox,
 };

@@ -43,6 +43,11 @@ impl Blobs {
         self.served(name, digest).map(|blob| blob.size)
     }
 
+    /// The size of a blob that is outside the cache, whoever it belongs to.
+    pub fn durable_size(&self, digest: &Digest) -> Option<u64> {
+        Some(self.dir.layout.blob(Area::Durable, digest).metadata().ok()?.len())
+    }
+
     /// The verified bytes of a manifest or config that is stored for this name.
     pub fn peek(&self, name: &RemoteName, digest: &Digest) -> Option<Bytes> {
         read_document(&self.served(name, digest)?.file, digest)

@@ -1,10 +1,11 @@
 //! Removes from the cache what was used least recently.
 
 use std::collections::HashSet;
+use std::time::SystemTime;
 use std::{fs, io};
 
 use super::Space;
-use crate::oci::Digest;
+use crate::oci::{Digest, ImageName};
 use crate::storage::disk::layout::{Area, remove_partial};
 use crate::storage::disk::usage_index::{Item, Moment};
 use crate::telemetry::metrics::METRICS;
@@ -61,9 +62,36 @@ impl Space {
         *self.evicted_last.lock() = blobs;
     }
 
+    pub fn is_evicted_last(&self, digest: &Digest) -> bool {
+        self.evicted_last.lock().contains(digest)
+    }
+
+    /// Of a cached blob or manifest. Does not wait for the disk.
+    pub fn last_use(&self, digest: &Digest) -> Option<SystemTime> {
+        self.usage_index.usage(&Item::Blob(digest.clone())).map(|(used, _)| used.time())
+    }
+
+    /// Does not wait for the disk.
+    pub fn is_being_read(&self, digest: &Digest) -> bool {
+        self.usage_index.usage(&Item::Blob(digest.clone())).is_some_and(|(_, readers)| readers > 0)
+    }
+
+    /// Evicts all that nobody is reading, but for `blobs`, `tags` and what goes last. Returns the bytes.
+    pub fn empty_cache(&self, blobs: &HashSet<Digest>, tags: &[ImageName], dry_run: bool) -> io::Result<u64> {
+        let tags = tags.iter().filter_map(|it| Some(Item::Tag(self.dir.layout.cached_tag_of(it)?)));
+        let spared: HashSet<_> = blobs.iter().cloned().map(Item::Blob).chain(tags).collect();
+        let mut idle = self.usage_index.idle();
+        idle.retain(|(item, ..)| !spared.contains(item) && !self.goes_last(item));
+        // Tags first, so that none is served without its image.
+        idle.sort_by_key(|(item, ..)| !matches!(item, Item::Tag(_)));
+        idle.iter()
+            .map(|(item, used, bytes)| if dry_run { Ok(*bytes) } else { self.evict_item(item, *used) })
+            .sum()
+    }
+
     fn goes_last(&self, item: &Item) -> bool {
         match item {
-            Item::Blob(digest) => self.evicted_last.lock().contains(digest),
+            Item::Blob(digest) => self.is_evicted_last(digest),
             // Pulls of a pinned image do not use its cached tag, but need it again after `unpin`.
             Item::Tag(path) => path
                 .strip_prefix(self.dir.layout.cached_tags())

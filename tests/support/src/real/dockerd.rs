@@ -1,7 +1,18 @@
 //! A Docker daemon inside a sandbox.
 
+use super::containerd::Release;
 use super::process::{Daemon, Run, find_program};
 use super::sandbox::Sandbox;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Engine {
+    /// The distribution's own package, with the classic image store.
+    System,
+    /// The `dockerd2` that `scripts/install-tools` unpacks, whose `docker save` writes an OCI layout.
+    NewClassic,
+    /// The same with containerd's image store.
+    NewContainerd,
+}
 
 /// Serves the usual socket and reads the usual `/etc/docker`, both of which are the sandbox's own.
 pub struct Dockerd<'a> {
@@ -12,9 +23,23 @@ pub struct Dockerd<'a> {
 impl<'a> Dockerd<'a> {
     #[track_caller]
     pub fn start(sandbox: &'a Sandbox) -> Self {
-        let mut command = Daemon::contained(&find_program("dockerd"));
-        // Naming a driver keeps Docker's own registry client in use; containerd's is tested by itself.
-        let mut daemon = Daemon::spawn("dockerd", command.arg("--storage-driver=overlay2"));
+        Self::start_as(sandbox, Engine::System)
+    }
+
+    #[track_caller]
+    pub fn start_as(sandbox: &'a Sandbox, engine: Engine) -> Self {
+        let program = find_program(if engine == Engine::System { "dockerd" } else { "dockerd2" });
+        let mut command = Daemon::contained(&program);
+        if engine != Engine::System {
+            let (own, containerd) = (program.parent().unwrap().display(), Release::Two.directory());
+            command.env("PATH", format!("{own}:{}:{}", containerd.display(), std::env::var("PATH").unwrap()));
+        }
+        // Naming a driver keeps Docker's own image store and registry client in use.
+        command.arg(match engine {
+            Engine::NewContainerd => "--feature=containerd-snapshotter=true",
+            _ => "--storage-driver=overlay2",
+        });
+        let mut daemon = Daemon::spawn("dockerd", &mut command);
         daemon.wait_for_log("API listen on");
         Self { sandbox, _daemon: daemon }
     }
