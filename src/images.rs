@@ -13,6 +13,7 @@ mod export;
 mod extract;
 mod fetch;
 mod gather;
+mod hashed;
 mod import;
 mod inspect;
 mod inventory;
@@ -30,7 +31,6 @@ mod report;
 mod selection;
 mod signing;
 mod source;
-mod tap;
 mod tree;
 mod workspace;
 

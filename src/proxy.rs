@@ -26,7 +26,7 @@ use std::sync::Arc;
 pub use self::blob::{Blob, BlobSource, Intent};
 use self::blob_head::BlobHeads;
 use self::blobs::Blobs;
-pub use self::context::{Offer, Outcome, RequestContext, Trace};
+pub use self::context::{Guard, Offer, Outcome, RequestContext, Trace};
 use self::download::Downloads;
 pub use self::error::{Denial, PullError};
 use self::linker::Linker;
@@ -70,14 +70,7 @@ impl Proxy {
         options: ProxyOptions,
         tasks: &Tasks,
     ) -> Self {
-        let downloads = Downloads::new(
-            store.clone(),
-            upstreams.clone(),
-            tiers,
-            options.bytes_per_second,
-            options.parallel_ranges,
-            tasks,
-        );
+        let downloads = Downloads::new(store.clone(), upstreams.clone(), tiers, options.downloads, tasks);
         let parts = &ProxyParts {
             store: store.clone(),
             upstreams: upstreams.clone(),

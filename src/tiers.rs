@@ -78,6 +78,11 @@ pub trait CacheTier: Send + Sync {
     ) {
     }
 
+    /// Whether other nodes read this one's downloads through it, and so need the checksums of their pieces.
+    fn relays_downloads(&self) -> bool {
+        false
+    }
+
     /// The tier as passive storage, if it is that. Peers are not: they fetch what they are asked for.
     fn shared_cache(&self) -> Option<&dyn SharedCache> {
         None

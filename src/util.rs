@@ -7,4 +7,5 @@ pub mod memo;
 pub mod os;
 pub mod pipeline;
 pub mod scratch;
+pub mod tap;
 pub mod task;

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
@@ -78,12 +79,19 @@ impl Client {
     }
 
     pub fn get_path(&self, target: &str, expected: &Blob) -> Get {
-        Get { request: self.request("GET", target, ""), expected: expected.clone() }
+        Get { request: self.request("GET", target, ""), status: 200, expected: expected.clone() }
     }
 
     pub fn get_authorized(&self, target: &str, authorization: &str, expected: &Blob) -> Get {
         let request = self.request("GET", target, &format!("Authorization: {authorization}\r\n"));
-        Get { request, expected: expected.clone() }
+        Get { request, status: 200, expected: expected.clone() }
+    }
+
+    pub fn get_tail(&self, blob: &Blob, length: usize) -> Get {
+        let (target, start) =
+            (format!("/v2/{REPOSITORY}/blobs/{}?ns={REGISTRY}", blob.digest), blob.size() - length);
+        let request = self.request("GET", &target, &format!("Range: bytes={start}-{}\r\n", blob.size() - 1));
+        Get { request, status: 206, expected: Blob { bytes: blob.bytes.slice(start..), ..blob.clone() } }
     }
 
     /// Fetches one thing over a connection of its own.
@@ -100,6 +108,14 @@ impl Client {
         let request = self.request("HEAD", &format!("/v2/{REPOSITORY}/manifests/{TAG}?ns={REGISTRY}"), "");
         let head = connection.exchange(&request, &[], 200).await;
         assert_eq!(head.header("docker-content-digest"), Some(&*manifest.digest));
+    }
+
+    /// Asks for the tag, and then for all blobs at once.
+    pub async fn pull(self, image: &Image) {
+        let mut connection = self.connect().await;
+        self.resolve(&mut connection, &image.manifest).await;
+        connection.fetch(&self.get_manifest(&image.manifest)).await;
+        join_all(image.blobs().map(async |blob| self.fetch(&self.get_blob(blob)).await)).await;
     }
 
     /// Pushes as Docker does: each blob by POST, one PATCH and PUT, and then the manifest.
@@ -139,6 +155,7 @@ impl Client {
 /// A request, formatted once, and the body that it must get.
 pub struct Get {
     request: String,
+    status: u16,
     expected: Blob,
 }
 
@@ -170,8 +187,8 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub async fn fetch(&mut self, Get { request, expected }: &Get) -> Head {
-        let head = self.exchange(request, &[], 200).await;
+    pub async fn fetch(&mut self, Get { request, status, expected }: &Get) -> Head {
+        let head = self.exchange(request, &[], *status).await;
         assert_eq!(head.content_length(), Some(expected.size()), "wrong length for {expected:?}");
         let mut buffer = vec![0; expected.size().min(256 * KIB)];
         let mut rest = &expected.bytes[..];

@@ -28,6 +28,9 @@ pub enum Contender {
 pub const PROXIES: &[Contender] =
     &[Contender::Pullgate, Contender::Baseline, Contender::DockerRegistry, Contender::Nginx];
 
+pub const BUILDS: &[Contender] = &[Contender::Pullgate, Contender::Baseline];
+pub const BUILDS_AND_DIRECT: &[Contender] = &[Contender::Pullgate, Contender::Baseline, Contender::Direct];
+
 impl Contender {
     pub fn name(self) -> &'static str {
         match self {
@@ -122,6 +125,14 @@ impl Field {
         let mirrors =
             json!({ "mirrors": { REGISTRY: { "endpoint": [format!("http://{}", upstream.addr)] } } });
         Launch::new(&self.binary).registries(mirrors.to_string())
+    }
+
+    /// As [`Self::pullgate`], for this build or the baseline.
+    pub fn build(&self, contender: Contender, upstream: &Upstream) -> Launch {
+        match contender {
+            Contender::Baseline => self.of_baseline().pullgate(upstream),
+            _ => self.pullgate(upstream),
+        }
     }
 
     pub fn version_command(&self, contender: Contender) -> Option<Command> {

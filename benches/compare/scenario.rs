@@ -6,6 +6,7 @@ mod cluster;
 mod cold_layer;
 mod connections;
 mod far_image;
+mod hash_speed;
 mod hits;
 mod large_layer;
 mod large_store;
@@ -14,6 +15,7 @@ mod page;
 mod push;
 mod real_pull;
 mod rebuild;
+mod slow_links;
 
 use std::panic::resume_unwind;
 use std::sync::LazyLock;
@@ -53,6 +55,16 @@ pub enum Scenario {
     Connections,
     /// A cold 2 GiB layer at full speed
     LargeLayer,
+    /// A 1 GiB layer from the upstream and from a peer, beside the time to hash it
+    HashSpeed,
+    /// The last 4 KiB of a cold layer
+    Tail,
+    /// 12 clients ask for a layer that is larger than the cache
+    Oversized,
+    /// containerd 2 pulls a cold layer with and without its parallel ranges
+    ClientRanges,
+    /// 16 and 64 peers pull one cold layer, over links as slow as the upstream's
+    SlowLinks,
     /// A 2 GiB push
     Push,
     /// containerd pulls and unpacks an image, cold and warm
@@ -83,6 +95,11 @@ impl Scenario {
             Self::Latency => latency::run(field),
             Self::Connections => connections::run(field),
             Self::LargeLayer => large_layer::run(field),
+            Self::HashSpeed => hash_speed::run(field),
+            Self::Tail => cold_layer::tail(field),
+            Self::Oversized => cold_layer::oversized(field),
+            Self::ClientRanges => real_pull::client_ranges(field),
+            Self::SlowLinks => slow_links::run(field),
             Self::Push => push::run(field),
             Self::RealPull => real_pull::run(field),
             Self::Rebuild => rebuild::run(field),

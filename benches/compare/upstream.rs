@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
@@ -53,6 +53,14 @@ pub struct Upstream {
 impl Upstream {
     /// Each image comes with its tag.
     pub fn start<'a>(link: Link, images: impl IntoIterator<Item = (&'a str, &'a Image)>) -> Self {
+        Self::start_on(Ipv4Addr::LOCALHOST, link, images)
+    }
+
+    pub fn start_on<'a>(
+        ip: Ipv4Addr,
+        link: Link,
+        images: impl IntoIterator<Item = (&'a str, &'a Image)>,
+    ) -> Self {
         let mut content = HashMap::new();
         for (tag, image) in images {
             content.insert(tag.to_owned(), image.manifest.clone());
@@ -67,7 +75,7 @@ impl Upstream {
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let listener = runtime.block_on(async {
             let socket = TcpSocket::new_v4()?;
-            socket.bind(([127, 0, 0, 1], 0).into())?;
+            socket.bind((ip, 0).into())?;
             socket.listen(1024)
         });
         let listener = listener.unwrap();

@@ -33,7 +33,7 @@ impl Api {
             needs_size: is_head || range.is_some() || context.head.version == Version::HTTP_10,
         };
         let blob = self.reader.blob(context.request, digest, intent).await;
-        let blob = blob.map_err(|error| context.refusal(error, Code::BlobUnknown))?;
+        let mut blob = blob.map_err(|error| context.refusal(error, Code::BlobUnknown))?;
 
         if blob.size.is_none() && context.head.version == Version::HTTP_10 {
             let message = "a blob of unknown size that does not fit the cache needs HTTP/1.1";
@@ -46,7 +46,8 @@ impl Api {
         headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
         headers.insert(ACCEPT_RANGES, HeaderValue::from_static("bytes"));
         // Ollama expects to be sent to storage, and fails on a reply that names no place to fetch ranges from.
-        if context.head.headers.get(USER_AGENT).is_some_and(|agent| agent.as_bytes().starts_with(b"ollama")) {
+        let agent = context.head.headers.get(USER_AGENT).map_or(&[][..], HeaderValue::as_bytes);
+        if agent.starts_with(b"ollama") {
             headers.insert(LOCATION, header_value(context.location(&Resource::Blob(digest.clone()), "")));
         }
         let mut selected = blob.whole();
@@ -55,6 +56,12 @@ impl Api {
             if let Some(range) = range.filter(|range| size > 0 || !range.is_everything()) {
                 selected = range.within(size).ok_or_else(|| unsatisfiable(size))?;
                 *response.status_mut() = StatusCode::PARTIAL_CONTENT;
+                // containerd's ranges without an end are parts of a whole download, which is on its way.
+                if let BlobSource::Downloading(reader) = &mut blob.source
+                    && !(range.is_open_ended() && agent.starts_with(b"containerd/"))
+                {
+                    reader.forward(selected.clone()).await;
+                }
                 let parts = range.parts(size, matches!(blob.source, BlobSource::Stored(_)));
                 if parts.len() > 1 {
                     let multipart = Multipart::new(digest, size, parts);

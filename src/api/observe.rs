@@ -35,6 +35,16 @@ impl Observed {
     }
 }
 
+impl Drop for Observed {
+    fn drop(&mut self) {
+        if self.exchange.sent < self.exchange.promised
+            && let Some(guard) = self.exchange.notes.request.as_mut().and_then(|it| it.trace.guard.as_mut())
+        {
+            guard.note_cut_off();
+        }
+    }
+}
+
 impl http_body::Body for Observed {
     type Data = Bytes;
     type Error = io::Error;

@@ -1,32 +1,33 @@
 //! Answers other nodes' requests.
 
+mod blobs;
 mod gather;
 mod tree;
 
-use std::io::{self, Read, Seek};
+use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use futures_util::{FutureExt, StreamExt};
 use rustls::ServerConfig;
 use tokio::runtime::Handle;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, timeout};
 
-use self::tree::{Asker, Trees};
+use self::tree::Trees;
 use crate::images::CommandContext;
 use crate::net::{Duplex, Protocol};
-use crate::oci::{Digest, Hasher, ImageName, Manifest, RemoteName};
-use crate::proxy::{BlobSource, PullError};
+use crate::oci::{ImageName, Manifest, RemoteName};
+use crate::proxy::PullError;
 use crate::registry::{ForPeer, Reader};
-use crate::storage::disk::{Store, StoredBlob};
+use crate::storage::disk::Store;
 use crate::telemetry::metrics::METRICS;
 use crate::tiers::Tagged;
 use crate::tiers::peer::members::RankKey;
 use crate::tiers::peer::wire::{
-    self, About, Answer, BlobQuestion, Frame, Lack, PROTOCOL, PeerRequest, Question, Refusal, Removed,
+    self, About, Answer, Frame, Lack, PROTOCOL, PeerRequest, Question, Refusal, Removed,
 };
 use crate::tiers::peer::{BlobKey, HEARTBEAT, Peers, SILENCE};
 use crate::upstream::Cause;
@@ -34,8 +35,8 @@ use crate::util::task::blocking;
 
 /// An asker that reads nothing for this long has gone.
 const SEND_TIME_LIMIT: Duration = Duration::from_secs(60);
-/// Small enough to be read within [`SILENCE`] from any disk that is worth waiting for.
-const CHECK_STEP_BYTES: u64 = 2 << 20;
+/// Nodes learn of a circle from heartbeats, one node at a time, so news does not wait for the next.
+const NEWS_INTERVAL: Duration = Duration::from_millis(25);
 
 pub struct Answers {
     peers: Arc<Peers>,
@@ -127,6 +128,12 @@ impl Answers {
             Question::Parents(name, part) => {
                 out.say(Answer::Parents(self.reader_for(from, name, None)?.parents_of(&part))).await
             }
+            Question::Slow(name, digest) => {
+                let members = &self.peers.members;
+                let verdict =
+                    self.trees.move_slow(&(name, digest), from, members.me, |peer| members.is_up(peer));
+                out.say(Answer::Move(verdict)).await
+            }
             Question::Blob(question) => self.blob(out, from, question).await,
             Question::Manifest { name, digest, may_fetch } => {
                 let mut asked = self.reader_for(from, name, may_fetch.then(|| RankKey::content(&digest)))?;
@@ -158,69 +165,6 @@ impl Answers {
         Ok(self.reader.for_peer(name, to_fetch.is_some())?)
     }
 
-    async fn blob(&self, out: &mut Out<'_>, from: SocketAddr, question: BlobQuestion) -> Result<(), Stop> {
-        let BlobQuestion { name, digest, size, offset, may_fetch, follows_any_but } = question;
-        let key = (name.clone(), digest.clone());
-        let mut asked = self.reader_for(from, name, may_fetch.then(|| RankKey::content(&digest)))?;
-        let found = match out.while_waiting(asked.find_blob(&digest, size, offset == 0)).await? {
-            Err(_) if may_fetch && key.0.is_private => {
-                return out.say(self.appoint(&key, from, follows_any_but.as_deref())).await;
-            }
-            found => found?,
-        };
-        if let Some(failed_by) = &follows_any_but {
-            let members = &self.peers.members;
-            let asker = Asker { address: from, is_member: members.contains(from), failed_by };
-            if let Some(relay) = self.trees.place(&key, &asker, |peer| members.is_up(peer)) {
-                return out.say(Answer::Follow(relay)).await;
-            }
-        }
-        out.blob = Some(key.clone());
-        let is_cut_off = asked.is_cut_off(&found);
-        let cut_off = async {
-            sleep(HEARTBEAT).await;
-            while self.peers.heard_of(&key).is_some() || !is_cut_off() {
-                sleep(HEARTBEAT).await;
-            }
-        };
-        let blob = tokio::select! {
-            biased;
-            opened = out.while_waiting(asked.open_blob(found, &digest)) => opened??,
-            () = cut_off => return Err(Stop::because("its endpoints are down")),
-        };
-        if blob.size.is_some_and(|size| offset > size) {
-            return Err(Stop::because("the blob ends before that offset"));
-        }
-        out.say(Answer::Blob { size: blob.size, supplier: asked.supplier() }).await?;
-        if let BlobSource::Stored(stored) = &blob.source {
-            self.check_at_rest(out, stored, &digest).await?;
-        }
-        let end = blob.whole().end;
-        let (mut chunks, mut left) = (blob.read(offset..end).fuse(), end - offset);
-        while let Some(chunk) = out.while_waiting(gather::next(&mut chunks, left)).await?? {
-            left = left.saturating_sub(chunk.len() as u64);
-            out.send(Frame::Content(chunk)).await?;
-        }
-        out.say(Answer::Yes).await
-    }
-
-    /// Has the first asker of a private blob fetch it, and hands the others on to that one.
-    fn appoint(&self, key: &BlobKey, from: SocketAddr, follows_any_but: Option<&[SocketAddr]>) -> Answer {
-        let members = &self.peers.members;
-        let Some(failed_by) = follows_any_but.filter(|_| members.contains(from)) else {
-            return Answer::Appointed;
-        };
-        // This node's own download of it may be just beginning.
-        let is_usable = |peer| (peer == members.me || members.is_up(peer)) && !failed_by.contains(&peer);
-        match self.peers.appointments.appoint(key, from, is_usable) {
-            appointed if appointed == from => Answer::Appointed,
-            appointed => {
-                let asker = Asker { address: from, is_member: true, failed_by };
-                Answer::Follow(self.trees.place(key, &asker, |peer| members.is_up(peer)).unwrap_or(appointed))
-            }
-        }
-    }
-
     async fn remove(&self, out: &mut Out<'_>, from: SocketAddr, images: Vec<ImageName>) -> Result<(), Stop> {
         let (store, reader, runtime) = (self.store.clone(), self.reader.clone(), Handle::current());
         let remove = blocking(move || {
@@ -235,31 +179,6 @@ impl Answers {
         let outcomes = out.while_waiting(remove).await?.map_err(Stop::because)?;
         out.say(Answer::Removed(outcomes)).await
     }
-
-    /// The asker's clients read behind its download, so wrong bytes found only at their end would
-    /// fail a pull. TLS guards them on the way, and this against a disk that has gone bad.
-    async fn check_at_rest(&self, out: &mut Out<'_>, blob: &StoredBlob, digest: &Digest) -> Result<(), Stop> {
-        let (mut hasher, mut checked) = (Hasher::new(digest.algorithm()), 0);
-        (&*blob.file).rewind()?;
-        loop {
-            let (file, count);
-            file = blob.file.clone();
-            (hasher, count) = blocking(move || {
-                let count = hasher.update_from((&*file).take(CHECK_STEP_BYTES));
-                (hasher, count)
-            })
-            .await;
-            checked += CHECK_STEP_BYTES;
-            match count {
-                Ok(CHECK_STEP_BYTES) => out.say(Answer::Checking(checked)).await?,
-                Ok(_) if hasher.digest() == *digest => return Ok(()),
-                _ => break,
-            }
-        }
-        let digest = digest.clone();
-        out.while_waiting(self.store.run(move |store| store.blobs.recheck(&digest, true))).await??;
-        Err(Stop::because("its copy was damaged"))
-    }
 }
 
 /// The way back to the asker.
@@ -272,7 +191,7 @@ struct Out<'a> {
 
 impl Out<'_> {
     async fn send(&mut self, frame: Frame<Answer>) -> Result<(), Stop> {
-        let content = if let Frame::Content(bytes) = &frame { bytes.len() as u64 } else { 0 };
+        let content = frame.content_length();
         let Ok(Ok(())) = timeout(SEND_TIME_LIMIT, wire::send(self.stream, frame)).await else {
             return Err(Stop::AskerLeft);
         };
@@ -286,11 +205,16 @@ impl Out<'_> {
 
     /// Heartbeats tell the asker that it is the upstream which is slow, and not this node that is gone.
     async fn while_waiting<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Stop> {
-        let mut work = pin!(work);
+        let (mut work, mut said) = (pin!(work), None::<(Instant, Answer)>);
         loop {
-            match timeout(HEARTBEAT, &mut work).await {
-                Ok(value) => return Ok(value),
-                Err(_) => self.say(self.peers.heartbeat(self.blob.as_ref())).await?,
+            let pause = if said.is_some() && self.blob.is_some() { NEWS_INTERVAL } else { HEARTBEAT };
+            if let Ok(value) = timeout(pause, &mut work).await {
+                return Ok(value);
+            }
+            let heartbeat = self.peers.heartbeat(self.blob.as_ref());
+            if said.as_ref().is_none_or(|(at, last)| at.elapsed() >= HEARTBEAT || *last != heartbeat) {
+                said = Some((Instant::now(), heartbeat.clone()));
+                self.say(heartbeat).await?;
             }
         }
     }

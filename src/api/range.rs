@@ -31,6 +31,10 @@ impl ByteRange {
         self.0 == [Spec::FromStart(0)]
     }
 
+    pub fn is_open_ended(&self) -> bool {
+        matches!(self.0[..], [Spec::FromStart(_)])
+    }
+
     fn selected(&self, size: u64) -> impl Iterator<Item = Range<u64>> {
         let offsets = move |spec: &Spec| match *spec {
             Spec::FromStart(first) => first..size,

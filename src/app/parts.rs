@@ -17,6 +17,7 @@ use crate::net::{Authority, Tls};
 use crate::oci::Host;
 use crate::policy::Surroundings;
 use crate::proxy::ProxyOptions;
+use crate::proxy::download::DownloadOptions;
 use crate::registry::builds::Builds;
 use crate::registry::writer::{Writer, Writes};
 use crate::registry::{AccessOptions, PolicyOptions, Reader};
@@ -58,8 +59,11 @@ pub fn api(
         complete_images: flags.complete_images,
         offline: flags.dial.offline,
         upstream_timeout: flags.dial.upstream_timeout,
-        bytes_per_second: flags.bandwidth_limit.map(|rate| rate.0),
-        parallel_ranges: !flags.no_parallel_ranges,
+        downloads: DownloadOptions {
+            bytes_per_second: flags.bandwidth_limit.map(|rate| rate.0),
+            parallel_ranges: !flags.no_parallel_ranges,
+            forwards_ranges: !flags.verify_ranges,
+        },
     };
     let (mut reader, private) =
         (Reader::new(store, hosted, tiers, routing, policy, options, tasks)?, &flags.private);

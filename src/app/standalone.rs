@@ -12,6 +12,7 @@ use crate::app::backends::{Backends, S3Backend};
 use crate::config::{BucketFlags, DEFAULT_CACHE_SIZE, FetchFlags, PolicyFlags, Size, Watched};
 use crate::policy::Surroundings;
 use crate::proxy::ProxyOptions;
+use crate::proxy::download::DownloadOptions;
 use crate::registry::{PolicyOptions, Reader};
 use crate::routing::Resolver;
 use crate::storage::disk::{Limits, Store};
@@ -54,7 +55,7 @@ impl Standalone {
         let options = ProxyOptions {
             offline: fetch.is_none_or(|flags| flags.dial.offline),
             upstream_timeout: fetch.map_or(BUCKET_TIMEOUT, |flags| flags.dial.upstream_timeout),
-            parallel_ranges: true,
+            downloads: DownloadOptions { parallel_ranges: true, ..DownloadOptions::default() },
             ..ProxyOptions::default()
         };
         warnings.extend(unused_bucket(store.dir.path()).filter(|_| s3.is_none()));

@@ -24,7 +24,10 @@ const FLAGS: &[(&str, &str)] = &[
         "Upstreams",
         "registries docker-config no-default-endpoint offline upstream-timeout tag-ttl strict-tags",
     ),
-    ("Downloads", "no-prefetch complete-images no-parallel-ranges bandwidth-limit sync sync-interval"),
+    (
+        "Downloads",
+        "no-prefetch complete-images no-parallel-ranges verify-ranges bandwidth-limit sync sync-interval",
+    ),
     ("Pushed and built images", "local docker-socket allow-push read-only gc-grace"),
     ("Logins", "htpasswd client-ca anonymous-pull"),
     ("Private images", "forward-credentials access-ttl access-grace node-local-listen"),

@@ -165,6 +165,9 @@ pub struct ServeFlags {
     /// Download even large blobs over one connection
     #[arg(long)]
     pub no_parallel_ranges: bool,
+    /// Make a small range of a large uncached blob wait for the whole blob's digest, as every other reply does
+    #[arg(long)]
+    pub verify_ranges: bool,
     /// Copy blobs through memory instead of using sendfile
     #[arg(long)]
     pub no_sendfile: bool,

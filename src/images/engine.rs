@@ -18,7 +18,7 @@ use crate::proxy::PullError;
 use crate::registry::builds::{Build, Engine};
 use crate::storage::StorageError;
 use crate::storage::disk::{Provenance, StagedContent, Store};
-use crate::upstream::docker::{DockerClient, Inspection};
+use crate::upstream::docker::{DockerClient, Inspection, Refusal};
 use crate::util::memo::Memo;
 use crate::util::task::blocking;
 
@@ -53,6 +53,11 @@ impl DockerEngine {
             return None;
         }
         let answer = self.client.inspect(image).await;
+        // An engine that answers may have trouble with this image alone.
+        if let Some(error) = answer.as_ref().err().and_then(|it| it.downcast_ref::<Refusal>()) {
+            tracing::warn!(%image, %error, "cannot take an image from Docker");
+            return None;
+        }
         let former = std::mem::replace(&mut *self.failed.lock(), answer.is_err().then(Instant::now));
         match (&answer, former) {
             (Err(error), None) => {
@@ -97,6 +102,11 @@ impl Engine for DockerEngine {
         match exported.await {
             Ok(Export::Cached(build)) => Ok(Some(build)),
             Ok(_) => Ok(None),
+            // It was exported only to see where it came from.
+            Err(error) if was_pulled.is_none() => {
+                tracing::warn!(%image, error = format!("{error:#}"), "cannot take an image from Docker");
+                Ok(None)
+            }
             Err(error) => {
                 Err(StorageError::Unavailable(format!("cannot take {image} from Docker: {error:#}")).into())
             }

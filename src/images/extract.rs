@@ -8,8 +8,8 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use super::NamedImage;
+use super::hashed::Hashed;
 use super::query::{Artifact, Queried, Query};
-use super::tap::Hashed;
 use crate::oci::{Descriptor, Digest, Hasher, excerpt};
 
 pub const TITLE: &str = "org.opencontainers.image.title";

@@ -10,11 +10,11 @@ use super::gather::{Family, in_parallel, shown};
 use super::named::{NamedImage, Platforms};
 use super::report::{CommandReport, Meter, some_of};
 use super::selection::{Place, WantedImage};
-use super::tap::Tap;
 use super::{CommandContext, tree::Image};
 use crate::config::Size;
 use crate::oci::{Digest, ImageName, RemoteName};
 use crate::storage::disk::{Lease, PinReason, StagedContent, cache_cost};
+use crate::util::tap::Tap;
 
 /// The room for a manifest's tag and list of referrers.
 const MUTABLE_REF_BYTES: u64 = 16 << 10;

@@ -13,11 +13,11 @@ use serde::Serialize;
 use super::ImportSource;
 use super::archive::{self, ArchiveEntry, Contents, name_for, oci_layout, registry_storage};
 use super::report::some_of;
-use super::tap::{HoldBack, Tap};
 use super::tree::Tree;
 use crate::delta::{self, CHECKSUM_BYTES};
 use crate::oci::{Algorithm, Digest, Hasher, MAX_MANIFEST_BYTES, Manifest, Platform, excerpt};
 use crate::policy::signatures::Signer;
+use crate::util::tap::{HoldBack, Tap};
 
 /// For manifests and configs, as in an import.
 const MAX_DOCUMENT_MEMORY: usize = 256 << 20;

@@ -34,11 +34,18 @@ impl CommandContext<'_> {
     }
 
     pub fn prune_cache(&self, dry_run: bool) -> Result<CommandReport> {
-        let (mut report, mut spared, mut in_use) = (CommandReport::default(), HashSet::new(), Vec::new());
+        let (mut report, mut in_use) = (CommandReport::default(), Vec::new());
+        let builds = self.reader.builds.iter();
+        let built: HashSet<_> =
+            builds.flat_map(|it| it.in_use(|blob| self.store.space.is_being_read(blob))).collect();
+        let mut spared = built.clone();
         let names = self.store.cached_names()?;
         for image in self.catalog()?.into_iter().filter(|it| it.pinned.is_none()).map(|it| it.image) {
             let digest = &image.tree.root().digest;
-            if self.is_being_pulled(&image.name, &image.tree) || self.store.space.is_evicted_last(digest) {
+            if built.contains(digest)
+                || self.is_being_pulled(&image.name, &image.tree)
+                || self.store.space.is_evicted_last(digest)
+            {
                 spared.extend(image.tree.content().cloned());
                 in_use.push(image.name);
             } else if image.subject().is_none() {

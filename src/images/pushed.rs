@@ -43,7 +43,7 @@ impl CommandContext<'_> {
         let decide =
             Arc::new(move |contents: &RepositoryContents| decide(contents, &transfers.in_use(&name)));
         let deletion = self.runtime.block_on(async {
-            let _no_pulls = self.reader.transfers.gate.write().await;
+            let _no_pulls = self.reader.transfers.gate(repository).write().await;
             self.reader.hosted.prune(repository, known, decide).await
         })?;
         self.store.history.forget_pushed(repository, &deletion.manifests.iter().collect());

@@ -14,9 +14,10 @@ use base64::engine::general_purpose::STANDARD;
 pub use self::keys::SigningKey;
 use super::archive::bundle::SIGNATURE_FILE;
 use super::archive::{file_header, read_padding};
-use super::tap::{Hashed, HoldBack, Tap};
+use crate::images::hashed::Hashed;
 use crate::oci::{Algorithm, Digest, Hasher};
 use crate::policy::signatures::Signer;
+use crate::util::tap::{HoldBack, Tap};
 
 /// The entry's size is fixed, since its header is signed too.
 const SIGNATURE_BYTES: usize = 512;

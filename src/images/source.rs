@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -9,8 +10,8 @@ use anyhow::{Context, Result, ensure};
 use super::archive::{decompress, file_header, role_of};
 use super::parts::Parts;
 use super::signing::copy_verified;
-use super::tap::Tap;
 use crate::policy::signatures::Signer;
+use crate::util::tap::Tap;
 
 const BUFFER_BYTES: usize = 256 << 10;
 
@@ -115,8 +116,10 @@ fn pack(
             pack(root, &path, archive, count)?;
         } else if role_of(&path.to_string_lossy()).is_some() && entry.path().is_file() {
             let file = File::open(entry.path()).with_context(|| cannot_read(&path))?;
-            let size = file.metadata()?.len();
-            archive.append_data(&mut file_header(size), &path, Tap(file.take(size), count))?;
+            let metadata = file.metadata()?;
+            let mut header = file_header(metadata.len());
+            header.set_mtime(metadata.mtime().try_into().unwrap_or(0));
+            archive.append_data(&mut header, &path, Tap(file.take(metadata.len()), count))?;
         }
     }
     Ok(())

@@ -8,11 +8,11 @@ use parking_lot::Mutex;
 use super::CommandContext;
 use super::archive::decompress;
 use super::report::Meter;
-use super::tap::Tap;
 use crate::delta::{BaseSet, Workspace};
 use crate::oci::{Digest, Hasher, ImageName};
 use crate::storage::disk::ScratchFile;
 use crate::util::scratch::Scratch;
+use crate::util::tap::Tap;
 
 /// For the work on one layer.
 pub struct LayerWorkspace<'a> {

@@ -1,7 +1,5 @@
 //! One read: who asks for what, and then how it was answered.
 
-use std::any::Any;
-
 use super::PullError;
 use crate::config::Credentials;
 use crate::oci::{Digest, Host};
@@ -81,12 +79,24 @@ pub struct Trace {
     pub was_prefetched: bool,
     /// The manifest came from the Docker engine.
     pub is_built: bool,
-    /// Dropped when the reply has been sent.
-    pub guard: Option<Box<dyn Any + Send + Sync>>,
+    pub guard: Option<Box<dyn Guard>>,
+}
+
+/// Dropped when the reply has ended.
+pub trait Guard: std::fmt::Debug + Send + Sync {
+    /// The client did not get all of the reply.
+    fn note_cut_off(&mut self);
+}
+
+impl<G: Guard> Guard for (G, Option<Box<dyn Guard>>) {
+    fn note_cut_off(&mut self) {
+        self.0.note_cut_off();
+        self.1.iter_mut().for_each(|it| it.note_cut_off());
+    }
 }
 
 impl Trace {
-    pub fn keep(&mut self, guard: Option<impl Any + Send + Sync>) {
+    pub fn keep(&mut self, guard: Option<impl Guard + 'static>) {
         if let Some(guard) = guard {
             self.guard = Some(Box::new((guard, self.guard.take())));
         }

@@ -2,6 +2,8 @@
 
 mod bandwidth;
 mod connection;
+mod hashing;
+mod overflow;
 mod parallel;
 mod progress;
 mod reader;
@@ -12,7 +14,7 @@ mod transfer;
 mod writer;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use dashmap::DashMap;
 use tokio::sync::{Semaphore, watch};
@@ -66,6 +68,8 @@ pub struct Download {
     spec: Arc<DownloadSpec>,
     progress: watch::Sender<Progress>,
     retired: CancellationToken,
+    /// Of ranges that did not wait for it.
+    forwarded_bytes: AtomicU64,
 }
 
 impl Download {
@@ -84,6 +88,14 @@ impl Download {
     }
 }
 
+#[derive(Clone, Copy, Debug, Default)]
+pub struct DownloadOptions {
+    pub bytes_per_second: Option<u64>,
+    pub parallel_ranges: bool,
+    /// False under `--verify-ranges`.
+    pub forwards_ranges: bool,
+}
+
 pub struct Downloads {
     store: Arc<Store>,
     upstreams: Arc<Upstreams>,
@@ -94,7 +106,7 @@ pub struct Downloads {
     slots: Arc<Semaphore>,
     suspicions: suspicions::Suspicions,
     bandwidth: Option<Bandwidth>,
-    parallel_ranges: bool,
+    options: DownloadOptions,
     tasks: Tasks,
 }
 
@@ -116,8 +128,7 @@ impl Downloads {
         store: Arc<Store>,
         upstreams: Arc<Upstreams>,
         tiers: Tiers,
-        bytes_per_second: Option<u64>,
-        parallel_ranges: bool,
+        options: DownloadOptions,
         tasks: &Tasks,
     ) -> Self {
         Self {
@@ -127,8 +138,8 @@ impl Downloads {
             running: DashMap::new(),
             slots: Arc::new(Semaphore::new(MAX_DOWNLOADS)),
             suspicions: suspicions::Suspicions::default(),
-            bandwidth: bytes_per_second.map(Bandwidth::new),
-            parallel_ranges: parallel_ranges && bytes_per_second.is_none(),
+            bandwidth: options.bytes_per_second.map(Bandwidth::new),
+            options,
             tasks: tasks.clone(),
         }
     }
@@ -205,6 +216,7 @@ impl Downloads {
             spec: Arc::new(spec),
             progress: watch::Sender::default(),
             retired: CancellationToken::new(),
+            forwarded_bytes: AtomicU64::new(0),
         });
         let earlier = {
             let mut downloads = entry.or_default();

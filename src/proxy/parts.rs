@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::download::Downloads;
+use super::download::{DownloadOptions, Downloads};
 use super::manifest_cache::ManifestCache;
 use super::router::Router;
 use crate::storage::disk::Store;
@@ -18,8 +18,7 @@ pub struct ProxyOptions {
     pub complete_images: bool,
     pub offline: bool,
     pub upstream_timeout: Duration,
-    pub bytes_per_second: Option<u64>,
-    pub parallel_ranges: bool,
+    pub downloads: DownloadOptions,
 }
 
 pub struct ProxyParts {

@@ -5,12 +5,14 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
+use std::time::Instant;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
 
 use super::Reader;
 use super::admission::require_none;
+use super::transfers::QUIET;
 use crate::oci::{Digest, Host, ImageName, Manifest, Reference, RemoteName, Tag};
 use crate::proxy::{Blob, Intent, Outcome, PullError, RequestContext};
 use crate::routing::{Caller, Target};
@@ -36,7 +38,13 @@ pub struct Build {
 pub struct Builds {
     engine: Box<dyn Engine>,
     /// Latest first.
-    served: Mutex<VecDeque<(ImageName, Arc<Build>)>>,
+    served: Mutex<VecDeque<Served>>,
+}
+
+struct Served {
+    image: ImageName,
+    build: Arc<Build>,
+    last_request: Instant,
 }
 
 impl Builds {
@@ -46,21 +54,31 @@ impl Builds {
 
     /// What each tag stood for when it was last served.
     pub fn tags(&self) -> HashMap<ImageName, Digest> {
-        self.served.lock().iter().rev().map(|(name, it)| (name.clone(), it.root.digest.clone())).collect()
+        self.served.lock().iter().rev().map(|it| (it.image.clone(), it.build.root.digest.clone())).collect()
+    }
+
+    /// The manifests and blobs of the builds whose pulls may be under way.
+    pub fn in_use(&self, is_being_read: impl Fn(&Digest) -> bool) -> HashSet<Digest> {
+        let served = self.served.lock();
+        let in_use = served
+            .iter()
+            .filter(|it| it.last_request.elapsed() < QUIET || it.build.blobs.iter().any(&is_being_read));
+        in_use.flat_map(|it| it.build.manifests.keys().chain(&it.build.blobs)).cloned().collect()
     }
 
     fn find<T>(&self, names: &[RemoteName], look: impl Fn(&Build) -> Option<T>) -> Option<T> {
-        let served = self.served.lock();
-        served.iter().filter(|(image, _)| names.contains(&image.name)).find_map(|(_, build)| look(build))
+        let mut served = self.served.lock();
+        let mut named = served.iter_mut().filter(|it| names.contains(&it.image.name));
+        named.find_map(|it| look(&it.build).inspect(|_| it.last_request = Instant::now()))
     }
 
     async fn tagged(&self, names: &[RemoteName], tag: &Tag) -> Result<Option<Arc<Manifest>>, PullError> {
         for image in names.iter().map(|name| ImageName::tagged(name, tag.clone())) {
             if let Some(build) = self.engine.export(&image).await? {
                 let mut served = self.served.lock();
-                served.retain(|(name, it)| *name != image || it.root.digest != build.root.digest);
+                served.retain(|it| it.image != image || it.build.root.digest != build.root.digest);
                 served.truncate(MAX_BUILDS - 1);
-                served.push_front((image, build.clone()));
+                served.push_front(Served { image, build: build.clone(), last_request: Instant::now() });
                 return Ok(Some(build.root.clone()));
             }
         }

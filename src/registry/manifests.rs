@@ -156,7 +156,7 @@ impl Reader {
         reference: &Reference,
         is_head: bool,
     ) -> Result<Option<Arc<Manifest>>, PullError> {
-        let _not_pruning = self.transfers.gate.read().await;
+        let _not_pruning = self.transfers.gate(repository).read().await;
         let manifest = self.hosted.manifest(repository, reference).await?;
         if let (Some(manifest), Caller::Client) = (&manifest, request.caller) {
             self.store.history.note_pushed_pull((repository.clone(), reference.clone()), &manifest.digest);

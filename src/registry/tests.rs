@@ -11,6 +11,7 @@ use crate::config::Registries;
 use crate::hosted::DiskStore;
 use crate::oci::Manifest;
 use crate::proxy::Outcome;
+use crate::proxy::download::DownloadOptions;
 use crate::routing::{Policy, Unroutable};
 use crate::storage::disk::Limits;
 use crate::tiers::When;
@@ -25,8 +26,7 @@ const ALWAYS_CHECK: ProxyOptions = ProxyOptions {
     complete_images: false,
     offline: false,
     upstream_timeout: Duration::from_secs(30),
-    bytes_per_second: None,
-    parallel_ranges: false,
+    downloads: DownloadOptions { bytes_per_second: None, parallel_ranges: false, forwards_ranges: true },
 };
 
 /// An upstream that has `app:v1`, and a data directory that successive readers share.

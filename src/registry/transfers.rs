@@ -4,6 +4,7 @@
 //! the manifest, or, since a client skips the layers that it has, after [`QUIET`] without progress.
 
 use std::collections::{HashMap, HashSet};
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +13,7 @@ use tokio::sync::RwLock;
 use tokio::time::Instant;
 
 use crate::oci::{Digest, Manifest, Reference, Repository};
+use crate::proxy::Guard;
 use crate::util::clock::milliseconds_now;
 
 pub const QUIET: Duration = Duration::from_secs(30);
@@ -20,8 +22,7 @@ pub const RESOLVE_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Transfers {
-    /// Shared from the reading of a manifest until its pull is noted, and held alone by pruning.
-    pub gate: RwLock<()>,
+    gates: [RwLock<()>; 32],
     repositories: Mutex<HashMap<Repository, Activity>>,
 }
 
@@ -30,6 +31,24 @@ struct Activity {
     pulls: HashMap<Digest, Pull>,
     /// The pulls that the store has not been told of, in milliseconds since 1970.
     unrecorded: HashMap<Digest, u64>,
+    /// Requests of pushes that have not been answered.
+    pushes: u32,
+}
+
+impl Activity {
+    /// A client that copies every platform asks for the next as soon as it has one.
+    fn await_other_platforms(&mut self) {
+        let last_request = |index: &Pull| {
+            let begun = index.fetched.iter().filter(|(_, count)| **count > 0);
+            let children = begun.filter_map(|(digest, _)| self.pulls.get(digest));
+            children.map(|it| if it.is_under_way() { Instant::now() } else { it.progressed }).max()
+        };
+        let indexes = self.pulls.iter().filter(|(_, it)| it.is_index && it.has_unfetched_parts());
+        let times: Vec<_> = indexes.map(|(digest, it)| (digest.clone(), last_request(it))).collect();
+        for (digest, time) in times {
+            self.pulls.entry(digest).and_modify(|it| it.resolved = it.resolved.max(time));
+        }
+    }
 }
 
 /// All pulls of one manifest.
@@ -63,8 +82,12 @@ impl Pull {
     fn is_complete(&self) -> bool {
         match self.is_index {
             true => self.fetched.values().sum::<u32>() >= self.gets,
-            false => self.fetched.values().all(|&count| count >= self.gets),
+            false => !self.has_unfetched_parts(),
         }
+    }
+
+    fn has_unfetched_parts(&self) -> bool {
+        self.fetched.values().any(|&count| count < self.gets)
     }
 
     fn is_under_way(&self) -> bool {
@@ -97,12 +120,36 @@ pub struct OpenRequest {
     repository: Repository,
     manifests: Vec<Digest>,
     is_push: bool,
+    /// The blob that this request has been counted for.
+    counted: Option<Digest>,
+}
+
+impl fmt::Debug for OpenRequest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.manifests.fmt(f)
+    }
+}
+
+impl Guard for OpenRequest {
+    /// The client will ask again.
+    fn note_cut_off(&mut self) {
+        let mut repositories = self.transfers.repositories.lock();
+        let (Some(activity), Some(blob)) = (repositories.get_mut(&self.repository), self.counted.take())
+        else {
+            return;
+        };
+        for digest in &self.manifests {
+            let count = activity.pulls.get_mut(digest).and_then(|pull| pull.fetched.get_mut(&blob));
+            count.into_iter().for_each(|count| *count = count.saturating_sub(1));
+        }
+    }
 }
 
 impl Drop for OpenRequest {
     fn drop(&mut self) {
         let mut repositories = self.transfers.repositories.lock();
         let Some(activity) = repositories.get_mut(&self.repository) else { return };
+        activity.pushes -= u32::from(self.is_push);
         for digest in &self.manifests {
             let Some(pull) = activity.pulls.get_mut(digest) else { continue };
             pull.open -= 1;
@@ -122,9 +169,16 @@ pub struct InUse {
     pub resolved: HashSet<Digest>,
     /// Those with pulls that the store has not been told of.
     pub unrecorded: HashSet<Digest>,
+    pub is_being_pushed_to: bool,
 }
 
 impl Transfers {
+    /// Shared from the reading of a manifest until its pull is noted, and held alone by pruning. Repositories have
+    /// different ones, or a bucket that is slow to prune one would hold up all.
+    pub fn gate(&self, repository: &Repository) -> &RwLock<()> {
+        &self.gates[crc32fast::hash(repository.as_str().as_bytes()) as usize % self.gates.len()]
+    }
+
     pub(super) fn note_manifest(
         &self,
         repository: &Repository,
@@ -133,7 +187,7 @@ impl Transfers {
         is_head: bool,
     ) {
         let mut repositories = self.repositories.lock();
-        let Activity { pulls, unrecorded } = repositories.entry(repository.clone()).or_default();
+        let Activity { pulls, unrecorded, .. } = repositories.entry(repository.clone()).or_default();
         unrecorded.insert(manifest.digest.clone(), milliseconds_now());
         if !is_head && reference.digest().is_some() {
             pulls.values_mut().filter(|it| it.is_index).for_each(|it| _ = it.fetch(&manifest.digest, true));
@@ -152,7 +206,9 @@ impl Transfers {
         blob: &Digest,
         is_whole: bool,
     ) -> Option<OpenRequest> {
-        self.open(repository, false, |pull| pull.fetch(blob, is_whole))
+        let mut open = self.open(repository, false, |pull| pull.fetch(blob, is_whole))?;
+        open.counted = is_whole.then(|| blob.clone());
+        Some(open)
     }
 
     pub(super) fn open_push(self: &Arc<Self>, repository: &Repository) -> Option<OpenRequest> {
@@ -174,22 +230,27 @@ impl Transfers {
         is_push: bool,
         mut is_affected: impl FnMut(&mut Pull) -> bool,
     ) -> Option<OpenRequest> {
-        let mut manifests = Vec::new();
-        for (digest, pull) in &mut self.repositories.lock().get_mut(repository)?.pulls {
+        let (mut manifests, mut repositories) = (Vec::new(), self.repositories.lock());
+        let activity = match is_push {
+            true => repositories.entry(repository.clone()).or_default(),
+            false => repositories.get_mut(repository)?,
+        };
+        activity.pushes += u32::from(is_push);
+        for (digest, pull) in &mut activity.pulls {
             if is_affected(pull) {
                 pull.open += 1;
                 manifests.push(digest.clone());
             }
         }
         let (transfers, repository) = (self.clone(), repository.clone());
-        Some(OpenRequest { transfers, repository, manifests, is_push })
+        Some(OpenRequest { transfers, repository, manifests, is_push, counted: None })
     }
 
     pub fn in_use(&self, repository: &Repository) -> InUse {
-        let repositories = self.repositories.lock();
-        let Some(Activity { pulls, unrecorded }) = repositories.get(repository) else {
-            return InUse::default();
-        };
+        let mut repositories = self.repositories.lock();
+        let Some(activity) = repositories.get_mut(repository) else { return InUse::default() };
+        activity.await_other_platforms();
+        let Activity { pulls, unrecorded, pushes } = &*activity;
         let those = |is_wanted: fn(&Pull) -> bool| {
             pulls.iter().filter(|(_, pull)| is_wanted(pull)).map(|(digest, _)| digest.clone()).collect()
         };
@@ -197,6 +258,7 @@ impl Transfers {
             being_pulled: those(Pull::is_under_way),
             resolved: those(Pull::may_begin),
             unrecorded: unrecorded.keys().cloned().collect(),
+            is_being_pushed_to: *pushes > 0,
         }
     }
 
@@ -204,8 +266,9 @@ impl Transfers {
     pub fn tidy(&self) -> Vec<(Repository, HashMap<Digest, u64>)> {
         let mut repositories = self.repositories.lock();
         repositories.retain(|_, activity| {
+            activity.await_other_platforms();
             activity.pulls.retain(|_, pull| pull.is_under_way() || pull.may_begin());
-            !(activity.pulls.is_empty() && activity.unrecorded.is_empty())
+            activity.pushes > 0 || !(activity.pulls.is_empty() && activity.unrecorded.is_empty())
         });
         repositories.iter().map(|(name, activity)| (name.clone(), activity.unrecorded.clone())).collect()
     }
@@ -265,6 +328,17 @@ mod tests {
         advance(10 * QUIET).await;
         assert!(watch.is_busy());
         drop(slow);
+        assert!(!watch.is_busy());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_blob_that_was_cut_off_is_still_awaited() {
+        let watch = Watch::new();
+        watch.manifest("dev", false);
+        watch.blob("config");
+        watch.blob("layer").unwrap().note_cut_off();
+        assert!(watch.is_busy());
+        watch.blob("layer");
         assert!(!watch.is_busy());
     }
 

@@ -36,6 +36,13 @@ pub struct ManifestEntry {
 }
 
 impl RepositoryContents {
+    pub fn apply(&mut self, deletion: &Deletion) {
+        deletion.tags.iter().for_each(|it| _ = self.tags.remove(it));
+        self.damaged_tags.retain(|it| !deletion.tags.contains(it));
+        deletion.manifests.iter().for_each(|it| _ = self.manifests.remove(it));
+        deletion.blobs.iter().for_each(|it| _ = self.blobs.remove(it));
+    }
+
     pub fn is_damaged(&self) -> bool {
         !self.damaged_tags.is_empty() || self.manifests.values().any(|it| it.parts.is_none())
     }

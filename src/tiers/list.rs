@@ -25,6 +25,10 @@ impl Tiers {
         self.0.is_empty()
     }
 
+    pub fn relays_downloads(&self) -> bool {
+        self.0.iter().any(|tier| tier.relays_downloads())
+    }
+
     pub fn search(&self, name: &RemoteName, digest: &Digest, size: Option<u64>) -> Option<Box<dyn Search>> {
         let searches = self.0.iter().map(|tier| tier.clone().search(name, digest, size));
         (!self.is_empty()).then(|| Box::new(EachInTurn(searches.collect())) as _)

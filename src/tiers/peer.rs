@@ -22,6 +22,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use async_trait::async_trait;
+use dashmap::DashSet;
 use quick_cache::sync::Cache;
 use tokio::time::Instant;
 
@@ -61,6 +62,8 @@ pub struct Peers {
     pub members: Members,
     pub appointments: Appointments,
     pub identity: Arc<Watched<PeerIdentity>>,
+    /// The downloads that this node is too slow to relay.
+    pub leaves: DashSet<BlobKey>,
     /// Why each idle download is so, and when that was heard.
     idle: Cache<BlobKey, (Instant, Idle)>,
     /// How long an upstream may make no progress.
@@ -84,6 +87,7 @@ impl Peers {
             members: Members::new(me),
             appointments: Appointments::default(),
             identity,
+            leaves: DashSet::new(),
             idle,
             upstream_timeout,
             tasks: tasks.clone(),
@@ -145,6 +149,10 @@ impl CacheTier for Peers {
         } else {
             SILENCE
         }
+    }
+
+    fn relays_downloads(&self) -> bool {
+        true
     }
 
     fn shared_record(&self) -> Option<&dyn SharedRecord> {

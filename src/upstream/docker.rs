@@ -21,6 +21,10 @@ const INSPECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The classic store copies all layers before it sends the first byte.
 const EXPORT_STALL_TIMEOUT: Duration = Duration::from_secs(600);
 
+#[derive(Debug, thiserror::Error)]
+#[error("Docker answered {0}: {1}")]
+pub struct Refusal(StatusCode, String);
+
 pub struct DockerClient {
     pub socket: PathBuf,
     http: reqwest::Client,
@@ -78,7 +82,7 @@ impl DockerClient {
         match response.status() {
             StatusCode::OK => Ok(Some(response)),
             StatusCode::NOT_FOUND => Ok(None),
-            status => bail!("Docker answered {status}: {}", excerpt(response.text().await?.trim())),
+            status => bail!(Refusal(status, excerpt(response.text().await?.trim()))),
         }
     }
 

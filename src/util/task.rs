@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 /// How far reading may run ahead of writing.
-const BATCH_BYTES: usize = 192 << 10;
+pub const BATCH_BYTES: usize = 192 << 10;
 /// Each chunk keeps a network buffer alive, however little of it is used.
 const BATCH_CHUNKS: usize = 64;
 
@@ -92,6 +92,11 @@ fn give_way_to_requests() {
 pub trait Sink: Send + 'static {
     /// May wait for the disk.
     fn write(&mut self, chunks: &[Bytes]) -> io::Result<()>;
+
+    /// How much may be read while a write is under way.
+    fn batch_bytes(&self) -> usize {
+        BATCH_BYTES
+    }
 }
 
 #[derive(Debug)]
@@ -115,9 +120,9 @@ pub async fn pump<S: Sink, E>(
                 None => batch.add(source.next().await),
             }
         }
-        let chunks = std::mem::take(&mut batch.chunks);
+        let (chunks, limit) = (std::mem::take(&mut batch.chunks), sink.batch_bytes());
         // A fast connection hands over 400 KiB at a time, and already holds the next such chunk.
-        let reads_ahead = std::mem::take(&mut batch.bytes) < 2 * BATCH_BYTES;
+        let reads_ahead = std::mem::take(&mut batch.bytes) < 2 * limit;
         let mut writing = pin!(blocking(move || {
             let result = sink.write(&chunks);
             (sink, result)
@@ -127,7 +132,7 @@ pub async fn pump<S: Sink, E>(
             tokio::select! {
                 biased;
                 written = &mut writing => break written,
-                next = source.next(), if reads_ahead && batch.has_room() => batch.add(next),
+                next = source.next(), if reads_ahead && batch.has_room(limit) => batch.add(next),
             }
         };
         if let Err(error) = result {
@@ -143,8 +148,8 @@ struct Batch<E> {
 }
 
 impl<E> Batch<E> {
-    fn has_room(&self) -> bool {
-        self.end.is_none() && self.bytes < BATCH_BYTES && self.chunks.len() < BATCH_CHUNKS
+    fn has_room(&self, limit: usize) -> bool {
+        self.end.is_none() && self.bytes < limit && self.chunks.len() < BATCH_CHUNKS
     }
 
     fn add(&mut self, next: Option<Result<Bytes, E>>) {

@@ -125,6 +125,10 @@ fn the_policy_and_the_cap_apply_and_pulls_go_on_without_the_engine() {
         build(&sandbox, "docker", &format!("{name}:1"), name);
         manifest(&gate, name).has_status(status);
     }
+    let app = manifest(&gate, "app").json();
+    assert!(gate.launch().remarks("prune --cache").contains("spared"));
+    let layer = format!("blobs/{}", app["layers"][0]["digest"].as_str().unwrap());
+    gate.repo("app").ns("docker.io").get(&layer).has_status(200);
     gate.restart_with(|launch| launch.args(["--cache-size", "1MiB"]));
     manifest(&gate, "app").is_error(503).mentions(&["from Docker", "--cache-size"]);
 

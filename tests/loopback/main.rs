@@ -57,6 +57,7 @@ mod air_gap {
 mod peers {
     mod faults;
     mod outages;
+    mod pieces;
     mod removal;
     mod sharing;
     pub mod support;
@@ -92,11 +93,13 @@ mod pull {
     mod completion;
     mod failure_scope;
     mod fills;
+    mod forwarded_ranges;
     mod listings;
     mod manifests;
     mod naming;
     mod offline;
     mod outages;
+    mod oversized;
     mod parallel_ranges;
     mod prefetch;
     mod ranges;

@@ -52,17 +52,10 @@ fn measure(field: &Field, size: u8, layers: usize) -> [Figures; 4] {
         let cpu = || nodes.iter().map(|node| ProcessTree(node.pid()).cpu()).sum::<f64>();
         let cpu_before = cpu();
         let time =
-            seconds(|| block_on(join_all(servers.iter().map(|&server| pull(Client::plain(server), &image)))));
+            seconds(|| block_on(join_all(servers.iter().map(|&server| Client::plain(server).pull(&image)))));
         let cpu = cpu() - cpu_before;
         let copies = upstream.bytes_sent_in_the_end() as f64 / IMAGE_BYTES as f64;
         let sent = |node: &Pullgate| node.metric("peer_sent_bytes_total") / IMAGE_BYTES as f64;
         [time, copies, nodes.iter().map(sent).fold(0.0, f64::max), cpu]
     })
-}
-
-async fn pull(client: Client, image: &Image) {
-    let mut connection = client.connect().await;
-    client.resolve(&mut connection, &image.manifest).await;
-    connection.fetch(&client.get_manifest(&image.manifest)).await;
-    join_all(image.blobs().map(async |blob| client.fetch(&client.get_blob(blob)).await)).await;
 }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use anyhow::{Result, bail};
 
-use crate::images::tap::Tap;
+use crate::util::tap::Tap;
 
 /// zstd's own default limit. k3s and RKE2 use 32 MiB.
 const MAX_WINDOW_LOG: u32 = 27;

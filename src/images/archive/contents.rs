@@ -48,6 +48,8 @@ pub struct RegistryLink {
     pub repository: String,
     pub tag: Option<String>,
     pub target: String,
+    /// In seconds since 1970, which is when it was pushed.
+    pub modified: u64,
 }
 
 #[derive(Default)]

@@ -18,6 +18,7 @@ pub fn role_of(path: &[&str]) -> Option<Role> {
     }
 }
 
+/// In the order in which they were pushed, which is what `keepLast` goes by.
 pub fn entries(contents: &Contents) -> Vec<ArchiveEntry> {
     let entry = |link: &RegistryLink| {
         let digest = link.target.parse().context("its link is damaged");
@@ -29,5 +30,8 @@ pub fn entries(contents: &Contents) -> Vec<ArchiveEntry> {
             },
         }
     };
-    contents.links.iter().map(entry).collect()
+    let mut links: Vec<_> = contents.links.iter().collect();
+    // Within a second, v9 comes before v10.
+    links.sort_by_key(|it| (it.modified, it.tag.as_ref().map(|tag| (tag.len(), tag))));
+    links.into_iter().map(entry).collect()
 }

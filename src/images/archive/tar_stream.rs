@@ -11,8 +11,8 @@ use tar::EntryType;
 use super::bundle::{self, HEADER_FILE, parse_header};
 use super::contents::{Contents, RegistryLink, Role, normalise};
 use super::{docker_save, oci_layout, registry_storage};
-use crate::images::tap::Tap;
 use crate::oci::{Algorithm, Digest, excerpt};
+use crate::util::tap::Tap;
 
 /// An index of some fifty thousand images.
 const MAX_DOCUMENT_BYTES: u64 = 16 << 20;
@@ -94,6 +94,7 @@ impl Contents {
             let target = String::from_utf8_lossy(&entry.link_name_bytes().unwrap_or_default()).into_owned();
             remembered += path.len() + target.len() + 128;
             ensure!(remembered <= MAX_REMEMBERED_BYTES, "the archive has too many entries");
+            let modified = entry.header().mtime().unwrap_or(0);
             match (entry.header().entry_type(), role_of(&path)) {
                 // A few bytes could stand for any amount.
                 (EntryType::GNUSparse, _) => {
@@ -104,7 +105,7 @@ impl Contents {
                 }
                 (EntryType::Link, _) => drop(self.symlinks.insert(path, normalise(&target))),
                 (EntryType::Regular | EntryType::Continuous, Some(role)) => {
-                    self.take(&path, role, &mut entry, receive).with_context(|| excerpt(&path))?;
+                    self.take(&path, role, modified, &mut entry, receive).with_context(|| excerpt(&path))?;
                 }
                 _ => {}
             }
@@ -116,6 +117,7 @@ impl Contents {
         &mut self,
         path: &str,
         role: Role,
+        modified: u64,
         entry: &mut dyn Read,
         receive: &mut Receive<'_>,
     ) -> Result<()> {
@@ -142,7 +144,7 @@ impl Contents {
             Role::DockerRepositories => self.has_docker_repositories = true,
             Role::Link { repository, tag } => {
                 let target = String::from_utf8_lossy(&document(entry, 256)?).trim().into();
-                self.links.push(RegistryLink { repository, tag, target });
+                self.links.push(RegistryLink { repository, tag, target, modified });
             }
         }
         if let (Some(bundle_header), Some((index_path, index))) = (&self.bundle_header, &self.index)

@@ -11,10 +11,10 @@ use crate::images::archive::bundle::{ATTACHMENT_NAME, ATTACHMENT_SUBJECT, Bundle
 use crate::images::archive::file_header;
 use crate::images::archive::oci_layout::{CONTAINERD_NAME, REF_NAME};
 use crate::images::report::Meter;
-use crate::images::tap::Tap;
 use crate::images::tree::Image;
 use crate::images::{CommandContext, Inventory};
 use crate::oci::{Algorithm, Digest, Hasher, INDEX, ImageName, RemoteName};
+use crate::util::tap::Tap;
 
 pub struct BundleWriter<'a, W: Write> {
     context: &'a CommandContext<'a>,

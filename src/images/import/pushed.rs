@@ -1,5 +1,7 @@
 //! `import --pushed`: an archive's images become pushed ones, under the names that the archive has.
 
+use std::time::Duration;
+
 use anyhow::{Result, bail};
 
 use super::Importer;
@@ -50,6 +52,8 @@ impl Importer<'_> {
         let mut children: Vec<_> = tree.manifests[1..].iter().rev().cloned().collect();
         children.sort_by_key(|it| !it.children.is_empty());
         context.runtime.block_on(context.reader.hosted.put_manifest(repository, &children, root, tag))?;
+        // Times of push are in milliseconds, and must tell the order.
+        std::thread::sleep(Duration::from_millis(1));
         Ok(Some(root.digest.clone()))
     }
 }

@@ -49,6 +49,8 @@ impl Limits {
             || in_use.being_pulled.contains(digest)
             || in_use.resolved.contains(digest)
             || (self.is_retention && in_use.unrecorded.contains(digest))
+            // That push may have asked about a blob before this image's push did.
+            || (in_use.is_being_pushed_to && entry.pushed > self.push_began)
             || entry.leased_until > self.now
             || graph.awaits_index(digest, entry, self.push_began)
     }
@@ -123,6 +125,7 @@ impl CommandContext<'_> {
         self.await_pulls(&repositories)?;
         let (mut report, mut spared) = (CommandReport::default(), Vec::new());
         let (mut released, mut needed) = (HashSet::new(), self.store.pins.content());
+        let mut awaited = 0;
         for repository in &repositories {
             let (contents, limits) = (self.contents(repository)?, self.limits(None));
             self.warn_of_damage(repository, &contents);
@@ -138,17 +141,30 @@ impl CommandContext<'_> {
             }
             let left = untagged(&contents).into_iter().filter(|it| graph.is_image(it) && !gone.contains(it));
             spared.extend(left.filter(|_| !contents.is_damaged()).map(name));
+            let named = graph.content(contents.manifests.keys().filter(|it| !gone.contains(it)));
+            let loose = contents.blobs.keys().filter(|it| !named.contains(it) && !gone.contains(it));
+            awaited += loose
+                .filter(|_| !contents.is_damaged())
+                .filter_map(|it| self.reader.hosted.size(it))
+                .sum::<u64>();
             let content = contents.manifests.keys().chain(contents.blobs.keys());
             needed.extend(content.filter(|it| dry_run && !gone.contains(it)).cloned());
             released.extend(gone.into_iter().cloned());
         }
         if !spared.is_empty() {
             self.warn(format_args!(
-                "these are spared, since a pull may be under way (for {} after its last request) or an index may \
-                 follow (for {} after a push by digest): {}",
+                "these are spared, since a pull may be under way (for {} after its last request), or a push may \
+                 rely on them (for {} after a push by digest, and during an upload): {}",
                 humantime::format_duration(QUIET),
                 humantime::format_duration(Duration::from_millis(push_window(self.gc_grace))),
                 some_of(spared)
+            ));
+        }
+        if awaited > 0 {
+            self.warn(format_args!(
+                "{} of blobs are left, since a push may rely on them (for {} after a client last asked about them)",
+                Size(awaited),
+                humantime::format_duration(Duration::from_millis(push_window(self.gc_grace))),
             ));
         }
         report.freed = Some(match dry_run {

@@ -1,10 +1,10 @@
 //! `rm --pushed`.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::{Graph, push_window};
@@ -101,30 +101,62 @@ pub fn removing(
     }
 }
 
+/// One deletion for names of one repository, and what each name stood for or why it cannot be removed.
+fn removing_all(
+    contents: &RepositoryContents,
+    names: &[PushedName],
+    push_began: u64,
+) -> (Deletion, Vec<Result<Option<Digest>>>) {
+    let (mut left, mut all) = (contents.clone(), Deletion::default());
+    let results = names.iter().map(|PushedName { reference, .. }| {
+        let digest = match reference {
+            Some(Reference::Tag(tag)) => left.tags.get(tag).cloned(),
+            other => other.as_ref().and_then(Reference::digest).cloned(),
+        };
+        let deletion = removing(&left, reference.as_ref(), push_began)?;
+        left.apply(&deletion);
+        all.tags.extend(deletion.tags);
+        all.manifests.extend(deletion.manifests);
+        all.blobs.extend(deletion.blobs);
+        all.ends_repository |= deletion.ends_repository;
+        Ok(digest)
+    });
+    let results = results.collect();
+    (all, results)
+}
+
 impl CommandContext<'_> {
     pub fn remove_pushed(&self, names: &[PushedName]) -> Result<CommandReport> {
         let (mut report, mut released) = (CommandReport::default(), HashSet::new());
         let push_began = milliseconds_now().saturating_sub(push_window(self.gc_grace));
+        let mut by_repository = BTreeMap::<_, Vec<_>>::new();
+        names.iter().for_each(|name| by_repository.entry(&name.repository).or_default().push(name.clone()));
         let mut has_left_images = false;
-        for name in names {
-            let mut remove = || {
-                let (contents, reference) = (self.contents(&name.repository)?, name.reference.clone());
-                let digest = match &reference {
-                    Some(Reference::Tag(tag)) => contents.tags.get(tag).cloned(),
-                    other => other.as_ref().and_then(Reference::digest).cloned(),
-                };
-                let is_last_tag =
-                    contents.tags.values().filter(|it| Some(*it) == digest.as_ref()).count() == 1;
-                removing(&contents, reference.as_ref(), push_began)?;
-                let decide =
-                    move |it: &_, _: &_| removing(it, reference.as_ref(), push_began).unwrap_or_default();
-                let deletion = self.delete(&name.repository, contents, decide)?;
-                ensure!(!deletion.is_empty(), "it has changed meanwhile; try again");
-                has_left_images |= is_last_tag && deletion.manifests.is_empty();
-                released.extend(deletion.content().cloned());
-                Ok(digest)
+        for (repository, names) in by_repository {
+            let remove = || {
+                let contents = self.contents(repository)?;
+                let (planned, results) = removing_all(&contents, &names, push_began);
+                if !planned.is_empty() {
+                    let names = names.clone();
+                    let decide = move |it: &_, _: &_| removing_all(it, &names, push_began).0;
+                    let deletion = self.delete(repository, contents.clone(), decide)?;
+                    ensure!(!deletion.is_empty(), "it has changed meanwhile; try again");
+                    return Ok((deletion, results, contents));
+                }
+                Ok((planned, results, contents))
             };
-            report.add(name, remove());
+            match remove() {
+                Ok((deletion, results, mut contents)) => {
+                    contents.apply(&deletion);
+                    let tagged: HashSet<_> = contents.tags.values().collect();
+                    let mut named = results.iter().flatten().flatten();
+                    has_left_images |=
+                        named.any(|it| contents.manifests.contains_key(it) && !tagged.contains(it));
+                    released.extend(deletion.content().cloned());
+                    names.iter().zip(results).for_each(|(name, result)| report.add(name, result));
+                }
+                Err(error) => names.iter().for_each(|name| report.add(name, Err(anyhow!("{error:#}")))),
+            }
         }
         if has_left_images {
             self.warn("an image without a tag can still be pulled by its digest; `pullgate prune --untagged` frees it");

@@ -104,6 +104,20 @@ fn signatures_of_an_image_that_is_not_here_stay_and_so_does_a_damaged_repository
 }
 
 #[test]
+fn recent_images_stay_while_an_upload_is_running() {
+    let contents = two_signed_builds().contents;
+    for (is_being_pushed_to, push_began, is_spared) in
+        [(false, 0, false), (true, 0, true), (true, u64::MAX, false)]
+    {
+        let in_use = InUse { is_being_pushed_to, ..InUse::default() };
+        assert_eq!(
+            Limits { push_began, ..Limits::default() }.decide(&contents, &in_use).is_empty(),
+            is_spared
+        );
+    }
+}
+
+#[test]
 fn retention_counts_from_the_last_use_and_keeps_the_latest_tags() {
     let mut pushes = Pushes::default();
     for (name, tag) in [("a", "1"), ("b", "2"), ("c", "dev"), ("d", "dev"), ("d", "latest")] {

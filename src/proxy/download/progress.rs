@@ -6,9 +6,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::transfer::Transfer;
-use crate::oci::Hasher;
-use crate::storage::disk::{Spool, StoredBlob};
+use super::overflow::Overflow;
+use crate::storage::disk::{PieceTable, Spool, StoredBlob};
 use crate::tiers::Source;
 use crate::upstream::Failures;
 
@@ -18,6 +17,8 @@ pub struct Progress {
     pub attempt: Option<Arc<Attempt>>,
     /// How many leading bytes of the attempt's file may be read.
     pub readable: u64,
+    /// The digest has matched. Clients wait for `end`, by which the blob is usually in the cache, but peers do not.
+    pub is_verified: bool,
     pub end: Option<End>,
 }
 
@@ -41,7 +42,11 @@ pub struct Attempt {
     /// Until then, clients get no headers unless the bytes are verified, so that a bad endpoint
     /// can still be passed over unnoticed. `None` holds them to the end.
     pub headers_at: Option<Instant>,
+    /// Present if there are peers, and the size is known.
+    pub pieces: Option<SharedPieces>,
 }
+
+pub type SharedPieces = Arc<Mutex<PieceTable>>;
 
 pub enum Backing {
     Spool(Arc<Spool>),
@@ -65,15 +70,6 @@ pub enum End {
     Verified,
     Overflowed(Arc<Overflow>),
     Failed(Failures),
-}
-
-/// The disk takes no more. Each reader gets the rest by a transfer of its own, at its own pace,
-/// so none can hold up another and memory stays flat.
-pub struct Overflow {
-    /// The hash of the readable bytes.
-    pub hasher: Hasher,
-    /// The download's own transfer, for the first reader to take.
-    pub transfer: Mutex<Option<Transfer>>,
 }
 
 /// How a reader came by its bytes.

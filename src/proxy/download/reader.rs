@@ -1,4 +1,7 @@
-//! Follows a download. However it ends, a reader's last byte leaves only once the digest has matched.
+//! Follows a download. However it ends, a reader's last byte leaves only once the digest has matched, unless its range is forwarded.
+
+mod forward;
+mod pieces;
 
 use std::fs::File;
 use std::io;
@@ -11,15 +14,14 @@ use futures_util::{Stream, TryStreamExt, stream};
 use tokio::sync::watch;
 use tokio::time::sleep_until;
 
-use super::progress::{Attempt, Backing, End, Origin, Overflow, Progress};
+use super::overflow::WindowReader;
+use super::progress::{Attempt, Backing, End, Origin, Progress};
 use super::transfer::Transfer;
 use super::{Download, Downloads};
 use crate::net::zero_copy::Mappings;
-use crate::oci::Hasher;
 use crate::storage::disk::read_chunk;
 use crate::tiers::Source;
 use crate::upstream::{Cause, DemandGuard, Failures, UpstreamChain};
-use crate::util::task::blocking;
 
 pub struct DownloadReader {
     downloads: Arc<Downloads>,
@@ -31,6 +33,8 @@ pub struct DownloadReader {
     pub size: Option<u64>,
     /// Its client has been given headers, though it is not open yet.
     is_deferred: bool,
+    /// Brings its whole range, unverified.
+    forwarded: Option<Box<Transfer>>,
     _demand: DemandGuard,
 }
 
@@ -43,7 +47,17 @@ impl DownloadReader {
             (true, Some(End::Verified)) => Origin::Cached,
             (true, _) => Origin::Joined,
         };
-        Self { downloads, download, news, attempt: None, origin, size: None, is_deferred: false, _demand }
+        Self {
+            downloads,
+            download,
+            news,
+            attempt: None,
+            origin,
+            size: None,
+            is_deferred: false,
+            forwarded: None,
+            _demand,
+        }
     }
 
     /// Waits until there is something to promise a client. With `needs_size`, a blob of unknown
@@ -122,7 +136,7 @@ impl DownloadReader {
         range: Range<u64>,
         mappings: Option<Mappings>,
     ) -> impl Stream<Item = io::Result<Bytes>> {
-        let cursor = Cursor { reader: self, range, mappings, last_byte: None, own: None };
+        let cursor = Cursor { reader: self, range, mappings, last_byte: None, window: None };
         stream::try_unfold(cursor, |mut cursor| async {
             Ok(cursor.next().await?.map(|chunk| (chunk, cursor)))
         })
@@ -172,11 +186,18 @@ struct Cursor {
     range: Range<u64>,
     mappings: Option<Mappings>,
     last_byte: Option<Bytes>,
-    own: Option<PassThrough>,
+    window: Option<WindowReader>,
 }
 
 impl Cursor {
     async fn next(&mut self) -> io::Result<Option<Bytes>> {
+        if let Some(transfer) = &mut self.reader.forwarded {
+            match Box::pin(transfer.next(self.range.end)).await {
+                Ok(chunk) => return Ok(chunk.inspect(|chunk| self.range.start += chunk.len() as u64)),
+                // The download will get there.
+                Err(_) => self.reader.forwarded = None,
+            }
+        }
         if self.reader.is_deferred {
             Box::pin(self.reader.open_as_promised()).await?;
         }
@@ -212,8 +233,8 @@ impl Cursor {
     /// `None` only once the whole blob has been verified.
     async fn next_unverified(&mut self) -> io::Result<Option<Bytes>> {
         loop {
-            if let Some(own) = &mut self.own {
-                return own.next_within(&self.range).await;
+            if let Some(window) = &mut self.window {
+                return next_within(window, &self.range).await;
             }
             let offset = if self.range.is_empty() { u64::MAX } else { self.range.start };
             let (readable, end) = self.reader.wait_beyond(offset).await?;
@@ -224,55 +245,21 @@ impl Cursor {
                         None => read_chunk(file, offset, readable.min(self.range.end)).await.map(Some),
                     };
                 }
-                (_, Some(End::Overflowed(overflow))) => {
-                    self.own = Some(PassThrough::new(&self.reader, &overflow, readable))
-                }
+                (_, Some(End::Overflowed(overflow))) => self.window = Some(overflow.join()),
                 _ => return Ok(None),
             }
         }
     }
 }
 
-/// The part of a blob that did not fit on disk. All of it is hashed, whatever range is wanted.
-struct PassThrough {
-    transfer: Transfer,
-    hasher: Hasher,
-    position: u64,
-    digest: crate::oci::Digest,
-}
-
-impl PassThrough {
-    fn new(reader: &DownloadReader, overflow: &Overflow, position: u64) -> Self {
-        let mut transfer = overflow.transfer.lock().take().unwrap_or_else(|| reader.own_transfer(position));
-        transfer.is_paced_by_client = true;
-        Self {
-            transfer,
-            hasher: overflow.hasher.clone(),
-            position,
-            digest: reader.download.spec.digest.clone(),
+/// All of the blob passes, since only then is it verified.
+async fn next_within(window: &mut WindowReader, range: &Range<u64>) -> io::Result<Option<Bytes>> {
+    while let Some((start, chunk)) = window.next().await? {
+        let end = start + chunk.len() as u64;
+        let [from, to] = [range.start, range.end].map(|offset| (offset.clamp(start, end) - start) as usize);
+        if from < to {
+            return Ok(Some(chunk.slice(from..to)));
         }
     }
-
-    async fn next_within(&mut self, range: &Range<u64>) -> io::Result<Option<Bytes>> {
-        while let Some(chunk) = self.transfer.next(u64::MAX).await.map_err(io::Error::other)? {
-            let (mut hasher, hashed) = (self.hasher.clone(), chunk.clone());
-            self.hasher = blocking(move || {
-                hasher.update(&hashed);
-                hasher
-            })
-            .await;
-            let start = self.position;
-            self.position += chunk.len() as u64;
-            let [from, to] =
-                [range.start, range.end].map(|offset| (offset.clamp(start, self.position) - start) as usize);
-            if from < to {
-                return Ok(Some(chunk.slice(from..to)));
-            }
-        }
-        if self.hasher.digest() != self.digest {
-            self.transfer.blame_wrong_bytes();
-            return Err(io::Error::other(self.transfer.wrong_bytes(&self.hasher.digest()).to_string()));
-        }
-        Ok(None)
-    }
+    Ok(None)
 }

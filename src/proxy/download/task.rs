@@ -10,12 +10,14 @@ use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout};
 
-use super::progress::{Attempt, Backing, End, Overflow, Progress};
+use super::hashing::Hashing;
+use super::overflow::Overflow;
+use super::progress::{Attempt, Backing, End, Progress, SharedPieces};
 use super::transfer::Transfer;
-use super::writer::DownloadWriter;
+use super::writer::{DownloadWriter, read_back};
 use super::{Download, DownloadSpec, Downloads, parallel};
 use crate::oci::Hasher;
-use crate::storage::disk::{Partial, Provenance};
+use crate::storage::disk::{Partial, PieceTable, Provenance};
 use crate::telemetry::metrics::METRICS;
 use crate::tiers::{Content, Search, Source};
 use crate::upstream::{Cause, Failure, Failures, UpstreamChain};
@@ -26,6 +28,8 @@ const SMALL_BLOB_BYTES: u64 = 256 << 10;
 const SMALL_BLOB_WAIT: Duration = Duration::from_millis(250);
 /// How long the last bytes wait for the blob to be committed. A slow disk does not hold up a pull.
 const COMMIT_WAIT: Duration = Duration::from_millis(100);
+/// A blob this large is not waited for, since it would not be committed in that time.
+const SLOW_COMMIT_BYTES: u64 = 128 << 20;
 /// Tries at an endpoint whose wrong bytes may not have been its fault.
 const SECOND_CHANCES: usize = 2;
 
@@ -87,7 +91,7 @@ impl DownloadTask {
         self.download.progress.send_replace(Progress {
             attempt: Some(Arc::new(attempt)),
             readable,
-            end: None,
+            ..Progress::default()
         });
     }
 
@@ -150,8 +154,11 @@ impl DownloadTask {
         // A crash came between the last byte and the rename.
         if let Some(partial) = partial.as_ref().filter(|_| hasher.digest() == *digest) {
             let backing = Backing::Spool(partial.spool.clone());
-            self.publish(Attempt { backing, size: Some(length), source: None, headers_at: None }, length);
-            return Ok(self.commit(partial.clone(), None).await);
+            self.publish(
+                Attempt { backing, size: Some(length), source: None, headers_at: None, pieces: None },
+                length,
+            );
+            return Ok(self.commit(partial.clone(), None, None).await);
         }
         let mut transfer =
             Transfer::new(self.downloads.clone(), self.download.spec.clone(), chain.clone(), length);
@@ -173,6 +180,10 @@ impl DownloadTask {
         });
         let room = room.await;
         let partial = room.as_ref().ok().cloned().or(partial);
+        let pieces = match (&room, size.filter(|_| self.downloads.tiers.relays_downloads())) {
+            (Ok(partial), Some(size)) => pieces_so_far(partial.clone(), length, size).await,
+            _ => None,
+        };
         let backing =
             partial.as_ref().map_or(Backing::Nothing, |partial| Backing::Spool(partial.spool.clone()));
         self.publish(
@@ -181,12 +192,19 @@ impl DownloadTask {
                 size,
                 source: transfer.source.clone(),
                 headers_at: self.headers_at(&transfer),
+                pieces: pieces.clone(),
             },
             length,
         );
         let mut writer = match room {
-            Ok(partial) => DownloadWriter { partial, download: self.download.clone(), hasher, length },
-            Err(error) => return Ok(self.overflow(partial, hasher, transfer, &error).await),
+            Ok(partial) => DownloadWriter {
+                partial,
+                download: self.download.clone(),
+                hashing: Hashing::new(hasher),
+                pieces,
+                length,
+            },
+            Err(error) => return Ok(self.overflow(partial, (length, hasher), transfer, &error).await),
         };
 
         let mut result = Ok(());
@@ -197,9 +215,12 @@ impl DownloadTask {
             (writer, result) = pump(transfer.until(u64::MAX), writer).await;
         }
         writer.publish();
-        let DownloadWriter { partial, hasher, length, .. } = writer;
+        let DownloadWriter { partial, hashing, pieces, length, .. } = writer;
+        let hasher = blocking(move || hashing.with_hasher(|hasher| hasher.clone())).await;
         match result {
-            Ok(()) if hasher.digest() == *digest => Ok(self.commit(partial, transfer.source.as_ref()).await),
+            Ok(()) if hasher.digest() == *digest => {
+                Ok(self.commit(partial, pieces, transfer.source.as_ref()).await)
+            }
             Ok(()) => {
                 blocking(move || partial.discard()).await;
                 Err(WrongBytes {
@@ -214,7 +235,7 @@ impl DownloadTask {
             }
             Err(PumpError::Sink(error)) => {
                 transfer.seek(length);
-                Ok(self.overflow(Some(partial), hasher, transfer, &error).await)
+                Ok(self.overflow(Some(partial), (length, hasher), transfer, &error).await)
             }
         }
     }
@@ -230,17 +251,30 @@ impl DownloadTask {
         Some(Instant::now() + wait)
     }
 
-    async fn commit(&self, partial: Arc<Partial>, source: Option<&Source>) -> End {
+    async fn commit(
+        &self,
+        partial: Arc<Partial>,
+        pieces: Option<SharedPieces>,
+        source: Option<&Source>,
+    ) -> End {
+        self.download.progress.send_modify(|progress| progress.is_verified = true);
         let (digest, provenance) = (self.spec().digest.clone(), self.provenance(source));
-        let mut committing =
-            pin!(blocking(move || partial.commit(&digest, &provenance).inspect_err(|_| partial.discard())));
-        let committed = match timeout(COMMIT_WAIT, &mut committing).await {
-            Ok(committed) => committed,
-            Err(_) => {
-                self.download.progress.send_modify(|progress| progress.end = Some(End::Verified));
-                committing.await
-            }
-        };
+        let mut committing = pin!(self.downloads.store.run(move |store| {
+            partial.commit(&digest, &provenance).inspect_err(|_| partial.discard())?;
+            // Peers are still reading the table, and must not wait for the disk.
+            let table = pieces.map(|pieces| pieces.lock().clone());
+            table.iter().for_each(|table| store.partials.save_pieces(&digest, table));
+            Ok(())
+        }));
+        let is_large = self.download.progress.borrow().readable >= SLOW_COMMIT_BYTES;
+        let committed =
+            match timeout(if is_large { Duration::ZERO } else { COMMIT_WAIT }, &mut committing).await {
+                Ok(committed) => committed,
+                Err(_) => {
+                    self.download.progress.send_modify(|progress| progress.end = Some(End::Verified));
+                    committing.await
+                }
+            };
         self.note_committed(committed, source);
         End::Verified
     }
@@ -248,7 +282,7 @@ impl DownloadTask {
     async fn overflow(
         &self,
         partial: Option<Arc<Partial>>,
-        hasher: Hasher,
+        (position, hasher): (u64, Hasher),
         transfer: Transfer,
         cause: &std::io::Error,
     ) -> End {
@@ -256,11 +290,26 @@ impl DownloadTask {
         if let Some(partial) = partial {
             blocking(move || partial.discard()).await;
         }
-        End::Overflowed(Arc::new(Overflow { hasher, transfer: Mutex::new(Some(transfer)) }))
+        let overflow = Arc::new(Overflow::new(self.downloads.tasks.clone(), position, hasher, transfer));
+        let end = End::Overflowed(overflow.clone());
+        self.download.progress.send_modify(|progress| progress.end = Some(end.clone()));
+        // Until it is retired, further clients join this download.
+        overflow.gather().await;
+        end
     }
 
     fn warn_not_cached(&self, error: &std::io::Error) {
         METRICS.uncached_blobs.inc();
         tracing::warn!(name = %self.spec().name, digest = %self.spec().digest, %error, "serving a blob without caching it");
     }
+}
+
+/// For a download that may have been resumed.
+async fn pieces_so_far(partial: Arc<Partial>, length: u64, size: u64) -> Option<SharedPieces> {
+    let mut table = PieceTable::new(size);
+    if length > 0 {
+        let read = move || read_back(&partial, 0..length, |bytes| table.extend(bytes)).map(|()| table);
+        table = blocking(read).await.ok()?;
+    }
+    Some(Arc::new(Mutex::new(table)))
 }

@@ -12,7 +12,7 @@ use super::connection::{BlobConnection, BlobStream};
 use super::request::{BlobFetch, RedirectTarget};
 use super::suspicions::Suspicion;
 use super::{DownloadSpec, Downloads};
-use crate::oci::Digest;
+use crate::oci::{Digest, Hasher};
 use crate::routing::Route;
 use crate::tiers::{Search, Source, Supply, TierSource, When, upstream_or};
 use crate::upstream::{Cause, Failure, Failures, Need, Subject, UpstreamChain};
@@ -102,6 +102,28 @@ impl Transfer {
         }
     }
 
+    /// Another transfer of the same blob, from any source.
+    pub fn another(&self, position: u64) -> Self {
+        let chain = self.spec.chain.clone();
+        Self { size: self.size, ..Self::new(self.downloads.clone(), self.spec.clone(), chain, position) }
+    }
+
+    /// For one range that nothing will verify, so only from an endpoint, and only if its reply raises no doubt.
+    pub async fn forward(mut self, end: u64) -> Option<Self> {
+        (self.range_end, self.search, self.is_paced_by_client) = (Some(end), None, true);
+        self.connect().await.ok()?;
+        (self.decoding.is_none() && !self.looks_wrong).then_some(self)
+    }
+
+    /// For a blob that has been read to its end without being stored.
+    pub fn check(&self, hasher: &Hasher) -> Result<(), String> {
+        if hasher.digest() == self.spec.digest {
+            return Ok(());
+        }
+        self.blame_wrong_bytes();
+        Err(self.wrong_bytes(&hasher.digest()).to_string())
+    }
+
     /// The endpoint of the last connection, if it went to one.
     pub fn route(&self) -> Option<&Route> {
         self.source.as_ref()?.route()
@@ -111,7 +133,8 @@ impl Transfer {
     pub fn can_split(&self) -> bool {
         let has_spare =
             |route| self.downloads.upstreams.client(route, &self.chain.requester).has_spare_connections();
-        self.downloads.parallel_ranges
+        self.downloads.options.parallel_ranges
+            && self.downloads.bandwidth.is_none()
             && self.decoding.is_none()
             && !self.looks_wrong
             && !self.is_relayed

@@ -13,6 +13,7 @@ use tempfile::TempPath;
 use super::blobs::Blobs;
 use super::data_dir::DataDir;
 use super::layout::{fingerprint, partial_marker, remove_partial};
+use super::pieces::PieceTable;
 use super::record::Provenance;
 use super::space::{Charge, Space};
 use super::usage_index::{BLOCK, EvictionGuard, Item, Moment, Reservation, on_disk};
@@ -21,6 +22,8 @@ use crate::util::files::{self, Durability, present};
 
 /// How much is reserved at a time for a blob of unknown size.
 const GROWTH: u64 = 256 << 10;
+/// A smaller blob is hashed in less time than a file takes to write.
+const MIN_BYTES_WITH_SAVED_PIECES: u64 = 8 << 20;
 
 /// The file that a download writes and its readers follow. Its space is counted for as long as
 /// anyone has it open.
@@ -68,6 +71,35 @@ impl Partials {
             .partials()
             .join(format!("{}.{}", digest.dashed(), fingerprint(&name.to_string())))
             .into()
+    }
+
+    /// Beside the unfinished downloads, where any release counts and evicts it.
+    fn pieces_path(&self, digest: &Digest) -> Arc<Path> {
+        self.dir.layout.partials().join(format!("{}.pieces", digest.dashed())).into()
+    }
+
+    /// For a verified blob. If this fails, the blob is hashed when a peer asks for it.
+    pub fn save_pieces(&self, digest: &Digest, table: &PieceTable) {
+        let (path, bytes) = (self.pieces_path(digest), table.encode());
+        if table.length() >= MIN_BYTES_WITH_SAVED_PIECES
+            && let Ok(_space) = self.space.reserve(on_disk(bytes.len() as u64) + BLOCK)
+        {
+            let _lock = self.dir.lock_path(&path);
+            let written = self.dir.write_file(&path, &bytes, Durability::Cache);
+            let _ = written.and_then(|()| self.add_to_index(path.clone(), &fs::metadata(&path)?));
+        }
+    }
+
+    pub fn saved_pieces(&self, digest: &Digest, size: u64) -> Option<PieceTable> {
+        let path = self.pieces_path(digest);
+        let _guard = self.space.usage_index.guard(Item::Partial(path.clone()))?;
+        PieceTable::decode(&fs::read(path).ok()?, size)
+    }
+
+    pub fn forget_pieces(&self, digest: &Digest) -> io::Result<()> {
+        let path = self.pieces_path(digest);
+        let _lock = self.dir.lock_path(&path);
+        self.space.discard(&Item::Partial(path))
     }
 
     /// Starts an empty file, with room for `size` bytes if that is known.
@@ -210,6 +242,11 @@ impl Partial {
         let file =
             File::options().write(true).create(true).truncate(false).open(partial_marker(&self.path))?;
         file.write_all_at(format!("{length:020}\n").as_bytes(), 0)
+    }
+
+    /// No gap is left, and writing goes on in order.
+    pub fn mark_whole(&self) -> io::Result<()> {
+        files::remove(&partial_marker(&self.path)).map(drop)
     }
 
     /// Files the finished, verified download under its digest.

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
@@ -63,4 +64,14 @@ pub async fn read_chunk(file: &Arc<File>, offset: u64, end: u64) -> io::Result<B
         return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the stored file is shorter than it was"));
     }
     Ok(Bytes::from_owner(buffer).slice(..count))
+}
+
+/// All of `range`, which must be small enough for memory.
+pub async fn read_range(file: Arc<File>, range: Range<u64>) -> io::Result<Bytes> {
+    let mut buffer = vec![0; (range.end - range.start) as usize];
+    if crate::util::os::read_if_in_memory(&file, &mut buffer, range.start) == Some(buffer.len()) {
+        return Ok(buffer.into());
+    }
+    crate::util::task::blocking(move || file.read_exact_at(&mut buffer, range.start).map(|()| buffer.into()))
+        .await
 }

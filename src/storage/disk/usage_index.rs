@@ -23,7 +23,7 @@ pub enum Item {
     /// With its record.
     Blob(Digest),
     Tag(Arc<Path>),
-    /// A download that was interrupted.
+    /// A download that was interrupted, or the checksums of a blob's pieces.
     Partial(Arc<Path>),
 }
 

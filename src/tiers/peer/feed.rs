@@ -10,11 +10,14 @@ use tokio::time::Instant;
 use super::link::{PeerConnection, PeerError};
 use super::wire::{Answer, BlobQuestion, Frame, Question};
 use super::{BlobKey, Idle, Peers};
+use crate::storage::disk::Piece;
 use crate::upstream::client_time_limit;
 
 /// A node waits this much longer for each node between it and the upstream. So when the first of
 /// them stalls, only its own followers leave, and the rest of the tree stays as it is.
 const GRACE_PER_HOP: Duration = Duration::from_secs(1);
+const LAG_PERIOD: Duration = Duration::from_millis(150);
+const SLOW_FACTOR: u32 = 3;
 
 pub struct Feed {
     peers: Arc<Peers>,
@@ -22,6 +25,34 @@ pub struct Feed {
     link: PeerConnection,
     /// Such a peer outranks this node, so of any circle it is not this link that must give.
     is_owner: bool,
+    /// Of the next byte.
+    pub offset: u64,
+    pub lag: Lag,
+}
+
+/// Compares the time that pieces take to arrive with the time that they took to reach their sender.
+#[derive(Default)]
+pub struct Lag {
+    /// A piece's two times.
+    since: Option<(Instant, u32)>,
+    slow_periods: u32,
+}
+
+impl Lag {
+    fn note(&mut self, milliseconds: u32) {
+        let (began, first) = *self.since.get_or_insert((Instant::now(), milliseconds));
+        if began.elapsed() >= LAG_PERIOD {
+            let at_sender = Duration::from_millis(milliseconds.saturating_sub(first).into());
+            self.slow_periods =
+                if began.elapsed() > SLOW_FACTOR * at_sender { self.slow_periods + 1 } else { 0 };
+            self.since = Some((Instant::now(), milliseconds));
+        }
+    }
+
+    /// One slow period may be a pause that is made up for.
+    pub fn is_growing(&self) -> bool {
+        self.slow_periods >= 2
+    }
 }
 
 pub enum Opened {
@@ -38,8 +69,10 @@ impl Feed {
     ) -> Result<Opened, PeerError> {
         let opening = async {
             let (key, is_owner) = ((question.name.clone(), question.digest.clone()), question.may_fetch);
+            let offset = question.offset;
             let link = peers.ask(peer, &Question::Blob(question)).await?;
-            let mut feed = Box::new(Self { peers: peers.clone(), key, link, is_owner });
+            let mut feed =
+                Box::new(Self { peers: peers.clone(), key, link, is_owner, offset, lag: Lag::default() });
             // As long as the owner's own upstream may take to answer.
             match feed.next_frame(client_time_limit(peers.upstream_timeout)).await? {
                 Frame::Message(Answer::Blob { size, supplier }) => Ok(Opened::Feed { feed, size, supplier }),
@@ -60,13 +93,26 @@ impl Feed {
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, PeerError> {
         // Long enough for the owner to notice a stall and resume.
         let chunk = match self.next_frame(self.peers.upstream_timeout * 3 / 2).await {
-            Ok(Frame::Content(bytes)) => return Ok(Some(bytes)),
+            Ok(Frame::Piece(piece)) if !piece.is_intact() => Err(PeerError::Nonsense(format!(
+                "it sent a wrong piece of {}, at {}",
+                self.key.1, self.offset
+            ))),
+            Ok(Frame::Piece(Piece { mark, bytes })) => {
+                self.lag.note(mark.milliseconds);
+                return Ok(Some(self.passed(bytes)));
+            }
+            Ok(Frame::Content(bytes)) => return Ok(Some(self.passed(bytes))),
             Ok(Frame::Message(Answer::Yes)) => return Ok(None),
             Ok(Frame::Message(_)) => Err(PeerError::out_of_turn()),
             Err(error) => Err(error),
         };
         self.peers.note(self.peer(), &chunk);
         chunk
+    }
+
+    fn passed(&mut self, bytes: Bytes) -> Bytes {
+        self.offset += bytes.len() as u64;
+        bytes
     }
 
     /// The next frame that is no heartbeat.
@@ -103,5 +149,28 @@ impl Feed {
             None => {}
         }
         Ok(chain)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The sender got a piece every 10 ms, and they arrive after these pauses.
+    async fn was_ever_growing(pauses: impl IntoIterator<Item = u64>) -> bool {
+        let (mut lag, mut was_growing) = (Lag::default(), false);
+        for (pause, number) in pauses.into_iter().zip(0..) {
+            tokio::time::advance(Duration::from_millis(pause)).await;
+            lag.note(10 * number);
+            was_growing |= lag.is_growing();
+        }
+        was_growing
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_slow_link_is_told_from_an_equal_one_and_from_a_pause() {
+        assert!(was_ever_growing([100; 5]).await);
+        assert!(!was_ever_growing([11; 500]).await);
+        assert!(!was_ever_growing([10, 2000].into_iter().chain([10; 100])).await);
     }
 }

@@ -90,9 +90,7 @@ impl PeerConnection {
         match timeout(SILENCE, wire::receive(&mut self.stream)).await.map_err(|_| PeerError::Silent)?? {
             Frame::Message(Answer::No(refusal)) => Err(PeerError::Refused(refusal)),
             frame => {
-                if let Frame::Content(bytes) = &frame {
-                    METRICS.peer_received_bytes.inc_by(bytes.len() as u64);
-                }
+                METRICS.peer_received_bytes.inc_by(frame.content_length());
                 Ok(frame)
             }
         }
@@ -105,7 +103,7 @@ impl PeerConnection {
                 match self.next().await? {
                     Frame::Message(Answer::Waiting(_)) => {}
                     Frame::Message(answer) => return Ok(answer),
-                    Frame::Content(_) => return Err(PeerError::out_of_turn()),
+                    Frame::Content(_) | Frame::Piece(_) => return Err(PeerError::out_of_turn()),
                 }
             }
         };

@@ -4,6 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
@@ -14,8 +15,8 @@ use tokio::time::{Instant, timeout};
 use super::feed::{Feed, Opened};
 use super::link::PeerError;
 use super::members::RankKey;
-use super::wire::{BlobQuestion, Lack, Question, Refusal};
-use super::{BlobKey, HEARTBEAT, Peers, WAVE, source_of};
+use super::wire::{Answer, BlobQuestion, Lack, Move, Question, Refusal};
+use super::{BlobKey, HEARTBEAT, Peers, SILENCE, WAVE, source_of};
 use crate::tiers::{Search, Supply, TierSource, When};
 use crate::util::task::logging_panic;
 
@@ -26,6 +27,8 @@ const MAX_FAILED_RELAYS: usize = 3;
 
 /// A peer whose bytes break off this often is given up on, even if no other has them.
 const MAX_SUPPLIES: usize = 3;
+/// With less to come, a slow node stays in its place.
+const MIN_BYTES_TO_MOVE: u64 = 1 << 20;
 
 type Found = (Supply, TierSource);
 
@@ -53,6 +56,13 @@ struct SearchState {
     failed_relays: Mutex<Vec<SocketAddr>>,
     /// These had a part in wrong bytes.
     blamed: Mutex<Vec<SocketAddr>>,
+    has_reported_lag: AtomicBool,
+}
+
+impl Drop for SearchState {
+    fn drop(&mut self) {
+        self.peers.leaves.remove(&self.key);
+    }
 }
 
 struct Offer {
@@ -89,9 +99,18 @@ impl Search for BlobSearch {
 impl BlobSearch {
     pub fn new(peers: Arc<Peers>, key: BlobKey, size: Option<u64>) -> Self {
         let subject = RankKey::content(&key.1);
-        let (spent, failed_relays, blamed) = Default::default();
+        let (spent, failed_relays, blamed, has_reported_lag) = Default::default();
         Self {
-            state: Arc::new(SearchState { peers, key, size, subject, spent, failed_relays, blamed }),
+            state: Arc::new(SearchState {
+                peers,
+                key,
+                size,
+                subject,
+                spent,
+                failed_relays,
+                blamed,
+                has_reported_lag,
+            }),
             pending: JoinSet::new(),
             senders: Vec::new(),
             sole_sender: None,
@@ -216,6 +235,38 @@ impl SearchState {
         (!is_blamed && self.peers.confirms(peer, &question).await).then_some(peer)
     }
 
+    /// For a node that is only to send what it has.
+    fn question(&self, offset: u64) -> BlobQuestion {
+        let ((name, digest), size) = (self.key.clone(), self.size);
+        BlobQuestion {
+            name,
+            digest,
+            size,
+            offset,
+            may_fetch: false,
+            follows_any_but: None,
+            takes_pieces: true,
+        }
+    }
+
+    /// Asks the owner for a place where this node holds up no other. If anything fails, it stays where it is.
+    async fn step_aside(&self, owner: SocketAddr, feed: &mut Box<Feed>) {
+        let question = Question::Slow(self.key.0.clone(), self.key.1.clone());
+        let answer = async { self.peers.ask(owner, &question).await?.answer(SILENCE).await };
+        let Ok(Answer::Move(Move { to, is_leaf })) = answer.await else { return };
+        if is_leaf {
+            tracing::info!(digest = %self.key.1, "this node's link is slower than its peer's, so it relays this blob to none");
+            self.peers.leaves.insert(self.key.clone());
+        }
+        if let Some(relay) = to.filter(|&it| self.peers.members.is_up(it))
+            && let Ok(Opened::Feed { feed: other, .. }) =
+                Feed::open(&self.peers, relay, self.question(feed.offset)).await
+        {
+            self.failed_relays.lock().iter_mut().filter(|it| **it == feed.peer()).for_each(|it| *it = relay);
+            *feed = other;
+        }
+    }
+
     /// Asks a peer, and then whichever node it hands this one on to.
     async fn ask(
         self: Arc<Self>,
@@ -223,10 +274,8 @@ impl SearchState {
         offset: u64,
         may_fetch: bool,
     ) -> Result<Offer, PeerError> {
-        let question = |may_fetch, follows_any_but| {
-            let (name, digest) = self.key.clone();
-            BlobQuestion { name, digest, size: self.size, offset, may_fetch, follows_any_but }
-        };
+        let question =
+            |may_fetch, follows_any_but| BlobQuestion { may_fetch, follows_any_but, ..self.question(offset) };
         let offer = |feed, size, supplier| Ok(Offer { asked, feed, size, supplier });
         loop {
             let failed = Some(self.failed_relays.lock().clone()).filter(|it| it.len() < MAX_FAILED_RELAYS);
@@ -255,12 +304,16 @@ impl SearchState {
         // Should the download come back for more, this one has let it down.
         self.failed_relays.lock().push(sender);
         let chunks = stream::try_unfold((self, feed), move |(state, mut feed)| async move {
+            let is_worthwhile = size.is_some_and(|size| feed.offset + MIN_BYTES_TO_MOVE < size);
+            if is_worthwhile && feed.lag.is_growing() && !state.has_reported_lag.swap(true, Relaxed) {
+                Box::pin(state.step_aside(asked, &mut feed)).await;
+            }
             match feed.chunk().await {
                 Ok(chunk) => Ok(chunk.map(|chunk| (chunk, (state, feed)))),
                 Err(error) => {
                     // A relay's failure is not the owner's, who will name another. But a circle
                     // means that others have left the owner, and count on this node.
-                    if sender != asked && !matches!(error, PeerError::Circular) {
+                    if feed.peer() != asked && !matches!(error, PeerError::Circular) {
                         state.spent.lock().retain(|&peer| peer != asked);
                     }
                     Err(io::Error::other(error.to_string()))

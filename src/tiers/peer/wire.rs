@@ -13,7 +13,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use crate::oci::MutableRef;
 use crate::oci::{Digest, ImageName, MAX_MANIFEST_BYTES, RemoteName, Repository, Tag};
 use crate::policy::{Seconds, TagHistory};
-use crate::storage::disk::TagRecord;
+use crate::storage::disk::{Mark, Piece, TagRecord};
 use crate::util::clock::Reading;
 
 /// For ALPN. Within a version, fields may be added but none may change. So may questions, which an older node
@@ -21,6 +21,9 @@ use crate::util::clock::Reading;
 pub const PROTOCOL: &[u8] = b"pullgate-peer/1";
 const MESSAGE: u8 = b'm';
 const CONTENT: u8 = b'c';
+/// Content after its CRC-32 and its time, in four bytes each.
+const PIECE: u8 = b'p';
+const MARK_BYTES: usize = 8;
 const MAX_MESSAGE_BYTES: usize = 64 << 10;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -55,6 +58,8 @@ pub enum Question {
     History(RemoteName, Tag, DatedHistory),
     /// Which served manifests name this digest.
     Parents(RemoteName, Digest),
+    /// To the blob's owner: the asker gets it far more slowly than the node that it follows did.
+    Slow(RemoteName, Digest),
 }
 
 /// With the sender's time, since nodes' clocks may differ.
@@ -88,9 +93,12 @@ pub struct BlobQuestion {
     pub may_fetch: bool,
     /// Set if the asker will follow another node instead, to those that have failed it.
     pub follows_any_but: Option<Vec<SocketAddr>>,
+    /// The asker can read frames that are pieces.
+    #[serde(default)]
+    pub takes_pieces: bool,
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Answer {
     /// The heartbeat: the sender, and the nodes that it is waiting on in turn.
     Waiting(Vec<SocketAddr>),
@@ -112,6 +120,16 @@ pub enum Answer {
     Removed(Vec<Removed>),
     History(DatedHistory),
     Parents(Vec<Digest>),
+    /// To [`Question::Slow`].
+    Move(Move),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Move {
+    /// The node to follow from now on, if that changes.
+    pub to: Option<SocketAddr>,
+    /// The asker is to send its followers away.
+    pub is_leaf: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -122,13 +140,13 @@ pub enum Removed {
     Failed(String),
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Refusal {
     pub reason: String,
     pub lack: Option<Lack>,
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Lack {
     /// The upstream does not have it, so no other node need be asked to fetch it.
     Upstream,
@@ -136,7 +154,7 @@ pub enum Lack {
     Here,
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct About {
     pub digest: Digest,
     pub media_type: String,
@@ -149,19 +167,33 @@ pub struct About {
 pub enum Frame<T> {
     Message(T),
     Content(Bytes),
+    Piece(Piece),
+}
+
+impl<T> Frame<T> {
+    /// The bytes of a manifest or blob that it carries.
+    pub fn content_length(&self) -> u64 {
+        match self {
+            Self::Message(_) => 0,
+            Self::Content(bytes) | Self::Piece(Piece { bytes, .. }) => bytes.len() as u64,
+        }
+    }
 }
 
 pub async fn send<T: Serialize>(
     stream: &mut (impl AsyncWrite + Unpin + ?Sized),
     frame: Frame<T>,
 ) -> io::Result<()> {
-    let (kind, body) = match frame {
-        Frame::Message(message) => (MESSAGE, serde_json::to_vec(&message)?.into()),
-        Frame::Content(bytes) => (CONTENT, bytes),
+    let (kind, mark, body) = match frame {
+        Frame::Message(message) => (MESSAGE, None, serde_json::to_vec(&message)?.into()),
+        Frame::Content(bytes) => (CONTENT, None, bytes),
+        Frame::Piece(Piece { mark, bytes }) => (PIECE, Some([mark.crc, mark.milliseconds]), bytes),
     };
-    let [a, b, c, d] = u32::try_from(body.len()).map_err(io::Error::other)?.to_be_bytes();
+    let length = u32::try_from(body.len() + mark.map_or(0, |_| MARK_BYTES)).map_err(io::Error::other)?;
+    let mut head = vec![kind];
+    [length].into_iter().chain(mark.into_iter().flatten()).for_each(|number| head.put_u32(number));
     let mut stream = stream;
-    (&mut stream).write_all_buf(&mut Buf::chain(&[kind, a, b, c, d][..], body)).await?;
+    (&mut stream).write_all_buf(&mut Buf::chain(&head[..], body)).await?;
     stream.flush().await
 }
 
@@ -175,6 +207,7 @@ pub async fn receive<T: DeserializeOwned>(
     match kind {
         MESSAGE if length <= MAX_MESSAGE_BYTES => {}
         CONTENT if (1..=MAX_MANIFEST_BYTES).contains(&length) => {}
+        PIECE if (MARK_BYTES + 1..=MAX_MANIFEST_BYTES).contains(&length) => {}
         _ => return Err(io::Error::new(ErrorKind::InvalidData, "it sent something that is no frame")),
     }
     let mut body = BytesMut::with_capacity(length).limit(length);
@@ -183,8 +216,15 @@ pub async fn receive<T: DeserializeOwned>(
             return Err(ErrorKind::UnexpectedEof.into());
         }
     }
-    let body = body.into_inner().freeze();
-    Ok(if kind == CONTENT { Frame::Content(body) } else { Frame::Message(serde_json::from_slice(&body)?) })
+    let mut body = body.into_inner().freeze();
+    Ok(match kind {
+        CONTENT => Frame::Content(body),
+        PIECE => Frame::Piece(Piece {
+            mark: Mark { crc: body.get_u32(), milliseconds: body.get_u32() },
+            bytes: body,
+        }),
+        _ => Frame::Message(serde_json::from_slice(&body)?),
+    })
 }
 
 /// Whatever is read as a frame is written as one that reads the same.

@@ -49,10 +49,10 @@ fn a_frozen_owner_is_left_and_used_again_once_it_answers() {
     cluster.nodes[0].freeze();
     cluster.finish(downloads);
     assert_eq!(cluster.upstream_offsets(), [0, HALF]);
-    cluster.nodes[2].wait_for_metric(r#"peers state="down""#, 1);
-    cluster.nodes[2].wait_for_metric(r#"peer_requests_total result="failed""#, 1);
+    cluster.nodes[1].wait_for_metric(r#"peers state="down""#, 1);
+    cluster.nodes[1].wait_for_metric(r#"peer_requests_total result="failed""#, 1);
     cluster.nodes[0].thaw();
-    cluster.nodes[2].wait_for_metric(r#"peers state="up""#, 3);
+    cluster.nodes[1].wait_for_metric(r#"peers state="up""#, 3);
 }
 
 #[test]

@@ -20,16 +20,18 @@ fn eight_nodes_fetch_each_part_of_an_image_once() {
 
 #[test]
 fn nodes_stream_from_an_unfinished_download_and_none_feeds_more_than_three() {
-    let cluster = Cluster::start(8);
+    // Too small for a chain.
+    let size = LAYER_BYTES / 4;
+    let cluster = Cluster::with_layer(8, size);
     let (gate, downloads) = cluster.pull_half((0..8).rev());
     gate.open();
     cluster.finish(downloads);
     assert_eq!(cluster.upstream_offsets(), [0]);
-    let copies = || (0..8).map(|node| cluster.sent_by(node) / LAYER_BYTES).collect::<Vec<_>>();
+    let copies = || (0..8).map(|node| cluster.sent_by(node) / size).collect::<Vec<_>>();
     wait_until("the owner, the first asker and the second to have sent", || {
         copies() == [3, 0, 0, 0, 0, 0, 1, 3]
     });
-    cluster.nodes[7].wait_for_metric("peer_received_bytes_total", LAYER_BYTES);
+    cluster.nodes[7].wait_for_metric("peer_received_bytes_total", size);
     cluster.nodes[7].wait_for_metric(r#"peers state="up""#, 7);
     cluster.nodes[7].wait_for_log(&["GET", "/blobs/", &format!("peer {}", cluster.nodes[0].addr())]);
 }

@@ -31,7 +31,14 @@ impl Cluster {
 
     /// `join` gives each node its list of peers.
     pub fn with_views(size: u8, join: impl Fn(usize, &[SocketAddr], Launch) -> Launch) -> Self {
-        let image = Image::seeded("app", &[LAYER_BYTES]);
+        Self::serving(Image::seeded("app", &[LAYER_BYTES]), size, join)
+    }
+
+    pub fn with_layer(size: u8, layer_bytes: usize) -> Self {
+        Self::serving(Image::seeded("app", &[layer_bytes]), size, |_, all, launch| launch.peers(all))
+    }
+
+    fn serving(image: Image, size: u8, join: impl Fn(usize, &[SocketAddr], Launch) -> Launch) -> Self {
         let (upstream, mut addresses) = (registry_with(&image), Addresses::reserve(size));
         let order = ranks(&addresses.all, &image.layers[0].digest);
         addresses.all = order.into_iter().map(|index| addresses.all[index]).collect();
@@ -69,9 +76,9 @@ impl Cluster {
     /// order, read up to there.
     pub fn pull_half(&self, nodes: impl IntoIterator<Item = usize>) -> (Gate, Vec<Download>) {
         let gate = Gate::default();
-        let held = gate.clone();
-        self.upstream.once(self.layer(), move |_, reply| reply.hold_at(HALF, &held));
-        let begin = |node| self.app(node).blob_call("GET", self.layer()).open().read_to(HALF);
+        let (held, half) = (gate.clone(), self.layer().size() / 2);
+        self.upstream.once(self.layer(), move |_, reply| reply.hold_at(half, &held));
+        let begin = |node| self.app(node).blob_call("GET", self.layer()).open().read_to(half);
         (gate, nodes.into_iter().map(begin).collect())
     }
 

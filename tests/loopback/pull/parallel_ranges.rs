@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{LazyLock, Mutex};
 
-use testkit::{Image, MIB, Ranges, Reply, Request, wait_until};
+use testkit::{Gate, Image, MIB, Ranges, Reply, Request, wait_until};
 
 use crate::site::{APP, NEVER_GIVE_UP, Site, hub, pullgate};
 use crate::yaml;
@@ -14,6 +14,29 @@ const LARGE: usize = 64 * MIB;
 fn large_layer(flags: &[&str]) -> Site {
     static IMAGE: LazyLock<Image> = LazyLock::new(|| Image::seeded("large", &[LARGE]));
     Site::serving(IMAGE.clone(), flags)
+}
+
+/// A fast connection is left alone, so this one stalls until a range is asked for.
+fn slow_at_first() -> Site {
+    let (site, rest) = (large_layer(&[]), Gate::default());
+    site.upstream.on(site.layer(), move |request, reply| match starts_later(request) {
+        true => {
+            rest.open();
+            reply
+        }
+        false => reply.hold_at(MIB, &rest),
+    });
+    site
+}
+
+/// The upstream's requests for a pull during which it stalls.
+fn requests_despite_a_stall(site: &Site) -> usize {
+    let rest = site.upstream.hold(site.layer(), 2 * MIB);
+    let download = site.app().blob_call("GET", site.layer()).open().read_to(MIB);
+    crate::site::let_background_work_run();
+    rest.open();
+    download.finish().delivers(site.layer());
+    site.upstream.count(site.layer())
 }
 
 fn starts_later(request: &Request) -> bool {
@@ -38,22 +61,18 @@ fn a_large_blob_is_fetched_as_concurrent_ranges_that_do_not_overlap() {
 
 #[test]
 fn a_smaller_blob_is_fetched_in_one_piece() {
-    let site = Site::with_layer(LARGE - 1, &[]);
-    site.pull_layer();
-    assert_eq!(site.upstream.count(site.layer()), 1);
+    assert_eq!(requests_despite_a_stall(&Site::with_layer(LARGE - 1, &[])), 1);
 }
 
 #[test]
 fn parallel_ranges_can_be_switched_off() {
-    let site = large_layer(&["--no-parallel-ranges"]);
-    site.pull_layer();
-    assert_eq!(site.upstream.count(site.layer()), 1);
+    assert_eq!(requests_despite_a_stall(&large_layer(&["--no-parallel-ranges"])), 1);
 }
 
 #[test]
 fn an_upstream_without_ranges_gets_one_stream_after_a_few_tries() {
     for ranges in [Ranges::Ignored, Ranges::Refused(400)] {
-        let site = large_layer(&[]);
+        let site = slow_at_first();
         site.upstream.set_ranges(ranges);
         site.pull_layer();
         assert!((2..=10).contains(&site.upstream.count(site.layer())), "{ranges:?}");
@@ -68,7 +87,7 @@ fn ranges_that_are_cut_throttled_or_misplaced_are_made_up_for() {
         |reply| reply.corrupt().header("content-range", format!("bytes 1-{}/{LARGE}", 8 * MIB)),
     ];
     for fault in faults {
-        let site = large_layer(&[]);
+        let site = slow_at_first();
         site.upstream.times(
             3,
             site.layer(),
@@ -81,7 +100,7 @@ fn ranges_that_are_cut_throttled_or_misplaced_are_made_up_for() {
 
 #[test]
 fn a_wrong_byte_in_one_range_never_completes() {
-    let site = large_layer(&[]);
+    let site = slow_at_first();
     site.upstream
         .on(site.layer(), |request, reply| if starts_later(request) { reply.corrupt() } else { reply });
     let response = site.app().blob(site.layer());
@@ -115,7 +134,7 @@ fn ranges_go_straight_to_the_storage_service_until_it_refuses_the_signature() {
             if *count > uses_per_signature { Reply::status(403) } else { reply }
         });
         // The first segment ends only after the ranges have begun.
-        let first_segment = testkit::Gate::default();
+        let first_segment = Gate::default();
         let held = first_segment.clone();
         storage.once("", move |_, reply| reply.hold_at(MIB, &held));
         let download = site.app().blob_call("GET", site.layer()).open();
@@ -145,5 +164,9 @@ fn a_server_that_holds_ranges_back_does_not_stop_the_open_connection() {
     let site = large_layer(NEVER_GIVE_UP);
     site.upstream
         .on(site.layer(), |request, reply| if starts_later(request) { Reply::silence() } else { reply });
-    site.pull_layer();
+    let rest = site.upstream.hold(site.layer(), MIB);
+    let download = site.app().blob_call("GET", site.layer()).open();
+    wait_until("a range", || site.upstream.requests("").iter().any(starts_later));
+    rest.open();
+    download.finish().delivers(site.layer());
 }

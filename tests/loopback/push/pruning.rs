@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use serde_json::Value;
 use testkit::{Blob, Image, Index, KIB, Launch, Pullgate, Repo, assert_mentions, wait_until};
 
+use super::retention::retaining;
 use crate::site::{MINE, pullgate};
 
 pub fn pushed(launch: &Launch) -> Vec<Value> {
@@ -203,6 +204,41 @@ fn prune_spares_a_pull_under_way_until_it_ends() {
 }
 
 #[test]
+fn prune_spares_an_index_between_the_platforms_of_a_copy() {
+    let gate = pullgate().start();
+    let (mine, launch, index) = (gate.repo(MINE), gate.launch(), Index::seeded("old", &["amd64", "arm64"]));
+    push_index(&mine, "dev", &index);
+    mine.pull_manifest("dev", &index.manifest);
+    mine.pull_manifest(&index.images[0].manifest.digest, &index.images[0].manifest);
+    push_build(&mine, "dev", &build(1));
+    assert_mentions(&launch.remarks("prune --untagged"), &["spared", &index.manifest.digest]);
+    index.images.iter().for_each(|image| mine.pull(&image.manifest.digest, image));
+}
+
+#[test]
+fn prune_spares_a_pull_that_was_cut_off_in_its_last_layer() {
+    let gate = pullgate().start();
+    let old = Image::of_layers("old", vec![Blob::seeded("large", 32 << 20)]);
+    let (mine, launch) = (gate.repo(MINE), gate.launch());
+    push_build(&mine, "dev", &old);
+    mine.pull_manifest("dev", &old.manifest);
+    mine.pull_blob(&old.config);
+    drop(mine.blob_call("GET", &old.layers[0]).open());
+    push_build(&mine, "dev", &build(1));
+    gate.wait_for_log(&["the client left"]);
+    assert_mentions(&launch.remarks("prune --untagged"), &["spared", &old.manifest.digest]);
+    mine.pull_blob(&old.layers[0]);
+}
+
+#[test]
+fn prune_says_how_much_it_leaves_for_a_push() {
+    let gate = pullgate().start();
+    gate.repo(MINE).push("dev", &build(0));
+    gate.repo(MINE).upload(&Blob::seeded("next", 64 * KIB)).has_status(201);
+    assert_mentions(&gate.launch().remarks("prune --untagged"), &["64KiB of blobs are left"]);
+}
+
+#[test]
 fn prune_spares_all_that_a_push_under_way_relies_on() {
     let gate = pullgate().start();
     let (mine, launch) = (gate.repo(MINE), gate.launch());
@@ -231,21 +267,10 @@ fn prune_spares_all_that_a_push_under_way_relies_on() {
 fn a_registrys_repositories_are_imported_as_pushed_ones_beside_later_pushes() {
     let gate = pullgate().start();
     let (launch, index) = (gate.launch(), Index::seeded("multi", &["amd64", "arm64"]));
-    let write = |path: String, bytes: &[u8]| {
-        let path = launch.path(&format!("old/docker/registry/v2/{path}"));
-        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
-        std::fs::write(path, bytes).unwrap();
-    };
     let (first, second) = (build(0), build(1));
-    let images = index.images.iter().chain([&first, &second]);
-    for blob in images.flat_map(|it| it.blobs().chain([&it.manifest])).chain([&index.manifest]) {
-        write(format!("blobs/sha256/{}/{}/data", &blob.digest[7..9], &blob.digest[7..]), &blob.bytes);
-    }
-    for (name, tag, manifest) in
-        [("app", "1", &first.manifest), ("app", "dev", &second.manifest), (MINE, "m", &index.manifest)]
-    {
-        write(format!("repositories/{name}/_manifests/tags/{tag}/current/link"), manifest.digest.as_bytes());
-    }
+    write_registry(&launch, &[&first], "app", "1", &first.manifest);
+    write_registry(&launch, &[&second], "app", "dev", &second.manifest);
+    write_registry(&launch, &Vec::from_iter(&index.images), MINE, "m", &index.manifest);
     assert_mentions(&launch.remarks("import old"), &["--pushed"]);
     gate.repo("app").push("dev", &build(2));
     gate.wait_for_log(&["hides imported", "--pushed", "tags=2"]);
@@ -258,4 +283,40 @@ fn a_registrys_repositories_are_imported_as_pushed_ones_beside_later_pushes() {
         gate.repo("app").pull(reference, &build(number));
     }
     gate.repo(MINE).pull_index("m", &index);
+}
+
+#[test]
+fn an_import_keeps_the_order_in_which_a_registrys_tags_were_pushed() {
+    let tags = ["c", "e", "a", "f", "b", "d"];
+    let gate = retaining(pullgate(), "{match: app, keepLast: 2, untagged: 1s}").start();
+    let launch = gate.launch();
+    for (number, tag) in tags.iter().enumerate() {
+        let image = build(number);
+        let link = write_registry(&launch, &[&image], "app", tag, &image.manifest);
+        let pushed = std::time::UNIX_EPOCH + std::time::Duration::from_secs(1000 + number as u64);
+        std::fs::File::open(link).unwrap().set_modified(pushed).unwrap();
+    }
+    launch.run("import --pushed old");
+    wait_until("retention", || pushed_names(&launch).len() == 2);
+    assert_eq!(gate.repo("app").get("tags/list").json()["tags"], serde_json::json!(["b", "d"]));
+}
+
+/// Into the storage directory `old` of a distribution registry. Returns the tag's file.
+fn write_registry(
+    launch: &Launch,
+    images: &[&Image],
+    name: &str,
+    tag: &str,
+    root: &Blob,
+) -> std::path::PathBuf {
+    let write = |path: String, bytes: &[u8]| {
+        let path = launch.path(&format!("old/docker/registry/v2/{path}"));
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(&path, bytes).unwrap();
+        path
+    };
+    for blob in images.iter().flat_map(|it| it.blobs().chain([&it.manifest])).chain([root]) {
+        write(format!("blobs/sha256/{}/{}/data", &blob.digest[7..9], &blob.digest[7..]), &blob.bytes);
+    }
+    write(format!("repositories/{name}/_manifests/tags/{tag}/current/link"), root.digest.as_bytes())
 }

@@ -29,7 +29,13 @@ impl DownloadTask {
             }
             let size = blob.size;
             self.publish(
-                Attempt { backing: Backing::Stored(blob), size: Some(size), source, headers_at: None },
+                Attempt {
+                    backing: Backing::Stored(blob),
+                    size: Some(size),
+                    source,
+                    headers_at: None,
+                    pieces: None,
+                },
                 size,
             );
             return Ok(Some(End::Verified));

@@ -1,8 +1,6 @@
-//! Counting, hashing or bounding bytes as they are read, and holding back the last ones that are written.
+//! Counting or bounding bytes as they are read, and holding back the last ones that are written.
 
 use std::io::{self, Read, Write};
-
-use crate::oci::Hasher;
 
 /// A reader that shows a function what each read yields, which at the end is nothing.
 pub struct Tap<R, F>(pub R, pub F);
@@ -41,18 +39,5 @@ impl<W: Write> Write for HoldBack<W> {
 
     fn flush(&mut self) -> io::Result<()> {
         self.inner.flush()
-    }
-}
-
-/// A writer that hashes what it passes on.
-pub struct Hashed<W>(pub W, pub Hasher);
-
-impl<W: Write> Write for Hashed<W> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.write(bytes).inspect(|&count| self.1.update(&bytes[..count]))
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()
     }
 }

@@ -1,0 +1,47 @@
+//! One client asks a cache for a 1 GiB layer that the upstream, or a peer, sends as fast as it can. A cache must hash
+//! all of it before the client gets the last byte, so the direct figure is the time to hash it in memory.
+
+use testkit::cluster::{Addresses, ranks};
+use testkit::{Image, sha256, wait_until};
+
+use super::GIB;
+use crate::client::{Client, TAG, block_on};
+use crate::contender::Contender::Direct;
+use crate::contender::{BUILDS_AND_DIRECT, Contender, Field};
+use crate::report::Row;
+use crate::rounds::{medians_within, ready_page_cache, seconds};
+use crate::upstream::{Link, Upstream};
+
+pub fn run(field: &Field) -> Vec<Row> {
+    let image = Image::seeded("hash speed", &[GIB]);
+    let (layer, upstream) = (&image.layers[0], Upstream::start(Link::default(), [(TAG, &image)]));
+    let download = |address| {
+        let client = Client::plain(address);
+        ready_page_cache(GIB);
+        seconds(|| block_on(client.fetch(&client.get_blob(layer))))
+    };
+    let measure = |work: &dyn Fn(Contender) -> f64| {
+        let allowed = std::time::Duration::from_secs(30);
+        let [figures] =
+            medians_within(allowed, &field.among(BUILDS_AND_DIRECT), 5, |contender| match contender {
+                Direct => [seconds(|| assert_eq!(sha256(&layer.bytes), layer.digest))],
+                _ => [work(contender)],
+            });
+        figures
+    };
+    let cold = measure(&|contender| download(field.build(contender, &upstream).start().addr()));
+    let stored = measure(&|contender| {
+        let addresses = Addresses::reserve(2);
+        let nodes = addresses.start(|_| field.build(contender, &upstream));
+        let [owner, other] = ranks(&addresses.all, &layer.digest).try_into().unwrap();
+        download(nodes[owner].addr());
+        wait_until("the layer to be stored", || nodes[owner].metric("cache_bytes") >= GIB as f64);
+        upstream.unused_by(|| download(nodes[other].addr()))
+    });
+    vec![
+        Row::new("Cold 1 GiB layer, unlimited link (direct: hashing it)", "s", cold)
+            .against(Direct)
+            .at_most(1.6),
+        Row::new("The same layer, stored on a peer", "s", stored).against(Direct).at_most(3.0),
+    ]
+}
