@@ -56,6 +56,16 @@ fn cpu_seconds(pid: u32) -> f64 {
     time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
 }
 
+/// The time that the whole machine has spent in user code, the kernel and interrupts, over its number of cores.
+pub fn busy_seconds_per_core() -> f64 {
+    let stat = fs::read_to_string("/proc/stat").unwrap();
+    let ticks = |column| stat.split_whitespace().nth(column).unwrap().parse::<f64>().unwrap();
+    let cores = stat.lines().skip(1).take_while(|line| line.starts_with("cpu")).count();
+    [1, 2, 3, 6, 7].map(ticks).iter().sum::<f64>()
+        / rustix::param::clock_ticks_per_second() as f64
+        / cores as f64
+}
+
 /// The number after `label` in a file of lines such as `VmHWM: 1024 kB`.
 pub fn proc_field(path: &str, label: &str) -> Option<u64> {
     let text = fs::read_to_string(path).ok()?;

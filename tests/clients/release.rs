@@ -40,8 +40,8 @@ fn the_archive_gives_a_machine_the_binary_its_licences_and_a_man_page_with_every
     assert_eq!(String::from_utf8_lossy(&shown.stderr), "");
     let page = String::from_utf8(shown.stdout).unwrap();
     let help = sandbox.run("pullgate --help");
-    let commands = help.lines().skip_while(|line| *line != "Commands:").skip(1);
-    let commands = commands.take_while(|line| !line.is_empty()).filter(|line| !line.starts_with("   "));
+    let commands = help.lines().take_while(|line| *line != "Options:");
+    let commands = commands.filter(|line| line.starts_with("  ") && !line.starts_with("   "));
     let commands: Vec<_> = commands.filter_map(|line| line.split_whitespace().next()).collect();
     assert!(commands.contains(&"serve") && commands.contains(&"export"), "{commands:?}");
     for command in commands.into_iter().filter(|command| *command != "help") {

@@ -298,9 +298,16 @@ fn the_check_before_an_upgrade_reads_the_new_files_and_can_be_switched_off() {
         volumes.iter().map(|volume| volume["secret"]["secretName"].as_str().unwrap()).collect();
     assert_eq!(
         secrets,
-        ["pull", "pullgate-new-peers", "pullgate-new-policy", "pullgate-new-registries", "tls"]
+        [
+            "pull",
+            "pullgate-new-peers",
+            "pullgate-new-policy",
+            "pullgate-new-registries",
+            "pullgate-new-sync",
+            "tls"
+        ]
     );
-    for name in ["registries", "policy"] {
+    for name in ["registries", "policy", "sync"] {
         let data = |prefix| &objects.get("Secret", &format!("{prefix}-{name}"))["data"];
         assert_eq!(data("pullgate-new"), data("pullgate"));
     }

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
+use tokio::io::BufReader;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
@@ -17,6 +18,8 @@ use crate::telemetry::metrics::METRICS;
 
 /// A ping cannot show that a peer has stopped sending nonsense.
 const BAN: Duration = Duration::from_secs(300);
+/// Without a buffer, rustls makes a system call for every 4 KiB.
+const BLOB_BUFFER_BYTES: usize = 128 << 10;
 
 #[derive(Debug, thiserror::Error)]
 pub enum PeerError {
@@ -63,7 +66,7 @@ impl From<io::Error> for PeerError {
 
 pub struct PeerConnection {
     pub peer: SocketAddr,
-    stream: TlsStream<TcpStream>,
+    stream: TlsStream<BufReader<TcpStream>>,
 }
 
 impl PeerConnection {
@@ -78,6 +81,8 @@ impl PeerConnection {
         let connect = async {
             let socket = TcpStream::connect(peer).await?;
             socket.set_nodelay(true)?;
+            let capacity = if matches!(question, Question::Blob(_)) { BLOB_BUFFER_BYTES } else { 0 };
+            let socket = BufReader::with_capacity(capacity, socket);
             let mut stream = Box::pin(connector.connect(peer.ip().into(), socket)).await?;
             wire::send(&mut stream, Frame::Message(request)).await?;
             Ok(Self { peer, stream })
