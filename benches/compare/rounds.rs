@@ -1,9 +1,10 @@
 //! Repeats a measurement so that noise falls on all contenders alike.
 
 use std::collections::BTreeMap;
-use std::hint::black_box;
 use std::time::{Duration, Instant};
 
+use memmap2::{MmapMut, MmapOptions};
+use parking_lot::Mutex;
 use testkit::MIB;
 
 use crate::contender::Contender;
@@ -67,7 +68,16 @@ pub fn seconds<T>(work: impl FnOnce() -> T) -> f64 {
 }
 
 /// Readies the memory that `bytes` of new files will take in the page cache. A virtual machine's host may have
-/// taken idle memory back, and whoever touches it first pays seconds per GiB.
+/// taken idle memory back, and whoever touches it first pays seconds per GiB. The host takes only whole free blocks of
+/// 2 MiB, so single pages between the blocks stay in use until the next call. Each block has one aligned MiB, which
+/// is what a large write takes at a time.
 pub fn ready_page_cache(bytes: usize) {
-    black_box(vec![1_u8; bytes + bytes / 8 + 64 * MIB]);
+    static SPACERS: Mutex<Vec<MmapMut>> = Mutex::new(Vec::new());
+    let touched = |length| MmapOptions::new().len(length).populate().map_anon().unwrap();
+    let mut spacers = SPACERS.lock();
+    spacers.clear();
+    let blocks: Vec<_>;
+    (blocks, *spacers) =
+        (0..(bytes + bytes / 8) / MIB + 64).map(|_| (touched(2 * MIB - 4096), touched(1))).unzip();
+    drop(blocks);
 }

@@ -27,15 +27,15 @@ const UNLIMITED: u8 = 215;
 struct Rollout {
     nodes: u8,
     layer_mib: usize,
-    /// Slow enough that two cores can play all nodes.
+    /// Slow enough that two cores can play all nodes and their links. At 128 MiB/s in all they are full.
     mib_per_second: usize,
     /// The link of the owner's successor is ten times slower. That node's own time does not count.
     has_slow_node: bool,
 }
 
 pub fn run(field: &Field) -> Vec<Row> {
-    let sixteen = Rollout { nodes: 16, layer_mib: 64, mib_per_second: 8, has_slow_node: false };
-    let sixty_four = Rollout { nodes: 64, layer_mib: 32, mib_per_second: 2, has_slow_node: false };
+    let sixteen = Rollout { nodes: 16, layer_mib: 32, mib_per_second: 4, has_slow_node: false };
+    let sixty_four = Rollout { nodes: 64, layer_mib: 16, mib_per_second: 1, has_slow_node: false };
     let rows = |rollout: Rollout| {
         let [slowest, median, mut copies] = in_sandbox(|sandbox| rollout.measure(field, sandbox));
         copies.remove(&Direct);
@@ -58,6 +58,7 @@ fn address(network: u8, node: u8) -> SocketAddr {
 /// `rate` is in bytes per second.
 fn add_node(sandbox: &Sandbox, node: u8, rate: usize) {
     sandbox.run(&format!("ip netns add node{node}"));
+    sandbox.run(&format!("ip -n node{node} link set lo up"));
     for network in [SHAPED, UNLIMITED] {
         for line in [
             format!("link add n{network}-{node} type veth peer name eth{network} netns node{node}"),
@@ -88,7 +89,7 @@ impl Rollout {
         (0..self.nodes)
             .for_each(|node| add_node(sandbox, node, if is_slow(node) { rate / 10 } else { rate }));
 
-        medians_within(Duration::from_secs(40), &field.among(BUILDS_AND_DIRECT), 3, |contender| {
+        medians_within(Duration::from_secs(25), &field.among(BUILDS_AND_DIRECT), 3, |contender| {
             let link = Link { shared_rate: Some(rate), ..Link::default() };
             let upstream = Upstream::start_on(Ipv4Addr::new(10, SHAPED, 0, 1), link, [(TAG, &image)]);
             if contender == Direct {
@@ -104,7 +105,7 @@ impl Rollout {
                     "exec",
                     &format!("node{node}"),
                 ]);
-                launch.listen([UNLIMITED, SHAPED].map(|network| address(network, node))).peers(&peers).start()
+                launch.listen([SHAPED, UNLIMITED].map(|network| address(network, node))).peers(&peers).start()
             };
             let nodes: Vec<_> = (0..self.nodes).map(start).collect();
             ready_page_cache(layer.size() * nodes.len());

@@ -37,6 +37,12 @@ pub fn read_back(partial: &Partial, range: Range<u64>, mut take: impl FnMut(&[u8
     Ok(())
 }
 
+/// glibc returns free memory to the kernel beyond twice the largest block that was ever freed (`man mallopt`). Without
+/// this, each network buffer of a fast download is given back, and then faulted in and zeroed again.
+fn keep_freed_memory() {
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(3 * LONG_DOWNLOAD_BATCH_BYTES)));
+}
+
 impl DownloadWriter {
     /// Takes in bytes that something else has written, up to `end`.
     pub fn catch_up(&mut self, end: u64) -> io::Result<()> {
@@ -58,7 +64,11 @@ impl DownloadWriter {
 
 impl Sink for DownloadWriter {
     fn write(&mut self, chunks: &[Bytes]) -> io::Result<()> {
-        self.length = self.partial.write_at(chunks, self.length)?;
+        let before = self.length;
+        self.length = self.partial.write_at(chunks, before)?;
+        if (before..self.length).contains(&LONG_DOWNLOAD_BYTES) {
+            keep_freed_memory();
+        }
         if let Some(pieces) = &self.pieces {
             chunks.iter().for_each(|chunk| pieces.lock().extend(chunk));
         }

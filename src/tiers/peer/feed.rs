@@ -1,6 +1,7 @@
 //! A blob's bytes as they come from one peer.
 
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,7 +17,10 @@ use crate::upstream::client_time_limit;
 /// A node waits this much longer for each node between it and the upstream. So when the first of
 /// them stalls, only its own followers leave, and the rest of the tree stays as it is.
 const GRACE_PER_HOP: Duration = Duration::from_secs(1);
-const LAG_PERIOD: Duration = Duration::from_millis(150);
+/// A link is judged by this much of the recent past.
+const LAG_WINDOW: Range<Duration> = Duration::from_millis(500)..Duration::from_secs(2);
+/// So that one pause is not taken for a slow link.
+const LONGEST_COUNTED_GAP: Duration = Duration::from_millis(250);
 const SLOW_FACTOR: u32 = 3;
 
 pub struct Feed {
@@ -33,25 +37,24 @@ pub struct Feed {
 /// Compares the time that pieces take to arrive with the time that they took to reach their sender.
 #[derive(Default)]
 pub struct Lag {
-    /// A piece's two times.
-    since: Option<(Instant, u32)>,
-    slow_periods: u32,
+    /// The last piece's two times.
+    last: Option<(Instant, u32)>,
+    here: Duration,
+    at_sender: Duration,
 }
 
 impl Lag {
     fn note(&mut self, milliseconds: u32) {
-        let (began, first) = *self.since.get_or_insert((Instant::now(), milliseconds));
-        if began.elapsed() >= LAG_PERIOD {
-            let at_sender = Duration::from_millis(milliseconds.saturating_sub(first).into());
-            self.slow_periods =
-                if began.elapsed() > SLOW_FACTOR * at_sender { self.slow_periods + 1 } else { 0 };
-            self.since = Some((Instant::now(), milliseconds));
+        let Some((arrived, before)) = self.last.replace((Instant::now(), milliseconds)) else { return };
+        self.here += arrived.elapsed().min(LONGEST_COUNTED_GAP);
+        self.at_sender += Duration::from_millis(milliseconds.saturating_sub(before).into());
+        if self.here > LAG_WINDOW.end {
+            (self.here, self.at_sender) = (self.here / 2, self.at_sender / 2);
         }
     }
 
-    /// One slow period may be a pause that is made up for.
     pub fn is_growing(&self) -> bool {
-        self.slow_periods >= 2
+        self.here >= LAG_WINDOW.start && self.here > SLOW_FACTOR * self.at_sender
     }
 }
 
@@ -156,21 +159,26 @@ impl Feed {
 mod tests {
     use super::*;
 
-    /// The sender got a piece every 10 ms, and they arrive after these pauses.
-    async fn was_ever_growing(pauses: impl IntoIterator<Item = u64>) -> bool {
-        let (mut lag, mut was_growing) = (Lag::default(), false);
-        for (pause, number) in pauses.into_iter().zip(0..) {
-            tokio::time::advance(Duration::from_millis(pause)).await;
-            lag.note(10 * number);
-            was_growing |= lag.is_growing();
+    /// For each piece, the milliseconds since the one before: at the sender, and here.
+    async fn was_ever_growing(runs: &[(usize, u32, u64)]) -> bool {
+        let (mut lag, mut time, mut was_growing) = (Lag::default(), 0, false);
+        for &(pieces, at_sender, here) in runs {
+            for _ in 0..pieces {
+                tokio::time::advance(Duration::from_millis(here)).await;
+                time += at_sender;
+                lag.note(time);
+                was_growing |= lag.is_growing();
+            }
         }
         was_growing
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_slow_link_is_told_from_an_equal_one_and_from_a_pause() {
-        assert!(was_ever_growing([100; 5]).await);
-        assert!(!was_ever_growing([11; 500]).await);
-        assert!(!was_ever_growing([10, 2000].into_iter().chain([10; 100])).await);
+    async fn a_slow_link_is_told_from_an_equal_one_from_a_pause_and_from_a_senders_backlog() {
+        assert!(was_ever_growing(&[(6, 10, 100)]).await);
+        assert!(was_ever_growing(&[(5000, 10, 10), (40, 10, 100)]).await);
+        assert!(!was_ever_growing(&[(500, 10, 11)]).await);
+        assert!(!was_ever_growing(&[(1, 10, 10), (1, 10, 2000), (100, 10, 10)]).await);
+        assert!(!was_ever_growing(&[(5, 10, 10), (1, 600, 600), (60, 0, 10), (100, 10, 10)]).await);
     }
 }

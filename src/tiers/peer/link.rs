@@ -81,7 +81,7 @@ impl PeerConnection {
         let connect = async {
             let socket = TcpStream::connect(peer).await?;
             socket.set_nodelay(true)?;
-            let capacity = if matches!(question, Question::Blob(_)) { BLOB_BUFFER_BYTES } else { 0 };
+            let capacity = if matches!(question, Question::Blob(_)) { BLOB_BUFFER_BYTES } else { 1 << 10 };
             let socket = BufReader::with_capacity(capacity, socket);
             let mut stream = Box::pin(connector.connect(peer.ip().into(), socket)).await?;
             wire::send(&mut stream, Frame::Message(request)).await?;

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
@@ -29,6 +30,9 @@ const MAX_FAILED_RELAYS: usize = 3;
 const MAX_SUPPLIES: usize = 3;
 /// With less to come, a slow node stays in its place.
 const MIN_BYTES_TO_MOVE: u64 = 1 << 20;
+/// How long a slow node's followers have to leave it. Its new relay may be one that they feed, and to follow that sooner
+/// would close a circle.
+const MOVE_DELAY: Duration = Duration::from_millis(1500);
 
 type Found = (Supply, TierSource);
 
@@ -249,16 +253,21 @@ impl SearchState {
         }
     }
 
-    /// Asks the owner for a place where this node holds up no other. If anything fails, it stays where it is.
-    async fn step_aside(&self, owner: SocketAddr, feed: &mut Box<Feed>) {
+    /// Asks the owner for a place where this node holds up no other, and says when to move there.
+    async fn step_aside(&self, owner: SocketAddr) -> Option<(Instant, SocketAddr)> {
         let question = Question::Slow(self.key.0.clone(), self.key.1.clone());
         let answer = async { self.peers.ask(owner, &question).await?.answer(SILENCE).await };
-        let Ok(Answer::Move(Move { to, is_leaf })) = answer.await else { return };
+        let Ok(Answer::Move(Move { to, is_leaf })) = answer.await else { return None };
         if is_leaf {
             tracing::info!(digest = %self.key.1, "this node's link is slower than its peer's, so it relays this blob to none");
             self.peers.leaves.insert(self.key.clone());
         }
-        if let Some(relay) = to.filter(|&it| self.peers.members.is_up(it))
+        Some((Instant::now() + if is_leaf { MOVE_DELAY } else { Duration::ZERO }, to?))
+    }
+
+    /// If anything fails, this node stays where it is.
+    async fn move_to(&self, relay: SocketAddr, feed: &mut Box<Feed>) {
+        if self.peers.members.is_up(relay)
             && let Ok(Opened::Feed { feed: other, .. }) =
                 Feed::open(&self.peers, relay, self.question(feed.offset)).await
         {
@@ -303,23 +312,27 @@ impl SearchState {
         self.claim(asked);
         // Should the download come back for more, this one has let it down.
         self.failed_relays.lock().push(sender);
-        let chunks = stream::try_unfold((self, feed), move |(state, mut feed)| async move {
-            let is_worthwhile = size.is_some_and(|size| feed.offset + MIN_BYTES_TO_MOVE < size);
-            if is_worthwhile && feed.lag.is_growing() && !state.has_reported_lag.swap(true, Relaxed) {
-                Box::pin(state.step_aside(asked, &mut feed)).await;
-            }
-            match feed.chunk().await {
-                Ok(chunk) => Ok(chunk.map(|chunk| (chunk, (state, feed)))),
-                Err(error) => {
-                    // A relay's failure is not the owner's, who will name another. But a circle
-                    // means that others have left the owner, and count on this node.
-                    if feed.peer() != asked && !matches!(error, PeerError::Circular) {
-                        state.spent.lock().retain(|&peer| peer != asked);
-                    }
-                    Err(io::Error::other(error.to_string()))
+        let chunks =
+            stream::try_unfold((self, feed, None), move |(state, mut feed, mut planned)| async move {
+                let is_worthwhile = size.is_some_and(|size| feed.offset + MIN_BYTES_TO_MOVE < size);
+                if is_worthwhile && feed.lag.is_growing() && !state.has_reported_lag.swap(true, Relaxed) {
+                    planned = Box::pin(state.step_aside(asked)).await;
                 }
-            }
-        });
+                if let Some((_, relay)) = planned.take_if(|(due, _)| *due <= Instant::now()) {
+                    Box::pin(state.move_to(relay, &mut feed)).await;
+                }
+                match feed.chunk().await {
+                    Ok(chunk) => Ok(chunk.map(|chunk| (chunk, (state, feed, planned)))),
+                    Err(error) => {
+                        // A relay's failure is not the owner's, who will name another. But a circle
+                        // means that others have left the owner, and count on this node.
+                        if feed.peer() != asked && !matches!(error, PeerError::Circular) {
+                            state.spent.lock().retain(|&peer| peer != asked);
+                        }
+                        Err(io::Error::other(error.to_string()))
+                    }
+                }
+            });
         (Supply { size, chunks: Box::pin(chunks) }, source_of(sender, supplier))
     }
 }
