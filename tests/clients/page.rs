@@ -139,6 +139,7 @@ fn images_can_be_searched_opened_and_copied_and_every_view_fits_a_phone() {
                 "{width}"
             );
             if let Ok(directory) = std::env::var("PULLGATE_SCREENSHOTS") {
+                std::fs::create_dir_all(&directory).unwrap();
                 std::fs::write(format!("{directory}/{view}-{width}-{scheme}.png"), browser.screenshot())
                     .unwrap();
             }
