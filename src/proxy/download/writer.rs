@@ -14,7 +14,7 @@ use crate::storage::disk::Partial;
 use crate::util::task::{BATCH_BYTES, Sink};
 
 /// From here on, a download is worth the memory of larger batches, which spare it thread switches.
-const LONG_DOWNLOAD_BYTES: u64 = 32 << 20;
+const LONG_DOWNLOAD_BYTES: u64 = 128 << 20;
 const LONG_DOWNLOAD_BATCH_BYTES: usize = 1 << 20;
 
 pub struct DownloadWriter {
