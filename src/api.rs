@@ -179,7 +179,8 @@ impl Api {
                     Context { head, query, request, client, forwards_credentials: self.forwards_credentials };
                 match purpose {
                     Purpose::Push => Box::pin(self.write(&mut context, &resource, body)).await,
-                    _ => self.read_past_loops(&mut context, &resource).await,
+                    // Two futures of under 1 KiB come from the allocator's thread cache, and one of both does not.
+                    _ => Box::pin(self.read_past_loops(&mut context, &resource)).await,
                 }
             }
             HttpRoute::Token => {

@@ -20,7 +20,7 @@ pub struct Observed {
 
 impl Observed {
     pub fn reply(mut response: Response, mut exchange: Open) -> http::Response<Self> {
-        response.headers_mut().insert(super::request_id::HEADER, exchange.id.header_value());
+        exchange.id.add_to(response.headers_mut());
         exchange.status = Some(response.status());
         match response.body() {
             Body::Empty => {}
