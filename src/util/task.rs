@@ -8,6 +8,7 @@ use std::panic::{AssertUnwindSafe, resume_unwind};
 use std::pin::pin;
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, Stream, StreamExt};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -33,6 +34,11 @@ impl Tasks {
 
     /// Starts a task that [`Self::shutdown`] waits for.
     pub fn spawn_to_completion(&self, name: &'static str, task: impl Future + Send + 'static) {
+        self.spawn_boxed(name, task.map(drop).boxed());
+    }
+
+    /// Not generic, as [`blocking_boxed`] is not.
+    fn spawn_boxed(&self, name: &'static str, task: BoxFuture<'static, ()>) {
         self.tracker.spawn(logging_panic(name, task).map(drop));
     }
 
@@ -64,6 +70,14 @@ where
     T: Send + 'static,
     F: FnOnce() -> T + Send + 'static,
 {
+    let value = blocking_boxed(Box::new(|| Box::new(work())));
+    async { *value.await.downcast().expect("it is what `work` returned") }
+}
+
+type AnyValue = Box<dyn Any + Send>;
+
+/// Not generic, because tokio's task code is compiled anew for each type that is spawned.
+fn blocking_boxed(work: Box<dyn FnOnce() -> AnyValue + Send>) -> impl Future<Output = AnyValue> {
     let thread = tokio::task::spawn_blocking(|| {
         give_way_to_requests();
         work()
